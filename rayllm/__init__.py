@@ -1,0 +1,1 @@
+"""An LLM server native to Ray Serve, with its own engine."""

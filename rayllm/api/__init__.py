@@ -1,0 +1,1 @@
+"""The HTTP dialects. Nothing here imports Ray."""

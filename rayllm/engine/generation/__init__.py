@@ -1,0 +1,1 @@
+"""Turns the tokens of sequences into the text of requests."""

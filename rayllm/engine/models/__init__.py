@@ -1,0 +1,1 @@
+"""The one decoder, and the families that describe it."""

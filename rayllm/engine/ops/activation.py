@@ -1,0 +1,43 @@
+"""Activations, plain and gated, computed in float32 and rounded once."""
+
+from enum import IntEnum
+from functools import partial
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from rayllm.engine.ops.extension import kernels, uses_kernels
+
+
+class Activation(IntEnum):
+    """Numbered as in `kernels/activation.cuh`."""
+
+    SILU = 0
+    GELU = 1
+    GELU_TANH = 2
+    RELU = 3
+
+
+FUNCTIONS = {
+    Activation.SILU: F.silu,
+    Activation.GELU: F.gelu,
+    Activation.GELU_TANH: partial(F.gelu, approximate="tanh"),
+    Activation.RELU: F.relu,
+}
+
+
+def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    """Gives f(x); or, if gated, f(gate) * up for x = [gate | up]."""
+    if not uses_kernels(x):
+        return activate_reference(x, activation, gated)
+    out = x.new_empty(x.shape[0], x.shape[1] // 2 if gated else x.shape[1])
+    kernels().activate(out, x, int(activation))
+    return out
+
+
+def activate_reference(x: Tensor, activation: Activation, gated: bool) -> Tensor:
+    function = FUNCTIONS[activation]
+    if not gated:
+        return function(x.float()).to(x.dtype)
+    gate, up = x.float().chunk(2, dim=-1)
+    return function(gate).mul_(up).to(x.dtype)

@@ -1,0 +1,41 @@
+"""Rotary positions, applied on the way into the KV cache."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rayllm.engine.ops.batch import Batch
+from rayllm.engine.ops.extension import kernels, uses_kernels
+
+
+@dataclass(frozen=True)
+class Rotary:
+    table: Tensor  # float32 [positions, 2, pairs]: cosines, then sines. Later dimensions do not turn.
+    interleaved: bool  # pairs are neighbours, not halves
+
+
+def rotate_and_store(qkv: Tensor, rotary: Rotary | None, batch: Batch, cache: Tensor) -> Tensor:
+    """Writes keys and values to the cache, and returns the queries, which are a slice of qkv.
+
+    qkv is [tokens, heads + 2 * kv_heads, size], and cache [2, blocks, kv_heads, block_size, size].
+    """
+    if uses_kernels(qkv):
+        table, interleaved = (rotary.table, rotary.interleaved) if rotary else (None, False)
+        kernels().rotate_and_store(qkv, table, interleaved, batch.positions, batch.places, cache)
+    else:
+        rotate_and_store_reference(qkv, rotary, batch, cache)
+    return qkv[:, : -2 * cache.shape[2]]
+
+
+def rotate_and_store_reference(qkv: Tensor, rotary: Rotary | None, batch: Batch, cache: Tensor) -> None:
+    kv_heads, block_size = cache.shape[2:4]
+    if rotary:
+        cos, sin = rotary.table[batch.positions, :, None].unbind(1)
+        turning = qkv[:, :-kv_heads, : 2 * cos.shape[-1]]
+        a, b = (turning[..., ::2], turning[..., 1::2]) if rotary.interleaved else turning.chunk(2, dim=-1)
+        turned = torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(b * cos, a, sin)
+        a.copy_(turned[0])
+        b.copy_(turned[1])
+    keys_and_values = qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
+    cache[:, batch.places // block_size, :, batch.places % block_size] = keys_and_values

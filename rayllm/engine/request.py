@@ -1,0 +1,56 @@
+"""What travels above the step loop: requests and their deltas, sequences and their updates.
+
+A request is one prompt. Each of its choices is a sequence, which is all that the loop knows.
+"""
+
+from typing import Literal
+
+from msgspec import Struct
+
+from rayllm.engine.params import SamplingParams
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class Progress(Struct):
+    """What a client already has of one choice."""
+
+    token_ids: list[int]
+    characters: int
+    finished: bool = False
+
+
+class Request(Struct):
+    """A checked prompt. Its parameters hold a seed, and a `max_tokens` that fits the context."""
+
+    id: str
+    prompt_token_ids: list[int]
+    params: SamplingParams
+    resume: list[Progress] = []  # one for each choice, when another engine began the work
+
+
+class Delta(Struct, array_like=True):
+    """What is new in one choice of a request."""
+
+    request_id: str
+    index: int
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None = None
+    stop_reason: str | int | None = None  # the stop string or id that ended it; None for EOS
+    cached_tokens: int = 0
+
+
+class SequenceRequest(Struct):
+    id: int
+    tokens: list[int]  # the prompt, and whatever was generated elsewhere
+    prompt_length: int
+    params: SamplingParams
+    end_token_ids: list[int]  # the stop ids, and the EOS ids unless they are ignored
+
+
+class SequenceUpdate(Struct, array_like=True):
+    id: int
+    tokens: list[int]
+    finish_reason: FinishReason | None = None
+    cached_tokens: int = 0

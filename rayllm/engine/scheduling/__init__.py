@@ -1,0 +1,1 @@
+"""Decides who runs in each step, and in which cache blocks."""

@@ -1,0 +1,1 @@
+"""Reads a checkpoint's tensors, and cuts them for a rank."""

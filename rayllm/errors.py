@@ -1,0 +1,18 @@
+"""The errors that rayllm raises on purpose. Each message says what to change."""
+
+
+class SetupError(ValueError):
+    """The settings, the checkpoint or the machine cannot give a working engine."""
+
+
+class RequestError(ValueError):
+    """One request is at fault, and `field` names where."""
+
+    def __init__(self, message: str, field: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.field = field
+        self.code = code
+
+
+class EngineError(RuntimeError):
+    """The engine has stopped, and cannot finish its requests."""
