@@ -4,8 +4,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from rayllm.engine.ops.batch import Batch
+from rayllm.engine.ops.extension import kernels
 
 
 @dataclass(frozen=True)
@@ -20,20 +22,39 @@ class Scoring:
 
 def attend(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
     """Queries [tokens, heads, size] read their sequence's cache. Gives [tokens, heads * size]."""
-    out = queries.new_empty(queries.shape)
-    group = queries.shape[1] // cache.shape[2]
-    starts = batch.starts.tolist()
-    for slot, start, end in zip(batch.slots.tolist(), starts, starts[1:], strict=False):
-        positions = batch.positions[start:end]
-        length = int(positions[-1]) + 1
-        blocks = batch.tables.blocks[slot, : -(-length // cache.shape[3])]
-        keys, values = cache[:, blocks].transpose(1, 2).flatten(2, 3)[:, :, :length].repeat_interleave(group, 1)
-        scores = queries[start:end].transpose(0, 1).float() @ keys.float().mT * scoring.scale
-        distance = positions[:, None] - torch.arange(length, device=cache.device)
-        if scoring.soft_cap:
-            scores = torch.tanh(scores / scoring.soft_cap) * scoring.soft_cap
+    plan = batch.plan
+    if plan is None:
+        return attend_reference(queries, cache, batch, scoring)
+    out = queries.new_empty(queries.shape[0], queries.shape[1] * queries.shape[2])
+    kernels().attend(
+        *(out, queries, cache, batch.tables.blocks),
+        *(plan.counts, plan.items, plan.merges, plan.partials, plan.hopper),
+        *(scoring.scale, scoring.window, scoring.soft_cap, scoring.alibi_slopes),
+    )
+    return out
+
+
+def attend_reference(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
+    rows = []
+    for row in batch.rows:
+        keys, values = cache.index_select(1, row.blocks).transpose(1, 2).flatten(2, 3)[:, :, : row.length]
+        rows.append(attend_row(queries[row.tokens].float(), keys.float(), values.float(), scoring))
+    return torch.cat(rows).to(queries.dtype)
+
+
+def attend_row(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
+    """The last positions of one sequence [width, heads, size] read it all [kv_heads, length, size]."""
+    width, heads, size = queries.shape
+    kv_heads, length, _ = keys.shape
+    grouped = queries.transpose(0, 1).reshape(kv_heads, -1, size)
+    scores = torch.bmm(grouped, keys.mT).mul_(scoring.scale).view(heads, width, length)
+    if scoring.soft_cap:
+        scores = torch.tanh(scores / scoring.soft_cap) * scoring.soft_cap
+    if width > 1 or scoring.window or scoring.alibi_slopes is not None:
+        positions = torch.arange(length, device=keys.device)
+        distance = positions[-width:, None] - positions
         if scoring.alibi_slopes is not None:
             scores -= scoring.alibi_slopes[:, None, None] * distance
         scores.masked_fill_((distance < 0) | (distance >= (scoring.window or length)), -torch.inf)
-        out[start:end] = (scores.softmax(-1) @ values.float()).transpose(0, 1)
-    return out.flatten(1)
+    weights = F.softmax(scores, dim=-1).view(kv_heads, -1, length)
+    return torch.bmm(weights, values).view(heads, width, size).transpose(0, 1).reshape(width, -1)

@@ -1,9 +1,13 @@
 """Turns a step's rows into tokens, positions and places in the cache, on the device."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
+
+from rayllm.engine.ops.extension import kernels
+from rayllm.engine.ops.plan import AttentionPlan
 
 
 @dataclass(frozen=True)
@@ -17,6 +21,13 @@ class SlotTables:
 
 
 @dataclass(frozen=True)
+class Row:
+    tokens: slice
+    length: int  # of the sequence, this row included
+    blocks: Tensor
+
+
+@dataclass(frozen=True)
 class Batch:
     """The positions of one step, row after row. Tokens past the last row are padding."""
 
@@ -26,10 +37,44 @@ class Batch:
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     places: Tensor  # [tokens], block * block_size + offset; -1 for padding
+    plan: AttentionPlan | None  # only the kernels have one
+
+    @cached_property
+    def rows(self) -> list[Row]:
+        """The rows as the references need them. This waits for the device."""
+        starts = self.starts.tolist()
+        lengths = (self.positions[self.starts[1:] - 1] + 1).tolist()
+        size = self.tables.block_size
+        return [
+            Row(slice(start, end), length, self.tables.blocks[slot, : -(-length // size)].long())
+            for slot, start, end, length in zip(
+                self.slots.tolist(), starts, starts[1:], lengths, strict=False
+            )
+        ]
+
+    @cached_property
+    def blocks_and_offsets(self) -> tuple[Tensor, Tensor]:
+        places = self.places.long()
+        return places // self.tables.block_size, places % self.tables.block_size
 
 
-def advance(tables: SlotTables, slots: Tensor, starts: Tensor, token_count: int) -> Batch:
-    """Takes each row's next positions from its slot, and counts them as computed."""
+def advance(
+    tables: SlotTables, slots: Tensor, starts: Tensor, token_count: int, plan: AttentionPlan | None = None
+) -> Batch:
+    """Takes each row's next positions from its slot, and counts them as computed.
+
+    The kernels, which need a plan, also take empty rows and padding: a CUDA graph has one size.
+    """
+    if plan is None:
+        return Batch(tables, slots, starts, *advance_reference(tables, slots, starts), plan=None)
+    out = slots.new_empty(3, token_count)
+    kernels().advance(out, tables.tokens, tables.computed, tables.blocks, tables.block_size, slots, starts)
+    token_ids, positions, places = out
+    plan.fill(slots, starts, positions)
+    return Batch(tables, slots, starts, token_ids, positions, places, plan)
+
+
+def advance_reference(tables: SlotTables, slots: Tensor, starts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     widths = starts.diff()
     row = torch.repeat_interleave(widths)
     slot = slots[row]
@@ -37,4 +82,4 @@ def advance(tables: SlotTables, slots: Tensor, starts: Tensor, token_count: int)
     size = tables.block_size
     places = tables.blocks[slot, positions // size] * size + positions % size
     tables.computed[slots] += widths
-    return Batch(tables, slots, starts, tables.tokens[slot, positions], positions, places)
+    return tables.tokens[slot, positions], positions, places

@@ -29,7 +29,7 @@ def rotate_and_store(qkv: Tensor, rotary: Rotary | None, batch: Batch, cache: Te
 
 
 def rotate_and_store_reference(qkv: Tensor, rotary: Rotary | None, batch: Batch, cache: Tensor) -> None:
-    kv_heads, block_size = cache.shape[2:4]
+    kv_heads = cache.shape[2]
     if rotary:
         cos, sin = rotary.table[batch.positions, :, None].unbind(1)
         turning = qkv[:, :-kv_heads, : 2 * cos.shape[-1]]
@@ -37,5 +37,5 @@ def rotate_and_store_reference(qkv: Tensor, rotary: Rotary | None, batch: Batch,
         turned = torch.addcmul(a * cos, b, sin, value=-1), torch.addcmul(b * cos, a, sin)
         a.copy_(turned[0])
         b.copy_(turned[1])
-    keys_and_values = qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))
-    cache[:, batch.places // block_size, :, batch.places % block_size] = keys_and_values
+    blocks, offsets = batch.blocks_and_offsets
+    cache[:, blocks, :, offsets] = qkv[:, -2 * kv_heads :].unflatten(1, (2, kv_heads))

@@ -1,0 +1,79 @@
+"""The KV cache on the device, its second tier in host memory, and how large they can be."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayllm.config import EngineConfig
+from rayllm.engine.ops.blocks import copy_blocks
+from rayllm.engine.ops.transfer import upload
+from rayllm.engine.step import Step
+from rayllm.errors import SetupError
+
+GIB = 2**30
+CPU_CACHE_BYTES = 2 * GIB
+CONTEXT_BYTES = GIB  # the most that we put down to our own CUDA context; more is another process's
+SPARE_BYTES = GIB // 2  # for CUDA graphs, kernels not loaded yet, and the allocator's fragments
+
+
+@dataclass(frozen=True)
+class BlockShape:
+    layers: int
+    kv_heads: int
+    block_size: int
+    head_size: int
+    dtype: torch.dtype
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.of(1)) * self.dtype.itemsize
+
+    def of(self, blocks: int) -> tuple[int, ...]:
+        return self.layers, 2, blocks, self.kv_heads, self.block_size, self.head_size
+
+    def allocate(self, blocks: int, device: torch.device) -> Tensor:
+        # The kernels read whole blocks and weigh what is past the end by zero, so it must be finite.
+        # The references read only what was written, and untouched pages cost a CPU nothing.
+        make = torch.zeros if device.type == "cuda" else torch.empty
+        return make(self.of(blocks), dtype=self.dtype, device=device)
+
+
+class KVCache:
+    def __init__(self, shape: BlockShape, device_blocks: int, host_blocks: int, device: torch.device) -> None:
+        self.device = shape.allocate(device_blocks, device)
+        self.host = torch.empty(shape.of(host_blocks), dtype=shape.dtype, pin_memory=device.type == "cuda")
+
+    def swap(self, step: Step) -> None:
+        if step.swap_out:
+            copy_blocks(self.device, self.host, upload(step.swap_out, np.int32, self.device.device))
+        if step.swap_in:
+            copy_blocks(self.host, self.device, upload(step.swap_in, np.int32, self.device.device))
+
+
+def count_blocks(shape: BlockShape, settings: EngineConfig, max_model_len: int, device: torch.device) -> int:
+    """The device's number of blocks. On a GPU, torch must still hold the memory of a largest step."""
+    needed = -(-max_model_len // shape.block_size)
+    if settings.num_gpu_blocks_override:
+        blocks, remedy = settings.num_gpu_blocks_override, f"raise num_gpu_blocks_override to {needed}"
+    elif device.type == "cpu":
+        return max(needed, CPU_CACHE_BYTES // shape.bytes)
+    else:
+        blocks = max(0, gpu_bytes_left(settings.gpu_memory_utilization, device) // shape.bytes)
+        remedy = f"raise gpu_memory_utilization from {settings.gpu_memory_utilization}, or use more GPUs"
+    if blocks < needed:
+        tokens = blocks * shape.block_size
+        raise SetupError(
+            f"The KV cache holds {tokens} tokens, but max_model_len is {max_model_len}. "
+            + (f"Lower max_model_len to {tokens}, or {remedy}." if tokens > 1 else f"To make room, {remedy}.")
+        )
+    return blocks
+
+
+def gpu_bytes_left(utilization: float, device: torch.device) -> int:
+    free, total = torch.cuda.mem_get_info(device)
+    reserved = torch.cuda.memory_reserved(device)
+    context = min(total - free - reserved, CONTEXT_BYTES)
+    return min(int(total * utilization) - reserved - context, free) - SPARE_BYTES
