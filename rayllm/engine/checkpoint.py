@@ -5,9 +5,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
-
 from rayllm.config import EngineConfig
+from rayllm.errors import SetupError
+
+# Families name their context differently. Where a config has several, the first is the one it was trained to.
+CONTEXT_KEYS = ("seq_length", "max_position_embeddings", "n_positions", "max_seq_len", "model_max_length")
+UNSTATED_CONTEXT = 2048  # BLOOM and the first Falcons
 
 
 @dataclass(frozen=True)
@@ -21,26 +24,80 @@ class Checkpoint:
     eos_token_ids: tuple[int, ...]
 
 
-def fetch(name: str, patterns: list[str], revision: str | None, download_dir: str | None) -> Path:
-    """Returns the folder of a model, downloading the matching files if it is on the hub."""
-    if Path(name).is_dir():
-        return Path(name)
-    return Path(snapshot_download(name, allow_patterns=patterns, revision=revision, cache_dir=download_dir))
-
-
 def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
     folder = fetch(model, ["config.json", "generation_config.json"], settings.revision, settings.download_dir)
-    config = json.loads((folder / "config.json").read_bytes())
+    if not (folder / "config.json").exists():
+        raise SetupError(
+            f"{model} has no config.json. `model` must name a checkpoint in transformers' layout."
+        )
+    config = read_json(folder / "config.json")
     defaults = folder / "generation_config.json"
-    generation_config = json.loads(defaults.read_bytes()) if defaults.exists() else {}
-    eos = generation_config.get("eos_token_id", config.get("eos_token_id"))
-    context = config.get("max_position_embeddings") or config["n_positions"]
+    generation_config = read_json(defaults) if defaults.exists() else {}
+    vocab_size = config.get("padded_vocab_size") or config.get("vocab_size")
+    if not isinstance(vocab_size, int):
+        raise SetupError(f"The config.json of {model} has no `vocab_size`. Is it a language model?")
+    eos = generation_config.get("eos_token_id")
+    eos = config.get("eos_token_id") if eos is None else eos
     return Checkpoint(
         name=model,
         folder=folder,
         config=config,
         generation_config=generation_config,
-        vocab_size=config["vocab_size"],
-        max_model_len=settings.max_model_len or context,
+        vocab_size=vocab_size,
+        max_model_len=choose_context(config, settings.max_model_len),
         eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
     )
+
+
+def fetch(name: str, patterns: list[str], revision: str | None, download_dir: str | None) -> Path:
+    """Returns the folder of a model, downloading the matching files if it is on the hub."""
+    if (folder := Path(name).expanduser()).is_dir():
+        return folder
+    from huggingface_hub import errors, snapshot_download  # slow to import, and a folder needs none of it
+
+    try:
+        return Path(
+            snapshot_download(name, allow_patterns=patterns, revision=revision, cache_dir=download_dir)
+        )
+    except errors.HFValidationError as error:
+        raise SetupError(f"{name} is neither a folder nor the name of a model on the hub.") from error
+    except errors.GatedRepoError as error:
+        raise SetupError(f"{name} is gated. Ask for access on its hub page, then set HF_TOKEN.") from error
+    except errors.RevisionNotFoundError as error:
+        raise SetupError(f"{name} has no revision {revision}.") from error
+    except errors.RepositoryNotFoundError as error:
+        raise SetupError(
+            f"{name} is neither a folder nor a model on the hub. If it is private, set HF_TOKEN."
+        ) from error
+    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
+        raise SetupError(
+            f"{name} is not a folder, and is neither in the hub's cache nor to be had from the hub. "
+            "Check the name, the network, HF_TOKEN and HF_HUB_OFFLINE."
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        values = json.loads(path.read_bytes())  # from bytes, so that a byte-order mark is understood
+    except (OSError, ValueError) as error:
+        raise SetupError(f"{path} cannot be read as JSON: {error}") from error
+    if not isinstance(values, dict):
+        raise SetupError(f"{path} must hold a JSON object.")
+    return values
+
+
+def choose_context(config: dict[str, Any], max_model_len: int | None) -> int:
+    stated = next((config[key] for key in CONTEXT_KEYS if config.get(key)), None)
+    if stated is None:
+        return max_model_len or UNSTATED_CONTEXT
+    scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    kind, factor = scaling.get("rope_type", scaling.get("type")), scaling.get("factor") or 1
+    if kind == "yarn":
+        stated = max(stated, int(factor * scaling.get("original_max_position_embeddings", stated)))
+    # These two may be counted in the stated context already, so going past it is left to the user.
+    limit = int(factor * stated) if kind in ("linear", "dynamic") else stated
+    if max_model_len and max_model_len > limit:
+        raise SetupError(
+            f"max_model_len={max_model_len} is past this model's context. Set it to {limit} or less."
+        )
+    return max_model_len or stated

@@ -1,0 +1,33 @@
+"""Self-attention over this rank's heads."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rayllm.engine.layers.linear import Linear
+from rayllm.engine.ops.attention import Scoring, attend
+from rayllm.engine.ops.batch import Batch
+from rayllm.engine.ops.norm import Norm, normalize_heads
+from rayllm.engine.ops.rope import Rotary, rotate_and_store
+
+
+@dataclass(frozen=True)
+class Attention:
+    """Leaves `out` to the layer, which first drops the rows that nobody wants."""
+
+    qkv: Linear
+    out: Linear
+    head_size: int
+    scoring: Scoring
+    rotary: Rotary | None
+    head_norm: Norm | None  # a row for each query head, then for each key head
+    clip: float | None
+
+    def __call__(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
+        qkv = self.qkv(x).view(x.shape[0], -1, self.head_size)  # [tokens, heads + 2 * kv_heads, size]
+        if self.clip:
+            qkv.clamp_(-self.clip, self.clip)
+        if self.head_norm:
+            normalize_heads(qkv[:, : len(self.head_norm.weight)], self.head_norm)
+        queries = rotate_and_store(qkv, self.rotary, batch, cache)
+        return attend(queries, cache, batch, self.scoring)

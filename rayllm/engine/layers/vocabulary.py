@@ -1,0 +1,56 @@
+"""From tokens to hidden states, and back. The ranks split both by vocabulary."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rayllm.engine.layers.linear import Linear
+from rayllm.engine.layers.ranks import Group
+from rayllm.engine.ops.batch import Batch
+from rayllm.engine.ops.norm import Norm, normalize
+
+
+@dataclass(frozen=True)
+class Embedding:
+    table: Tensor  # [this rank's tokens, size]
+    group: Group
+    scale: float
+    projection: Linear | None  # where the table is narrower than the layers
+    positions: Tensor | None  # [positions, hidden], where they are learned
+    norm: Norm | None
+
+    def __call__(self, batch: Batch) -> Tensor:
+        x = self.look_up(batch.token_ids)
+        if self.scale != 1:
+            x.mul_(self.scale)
+        if self.projection:
+            x = self.projection(x)
+        if self.positions is not None:
+            x.add_(self.positions.index_select(0, batch.positions))
+        return normalize(x, self.norm) if self.norm else x
+
+    def look_up(self, token_ids: Tensor) -> Tensor:
+        if self.group.size == 1:
+            return self.table.index_select(0, token_ids)
+        rows = token_ids - self.group.rank * len(self.table)
+        nearest = rows.clamp(0, len(self.table) - 1)
+        x = self.table.index_select(0, nearest).masked_fill_((rows != nearest)[:, None], 0)
+        return self.group.all_reduce(x)
+
+
+@dataclass(frozen=True)
+class Head:
+    projection: Linear | None
+    tokens: Linear  # this rank's, padded
+    group: Group
+    vocab_size: int
+    scale: float
+    soft_cap: float
+
+    def __call__(self, x: Tensor) -> Tensor:
+        logits = self.tokens(self.projection(x) if self.projection else x)
+        if self.scale != 1:
+            logits.mul_(self.scale)
+        if self.soft_cap:
+            logits.div_(self.soft_cap).tanh_().mul_(self.soft_cap)
+        return self.group.all_gather(logits)[:, : self.vocab_size]

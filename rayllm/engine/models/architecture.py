@@ -1,0 +1,105 @@
+"""What a family says about a model. Fields name behaviour, and the defaults are Llama's."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from rayllm.engine.models.positions import Rope
+from rayllm.engine.ops.activation import Activation
+
+
+class Wiring(Enum):
+    """See `layers/wiring.py`."""
+
+    SEQUENTIAL = auto()
+    PARALLEL = auto()
+    POST_NORM = auto()
+
+
+@dataclass(frozen=True)
+class NormStyle:
+    eps: float
+    centered: bool = False  # LayerNorm if set, else RMSNorm
+    weight: bool = True
+    bias: bool = False
+    weight_offset: float = 0.0
+
+
+def layer_norm(eps: float, bias: bool = True) -> NormStyle:
+    return NormStyle(eps, centered=True, bias=bias)
+
+
+@dataclass(frozen=True)
+class Names:
+    """Where the checkpoint keeps each part, less `.weight` and `.bias`. None for a part that is absent."""
+
+    base: str = "model."  # a checkpoint may or may not put this before the others
+    embedding: str = "embed_tokens"
+    positions: str | None = None
+    embedding_norm: str | None = None
+    projections: tuple[str, str] | None = None  # from the embedding to the layers, and back
+    final_norm: str | None = "norm"
+    head: str = "lm_head"
+    layers: str = "layers"
+    # Within a layer:
+    attention_norm: str = "input_layernorm"
+    qkv: tuple[str, ...] = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")  # or one, fused
+    head_norms: tuple[str, str] | None = None  # of queries and keys; "{}" stands for a head's number
+    attention_out: str = "self_attn.o_proj"
+    attention_out_norm: str | None = None
+    mlp_norm: str | None = "post_attention_layernorm"
+    up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # or one: [gate; up], or ungated
+    down: str = "mlp.down_proj"
+    mlp_out_norm: str | None = None
+
+
+@dataclass(frozen=True)
+class Quirks:
+    """How the stored tensors differ from those that the decoder multiplies by."""
+
+    transposed: bool = False  # a layer's matrices are [inputs, outputs]
+    qkv_by_group: bool = False  # the fused rows go by KV head: its queries, its key, its value
+    head_norm_per_head: bool = False  # a head norm's weight is [heads, size]
+    kv_heads_by_layer: tuple[int, ...] = ()  # each is repeated up to `kv_heads`
+    skipped_positions: int = 0  # rows before the first position's
+    unit_head_rows: bool = False  # each row of the head is to be scaled to length 1
+    ignored: tuple[str, ...] = ()  # modules that take no part in modelling text
+
+
+@dataclass(frozen=True, kw_only=True)
+class Architecture:
+    layers: int
+    hidden_size: int
+    vocab_size: int
+    norm: NormStyle
+    wiring: Wiring = Wiring.SEQUENTIAL
+    branch_scale: float = 1.0
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    qkv_bias: bool = False
+    attention_out_bias: bool = False
+    qkv_clip: float | None = None
+    score_scale: float | None = None  # default: 1 / sqrt(head_size)
+    score_cap: float = 0.0
+    windows: tuple[int, ...] = ()  # for each layer; 0 where it sees everything
+
+    rope: Rope | None = None
+    window_rope: Rope | None = None  # for the layers with a window; default: `rope`
+    alibi_slopes: tuple[float, ...] = ()
+    learned_positions: int = 0
+
+    mlp_size: int
+    activation: Activation
+    gated: bool = True
+    mlp_bias: bool = False
+
+    embedding_size: int | None = None  # default: hidden_size
+    embedding_scale: float = 1.0
+    tied_head: bool = False
+    head_bias: bool = False
+    logit_scale: float = 1.0
+    logit_cap: float = 0.0
+
+    names: Names = Names()
+    quirks: Quirks = Quirks()

@@ -1,0 +1,52 @@
+"""The one model: every family is this, with other parts."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rayllm.engine.layers.vocabulary import Embedding, Head
+from rayllm.engine.layers.wiring import Layer
+from rayllm.engine.ops.batch import Batch
+from rayllm.engine.ops.norm import Norm, normalize
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """One rank's share of a model. Only the first stage has an embedding, and only the last a head."""
+
+    embedding: Embedding | None
+    layers: list[Layer]
+    final_norm: Norm | None
+    head: Head | None
+    heads: int
+    kv_heads: int
+    head_size: int
+    hidden_size: int
+    vocab_size: int
+
+    @property
+    def cached_layers(self) -> int:
+        return len(self.layers)
+
+    def forward(
+        self, batch: Batch, cache: Tensor, wanted: Tensor | None = None, hidden: Tensor | None = None
+    ) -> Tensor:
+        """Gives the hidden states [tokens, hidden_size], or only the rows `wanted`.
+
+        cache is [cached_layers, 2, blocks, kv_heads, block_size, head_size]. A later stage takes, as
+        `hidden`, what the stage before it gave. The next stage needs every row, so only the last
+        heeds `wanted`.
+        """
+        x = self.embedding(batch) if self.embedding else hidden
+        assert x is not None, "a later stage needs the hidden states of the one before"
+        residual = torch.zeros_like(x)
+        for layer, layer_cache in zip(self.layers, cache.unbind(), strict=True):
+            is_final = layer is self.layers[-1] and self.head is not None
+            x, residual = layer(x, residual, batch, layer_cache, wanted if is_final else None)
+        return normalize(x, self.final_norm, residual) if self.final_norm else residual.add_(x)
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """Gives [rows, vocab_size], whose rows may be further apart than they are long."""
+        assert self.head, "only the last stage has logits"
+        return self.head(hidden)

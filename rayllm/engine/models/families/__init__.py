@@ -1,0 +1,1 @@
+"""A family is a function from `config.json` to an `Architecture`."""

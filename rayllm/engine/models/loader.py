@@ -1,0 +1,39 @@
+"""From a checkpoint to one rank's `Decoder`."""
+
+from contextlib import closing
+
+import torch
+
+from rayllm.config import EngineConfig
+from rayllm.engine.checkpoint import Checkpoint
+from rayllm.engine.layers.ranks import Ranks
+from rayllm.engine.models.assembly import Assembly
+from rayllm.engine.models.config import Config
+from rayllm.engine.models.decoder import Decoder
+from rayllm.engine.models.parts import Parts
+from rayllm.engine.models.registry import describe
+from rayllm.engine.models.shard import Shard
+from rayllm.engine.weights.copier import Copier
+from rayllm.engine.weights.formats import open_source
+from rayllm.engine.weights.inventory import Inventory
+
+WHOLE_MODEL = Ranks()
+
+
+def load_model(
+    checkpoint: Checkpoint,
+    settings: EngineConfig,
+    device: torch.device,
+    dtype: torch.dtype,
+    ranks: Ranks = WHOLE_MODEL,
+) -> Decoder:
+    model = describe(Config(checkpoint.config, checkpoint.max_model_len))
+    shard = Shard(model, ranks)
+    source = open_source(checkpoint, settings, device)
+    with closing(source), Copier(source, device, dtype) as copier:
+        inventory = Inventory(source, model.names.base)
+        inventory.excuse(model.quirks.ignored)
+        parts = Parts(inventory, copier, ranks.tensor, model.norm)
+        decoder = Assembly(shard, parts, checkpoint.max_model_len).decoder()
+        inventory.check_all_taken()
+    return decoder

@@ -1,0 +1,76 @@
+"""Brings stored tensors to the device, in parallel, without a second copy of them anywhere."""
+
+import threading
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from rayllm.engine.weights.source import Source
+
+THREADS = 8
+CHUNK_BYTES = 16 << 20
+
+
+class Copier:
+    """Allocates each tensor at once and fills it in the background. All are full when the context ends.
+
+    A thread reads a chunk into its own buffer, pinned if the device is a GPU, and sends it on its own
+    stream, so that some threads read while others' chunks cross the bus.
+    """
+
+    def __init__(self, source: Source, device: torch.device, dtype: torch.dtype) -> None:
+        self.source = source
+        self.device = device
+        self.dtype = dtype
+        self.pool = ThreadPoolExecutor(THREADS, "copier")
+        self.thread = threading.local()
+        self.pending: deque[Future[int]] = deque()
+        self.progress = tqdm(desc="Loading weights", unit="B", unit_scale=True, delay=2)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        with self.progress, self.pool:
+            self.wait(leaving=0)
+
+    def place(self, pieces: Sequence[Tensor]) -> Tensor:
+        """The pieces, one after another along their first dimension, as one tensor on the device."""
+        lengths = [len(piece) for piece in pieces]
+        placed = torch.empty(sum(lengths), *pieces[0].shape[1:], dtype=self.dtype, device=self.device)
+        for target, piece in zip(placed.split(lengths), pieces, strict=True):
+            self.fill(target, piece)
+        return placed
+
+    def fill(self, target: Tensor, piece: Tensor) -> None:
+        if piece.is_cuda or not piece.numel():
+            target.copy_(piece)
+            return
+        rows = CHUNK_BYTES // (piece.nbytes // len(piece))
+        for chunk in zip(target.split(rows), piece.split(rows), strict=True):
+            self.wait(leaving=4 * THREADS)  # a source that cannot map its tensors must not run far ahead
+            self.pending.append(self.pool.submit(self.copy, *chunk))
+
+    def wait(self, leaving: int) -> None:
+        while len(self.pending) > leaving:
+            self.progress.update(self.pending.popleft().result())
+
+    @torch.inference_mode()  # the caller may have allocated the target in that mode
+    def copy(self, target: Tensor, chunk: Tensor) -> int:
+        thread = self.thread
+        if not hasattr(thread, "buffer"):
+            if target.is_cuda:
+                torch.cuda.set_device(target.device)
+                torch.cuda.set_stream(torch.cuda.Stream())
+            thread.buffer = torch.empty(CHUNK_BYTES, dtype=torch.uint8, pin_memory=target.is_cuda)
+        staged = thread.buffer[: chunk.nbytes].view(chunk.dtype).view(chunk.shape)
+        self.source.read(chunk, staged)
+        target.copy_(staged, non_blocking=True)  # only then does a cast run on the GPU
+        if target.is_cuda:
+            torch.cuda.current_stream().synchronize()
+        return chunk.nbytes

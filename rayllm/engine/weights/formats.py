@@ -1,0 +1,40 @@
+"""Chooses a checkpoint's weight files, and fetches no others."""
+
+from pathlib import Path
+
+import torch
+
+from rayllm.config import EngineConfig
+from rayllm.engine.checkpoint import Checkpoint, fetch, read_json
+from rayllm.engine.weights.dummy import Dummy
+from rayllm.engine.weights.safetensors import Safetensors
+from rayllm.engine.weights.source import Source
+from rayllm.errors import SetupError
+
+FILES = {"safetensors": ("model.safetensors", Safetensors)}
+
+
+def open_source(checkpoint: Checkpoint, settings: EngineConfig, device: torch.device) -> Source:
+    if settings.load_format == "dummy":
+        return Dummy(device)
+    formats = FILES.values() if settings.load_format == "auto" else [FILES[settings.load_format]]
+    for name, source in formats:
+        if paths := find_files(checkpoint, name, settings):
+            return source(paths)
+    names = " or ".join(name for name, _ in formats)
+    raise SetupError(f"{checkpoint.name} has no {names}, whole or sharded. Check `model` and `load_format`.")
+
+
+def find_files(checkpoint: Checkpoint, name: str, settings: EngineConfig) -> list[Path]:
+    """The file of this name, or else the shards that its index lists."""
+    index = f"{name}.index.json"
+    folder = fetch(checkpoint.name, [name, index], settings.revision, settings.download_dir)
+    if (folder / name).exists():
+        return [folder / name]
+    if not (folder / index).exists():
+        return []
+    shards = sorted(set(read_json(folder / index).get("weight_map", {}).values()))
+    folder = fetch(checkpoint.name, shards, settings.revision, settings.download_dir)
+    if missing := [shard for shard in shards if not (folder / shard).exists()]:
+        raise SetupError(f"{folder} lacks {', '.join(missing)}, which {index} lists.")
+    return [folder / shard for shard in shards]

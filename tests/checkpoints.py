@@ -1,0 +1,61 @@
+"""Makes tiny random checkpoints, with a tiny tokenizer, without the network."""
+
+from pathlib import Path
+
+import torch
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, TokenizersBackend
+
+SPECIAL_TOKENS = ["<s>", "</s>", "<|user|>", "<|assistant|>", "<|system|>"]
+BOS, EOS = 256, 257  # after one token for each byte
+VOCAB_SIZE = 256 + len(SPECIAL_TOKENS)
+CHAT_TEMPLATE = (
+    "{% for message in messages %}<|{{ message.role }}|>{{ message.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}<|assistant|>{% endif %}"
+)
+# Within the kernels' limits, at one rank and at two.
+SIZES = {
+    "vocab_size": VOCAB_SIZE,
+    "hidden_size": 128,
+    "num_attention_heads": 4,
+    "num_hidden_layers": 2,
+    "max_position_embeddings": 256,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+    "pad_token_id": None,
+}
+LLAMA_SIZES = {"intermediate_size": 192, "num_key_value_heads": 2}
+
+
+def make_checkpoint(folder: Path, model_type: str = "llama", seed: int = 0, **settings) -> Path:
+    """Writes a model and the tokenizer. `settings` are keys of its config, and override the tiny sizes."""
+    sizes = LLAMA_SIZES if model_type == "llama" else {}
+    make_model(model_type, seed, **sizes | settings).save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def make_model(model_type: str, seed: int = 0, **settings):
+    """A model of transformers in float32. Norms and biases are random too, so that losing one shows."""
+    config = AutoConfig.for_model(model_type, **SIZES | settings)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
+    generator = torch.Generator().manual_seed(seed)
+    for name, parameter in model.requires_grad_(False).named_parameters():
+        noise = torch.randn(parameter.shape, generator=generator)
+        if parameter.dim() > 1 and "_norm." not in name:
+            parameter.copy_(noise * config.hidden_size**-0.5)
+        else:
+            parameter.copy_(noise * 0.2 + name.endswith("weight"))
+    return model.eval()
+
+
+def make_tokenizer() -> TokenizersBackend:
+    """One token for each byte, and the special ones."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    tokenizer = Tokenizer(models.BPE({letter: index for index, letter in enumerate(alphabet)}, merges=[]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(SPECIAL_TOKENS)
+    return TokenizersBackend(
+        tokenizer_object=tokenizer, bos_token="<s>", eos_token="</s>", chat_template=CHAT_TEMPLATE
+    )

@@ -1,0 +1,124 @@
+"""Runs a checkpoint's decoder as the worker does, with threads for ranks, and collects every logit."""
+
+import itertools
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+import torch
+
+from rayllm.config import EngineConfig
+from rayllm.engine.checkpoint import open_checkpoint
+from rayllm.engine.layers.ranks import ALONE, Ranks
+from rayllm.engine.models.loader import load_model
+from rayllm.engine.ops.batch import advance
+from rayllm.engine.ops.plan import AttentionPlan
+from rayllm.engine.worker.cache import BlockShape
+from rayllm.engine.worker.graphs import Graphs
+from rayllm.engine.worker.slots import Slots
+
+BLOCK_SIZE = 16
+DECODED = 3  # positions at the end of each sequence that go one at a time
+
+
+class ThreadGroup:
+    """On a GPU the threads share one stream, so the order of their launches is the order of the work."""
+
+    def __init__(self, rank, posted, barrier):
+        self.rank, self.size, self.posted, self.barrier = rank, len(posted), posted, barrier
+
+    def all_reduce(self, x):
+        return self.exchange(x, lambda parts: torch.stack(parts).sum(0))
+
+    def all_gather(self, x):
+        return self.exchange(x, lambda parts: torch.cat(parts, -1))
+
+    def exchange(self, x, combine):
+        self.posted[self.rank] = x
+        self.barrier.wait()
+        combined = combine(self.posted)
+        self.barrier.wait()
+        return combined
+
+
+def load(model, device="cpu", dtype=torch.float32, ranks=None, **settings):
+    settings = EngineConfig(**settings)
+    checkpoint = open_checkpoint(str(model), settings)
+    return load_model(checkpoint, settings, torch.device(device), dtype, ranks or Ranks())
+
+
+def logits_of(
+    model, sequences, device="cpu", dtype=torch.float32, ranks=1, stages=1, chunk=11, graphs=False, **settings
+):
+    """The logits of the sequences, one after another: float32 [positions, vocabulary], on the host."""
+    posted, barrier = [None] * ranks, threading.Barrier(ranks, timeout=60)
+    groups = [ThreadGroup(rank, posted, barrier) for rank in range(ranks)] if ranks > 1 else [ALONE]
+    pipelines = [
+        [load(model, device, dtype, Ranks(group, stage, stages), **settings) for stage in range(stages)]
+        for group in groups
+    ]
+    run = partial(drive, sequences=sequences, device=torch.device(device), dtype=dtype, chunk=chunk)
+    with ThreadPoolExecutor(ranks) as pool:
+        return list(pool.map(partial(run, graphs=graphs), pipelines))[-1]
+
+
+@torch.inference_mode()
+def drive(pipeline, sequences, device, dtype, chunk, graphs):
+    last, longest = pipeline[-1], max(map(len, sequences))
+    slots = Slots(len(sequences), longest, BLOCK_SIZE, device)
+    tables = slots.tables
+    for slot, sequence in enumerate(sequences):
+        tables.tokens[slot, : len(sequence)] = torch.tensor(sequence)
+    shuffled = torch.randperm(tables.blocks.numel(), generator=torch.Generator().manual_seed(0))
+    tables.blocks.copy_(shuffled.view_as(tables.blocks))
+    shapes = [BlockShape(s.cached_layers, s.kv_heads, BLOCK_SIZE, s.head_size, dtype) for s in pipeline]
+    caches = [shape.allocate(len(shuffled), device) for shape in shapes]
+    step_tokens, plan = chunk * len(sequences), None
+    if device.type == "cuda" and dtype != torch.float32:
+        plan = AttentionPlan(last.heads, last.kv_heads, last.head_size, BLOCK_SIZE, 2 * step_tokens, device)
+
+    def forward(row_slots, starts, token_count, wanted=None):
+        batch, hidden = advance(tables, row_slots, starts, token_count, plan), None
+        for stage, cache in zip(pipeline, caches, strict=True):
+            hidden = stage.forward(batch, cache, wanted, hidden)
+        return hidden
+
+    captured = Graphs(forward, step_tokens, device) if graphs else None
+    indices = partial(torch.tensor, dtype=torch.int32, device=device)
+    found = [[] for _ in sequences]
+    for number, step in enumerate(itertools.zip_longest(*(widths(len(s), chunk) for s in sequences))):
+        running = [slot for slot, width in enumerate(step) if width]
+        rows = slots.take_rows(running, [step[slot] for slot in running])
+        count = rows.token_count
+        if number % 2:  # every other step wants its rows, and wants them backwards
+            hidden = forward(
+                indices(rows.slots), indices(rows.starts), count, indices(range(count)[::-1])
+            ).flip(0)
+        elif captured:
+            hidden = captured.replay(rows)[:count]
+        else:
+            hidden = forward(indices(rows.slots), indices(rows.starts), count)
+        for slot, logits in zip(running, last.logits(hidden).split([step[s] for s in running]), strict=True):
+            found[slot].append(logits)
+    return torch.cat([logits for pieces in found for logits in pieces]).float().cpu()
+
+
+def widths(length, chunk):
+    prompt = length - DECODED
+    return [min(chunk, prompt - start) for start in range(0, prompt, chunk)] + [1] * DECODED
+
+
+def random_sequences(vocab_size, lengths=(40, 17)):
+    generator = torch.Generator().manual_seed(1)
+    return [torch.randint(vocab_size, (length,), generator=generator).tolist() for length in lengths]
+
+
+@torch.inference_mode()
+def reference_logits(model, sequences):
+    """The same from a model of transformers, one whole sequence at a time."""
+    prompts = [torch.tensor([sequence], device=model.device) for sequence in sequences]
+    return torch.cat([model(prompt, use_cache=False).logits[0] for prompt in prompts]).float().cpu()
+
+
+def assert_same_logits(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
