@@ -1,14 +1,48 @@
 """The engine's settings: one model for YAML and Python."""
 
-from typing import Literal
+from difflib import get_close_matches
+from typing import Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
+
+from rayllm.errors import SetupError
 
 
 class Settings(BaseModel):
     """A group of settings in which an unknown key is an error."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+
+    @classmethod
+    def parse(cls, values: Any) -> Self:
+        """Checks the values. The error gives the path of each bad key, and the likely fix."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            raise SetupError(" ".join(map(cls.explain, error.errors()))) from None
+
+    @classmethod
+    def explain(cls, error: ErrorDetails) -> str:
+        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in error["loc"])[1:]
+        if error["type"] != "extra_forbidden":
+            return f"{path or 'The settings'}: {error['msg'].removeprefix('Value error, ').rstrip('.')}."
+        *parents, key = (part for part in error["loc"] if isinstance(part, str))
+        known = key_paths(cls)
+        siblings = [place[-1] for place in known if place[:-1] == parents]
+        if elsewhere := [".".join(place) for place in known if place[-1] == key]:
+            return f"Unknown key {path}. It belongs at {' or '.join(elsewhere)}."
+        if near := get_close_matches(key, siblings, n=1):
+            return f"Unknown key {path}. Did you mean {near[0]}?"
+        return f"Unknown key {path}. The keys there are {', '.join(siblings)}."
+
+
+def key_paths(annotation: Any) -> list[list[str]]:
+    """The path to every key of a group of settings, or of the groups in a list or a union."""
+    if not (isinstance(annotation, type) and issubclass(annotation, BaseModel)):
+        return [path for inner in get_args(annotation) for path in key_paths(inner)]
+    fields = annotation.model_fields.items()
+    return [[name, *path] for name, field in fields for path in ([], *key_paths(field.annotation))]
 
 
 class EngineConfig(Settings):
@@ -48,3 +82,19 @@ class EngineConfig(Settings):
     """Whether requests share the blocks of a common prefix."""
     enforce_eager: bool = False
     """Whether to do without CUDA graphs."""
+    max_logprobs: int = Field(20, ge=0)
+    """Most alternatives that a request may ask for at each position."""
+    skip_tokenizer_init: bool = False
+    """Whether to load no tokenizer, and serve token ids alone."""
+    chat_template: str | None = None
+    """A Jinja chat template, or the path of a file that holds one. Default: the tokenizer's."""
+
+    # Accepted so that scripts written for vLLM run. They change nothing.
+    trust_remote_code: bool = False
+    """No code from a checkpoint ever runs."""
+    tokenizer_mode: str = "auto"
+    """There is one kind of tokenizer."""
+    enable_chunked_prefill: bool | None = None
+    """Chunking is always on."""
+    worker_use_ray: bool = False
+    """Ray is used when there are several ranks."""

@@ -1,15 +1,186 @@
-"""How one request is sampled."""
+"""How one request is sampled. Every value is checked here, so none can harm a worker."""
+
+from collections.abc import Collection
+from numbers import Integral, Real
+from reprlib import repr as brief
+from typing import Any, Literal
 
 from msgspec import Struct
 
+from rayllm.errors import RequestError
+
+MAX_CHOICES = 128
+MAX_STOPS = 256
+MAX_BAD_WORDS = 1024
+MAX_PHRASE_CHARACTERS = 1024  # of one stop string or bad word
+INT32_MAX = 2**31 - 1
+
+RANGES: dict[str, tuple[type, float, float]] = {
+    "n": (int, 1, MAX_CHOICES),
+    "best_of": (int, 1, MAX_CHOICES),
+    "temperature": (float, 0, 1e6),
+    "top_k": (int, -1, INT32_MAX),
+    "top_p": (float, 1e-30, 1),
+    "min_p": (float, 0, 1),
+    "seed": (int, -(2**63), 2**64 - 1),
+    "presence_penalty": (float, -2, 2),
+    "frequency_penalty": (float, -2, 2),
+    "repetition_penalty": (float, 0.01, 100),
+    "length_penalty": (float, -10, 10),
+    "max_tokens": (int, 0, 2**63 - 1),
+    "min_tokens": (int, 0, INT32_MAX),
+    "truncate_prompt_tokens": (int, -1, INT32_MAX),
+    "logprobs": (int, 0, INT32_MAX),
+    "prompt_logprobs": (int, 0, INT32_MAX),
+}
+OPTIONAL = {"best_of", "seed", "max_tokens", "truncate_prompt_tokens", "logprobs", "prompt_logprobs"}
+FLAGS = ("ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens", "use_beam_search")
+
+
+class StructuredOutputsParams(Struct, kw_only=True, omit_defaults=True):
+    """vLLM's way to set the `guided_*` fields of `SamplingParams`."""
+
+    json: Any = None
+    regex: str | None = None
+    choice: list[str] | None = None
+    grammar: str | None = None
+    json_object: bool = False
+
 
 class SamplingParams(Struct, kw_only=True, omit_defaults=True):
+    """The controls of one request. `docs/python.md` describes each."""
+
+    n: int = 1
+    best_of: int | None = None
+    use_beam_search: bool = False
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int | None = None
+
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] | None = None
+    allowed_token_ids: list[int] | None = None
+    bad_words: list[str] | None = None
+    bad_words_token_ids: list[list[int]] | None = None
+    logits_processors: list[Any] | None = None
+
+    guided_json: Any = None
+    guided_regex: str | None = None
+    guided_choice: list[str] | None = None
+    guided_grammar: str | None = None
+    structured_outputs: StructuredOutputsParams | None = None
+    guided_decoding: StructuredOutputsParams | None = None  # the older name
+
     max_tokens: int | None = 16
+    min_tokens: int = 0
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
+
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+    detokenize: bool = True
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    truncate_prompt_tokens: int | None = None
+    cache_salt: str | None = None
+
+    def __post_init__(self) -> None:
+        for field, (kind, least, most) in RANGES.items():
+            value = getattr(self, field)
+            if (type(value) is kind and least <= value <= most) or (value is None and field in OPTIONAL):
+                continue
+            setattr(self, field, check_number(value, field, kind, least, most))
+        for field in FLAGS:
+            require(isinstance(getattr(self, field), bool), field, "must be true or false")
+        self.check_collections()
+        self.check_combinations()
+
+    def check_collections(self) -> None:
+        if self.stop is not None:
+            self.stop = check_phrases(self.stop_strings, "stop", MAX_STOPS)
+        if self.bad_words is not None:
+            self.bad_words = check_phrases(self.bad_words, "bad_words", MAX_BAD_WORDS)
+        if self.logit_bias is not None:
+            require(isinstance(self.logit_bias, dict), "logit_bias", "must map token ids to numbers")
+            biases = (check_number(bias, "logit_bias", float, -100, 100) for bias in self.logit_bias.values())
+            self.logit_bias = dict(zip(self.logit_bias, biases, strict=True))
+        if self.logits_processors is not None:
+            valid = is_list(self.logits_processors) and all(map(callable, self.logits_processors))
+            require(valid, "logits_processors", "must be a list of functions")
+        if self.cache_salt is not None:
+            check_text(self.cache_salt, "cache_salt")
+
+    def check_combinations(self) -> None:
+        valid = isinstance(self.early_stopping, bool) or self.early_stopping == "never"
+        require(valid, "early_stopping", 'must be true, false or "never"')
+        require(self.truncate_prompt_tokens != 0, "truncate_prompt_tokens", "must be positive, or -1")
+        require(self.best_of is None or self.best_of >= self.n, "best_of", "must be at least n")
+        valid = self.max_tokens is None or self.min_tokens <= self.max_tokens
+        require(valid, "min_tokens", "must be at most max_tokens")
+        require(self.detokenize or not self.stop, "stop", "needs text, which detokenize=False turns off")
+
+    @property
+    def stop_strings(self) -> list[str]:
+        return [self.stop] if isinstance(self.stop, str) else [] if self.stop is None else self.stop
+
+    @property
+    def candidates(self) -> int:
+        """How many sequences are drawn, or how many beams are kept, to give `n` choices."""
+        return self.best_of or self.n
+
+
+def require(condition: object, field: str, complaint: str) -> None:
+    if not condition:
+        raise RequestError(f"{field} {complaint}.", field)
+
+
+def is_list(value: object) -> bool:
+    return isinstance(value, Collection) and not isinstance(value, str | bytes | dict)
+
+
+def check_number(value: Any, field: str, kind: type, least: float, most: float) -> Any:
+    family, noun = (Integral, "an integer") if kind is int else (Real, "a number")
+    is_number = isinstance(value, family) and not isinstance(value, bool)
+    require(is_number, field, f"must be {noun}, not {type(value).__name__}")
+    require(least <= value <= most, field, f"must be from {least} to {most}")  # NaN fails this too
+    return kind(value)
+
+
+def check_text(text: Any, field: str) -> str:
+    require(isinstance(text, str), field, f"must be text, not {type(text).__name__}")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        found = brief(text[error.start])
+        raise RequestError(f"{field} is not valid Unicode: it holds {found}.", field) from None
+    return text
+
+
+def check_phrases(phrases: Any, field: str, most: int) -> list[str]:
+    require(is_list(phrases) and len(phrases) <= most, field, f"must be a list of at most {most} strings")
+    for phrase in phrases:
+        fits = 0 < len(check_text(phrase, field)) <= MAX_PHRASE_CHARACTERS
+        require(fits, field, f"takes strings of 1 to {MAX_PHRASE_CHARACTERS} characters")
+    return list(phrases)
+
+
+def check_token_ids(token_ids: Any, field: str, vocab_size: int) -> list[int]:
+    """Gives a copy that holds plain integers."""
+    require(is_list(token_ids), field, "must be a list of token ids")
+    plain = token_ids.tolist() if hasattr(token_ids, "tolist") else list(token_ids)
+    kinds = set(map(type, plain))
+    if kinds - {int}:
+        integral = all(issubclass(kind, Integral) and kind is not bool for kind in kinds)
+        require(integral, field, "must hold token ids, which are integers")
+        plain = list(map(int, plain))
+    known = not plain or (min(plain) >= 0 and max(plain) < vocab_size)
+    require(known, field, f"holds a token id outside the vocabulary, which is 0 to {vocab_size - 1}")
+    return plain

@@ -8,6 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from rayllm.engine.params import SamplingParams
+from rayllm.engine.step import Score
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -27,9 +28,11 @@ class Request(Struct):
     prompt_token_ids: list[int]
     params: SamplingParams
     resume: list[Progress] = []  # one for each choice, when another engine began the work
+    grammar: str | None = None  # the constraint of the parameters, in llguidance's form
+    stream: bool = True  # if not, each choice gives one delta, at its end
 
 
-class Delta(Struct, array_like=True):
+class Delta(Struct, array_like=True, gc=False):
     """What is new in one choice of a request."""
 
     request_id: str
@@ -39,6 +42,10 @@ class Delta(Struct, array_like=True):
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # the stop string or id that ended it; None for EOS
     cached_tokens: int = 0
+    logprobs: list[Score] | None = None  # one for each token, if asked for
+    offsets: list[int] | None = None  # with logprobs: where each token begins in the choice's text
+    prompt_logprobs: list[Score] | None = None  # in a choice's first delta; from the second token on
+    error: str | None = None  # why the request failed; the reason is then "abort"
 
 
 class SequenceRequest(Struct):
@@ -47,10 +54,15 @@ class SequenceRequest(Struct):
     prompt_length: int
     params: SamplingParams
     end_token_ids: list[int]  # the stop ids, and the EOS ids unless they are ignored
+    family: int = 0  # the sequences of a family share blocks even when prefix caching is off
+    grammar: str | None = None
 
 
-class SequenceUpdate(Struct, array_like=True):
+class SequenceUpdate(Struct, array_like=True, gc=False):
     id: int
     tokens: list[int]
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0
+    logprobs: list[Score] | None = None
+    prompt_logprobs: list[Score] | None = None  # all of them, in the first update
+    error: str | None = None

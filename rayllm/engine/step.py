@@ -29,6 +29,7 @@ class Admission(Struct):
     computed: int  # positions that the cache already holds; fewer than len(tokens)
     params: SamplingParams
     end_token_ids: list[int]
+    grammar: str | None = None
 
 
 class Step(Struct):
@@ -46,8 +47,23 @@ class Step(Struct):
     widths: list[int] = []
 
 
+class Score(Struct, array_like=True, gc=False):
+    """How likely a token was at its position, and the likeliest tokens there, best first."""
+
+    token_id: int
+    logprob: float
+    rank: int  # 1 for the likeliest
+    top_ids: list[int]
+    top_logprobs: list[float]
+
+
 class StepResult(Struct):
+    """All but `tokens` is keyed by slot, and holds only the slots that have any."""
+
     tokens: list[int]  # one for each row that sampled, in the step's order
+    logprobs: dict[int, Score] = {}  # of the sampled token
+    prompt_logprobs: dict[int, list[Score]] = {}  # of the prompt token after each position of the row
+    errors: dict[int, str] = {}  # why the sampled token is void
 
 
 class Executor(Protocol):
@@ -60,3 +76,6 @@ class Executor(Protocol):
 
     def collect(self) -> StepResult:
         """Waits for the oldest step that has not been collected."""
+
+    def drain(self) -> None:
+        """Forgets the steps that have not been collected, a half-submitted one included."""

@@ -1,0 +1,71 @@
+"""Turns a request's constraint into a grammar for llguidance, and refuses one that cannot be enforced."""
+
+import json
+from typing import Any
+
+from llguidance import LLMatcher, grammar_from
+
+from rayllm.engine.params import SamplingParams, check_text, is_list, require
+from rayllm.errors import RequestError
+
+MAX_GRAMMAR_CHARACTERS = 2**18
+MAX_SCHEMA_DEPTH = 64
+# A model that likes whitespace would otherwise write it for ever.
+WHITESPACE = r"[ ]|\n[ \t]{0,20}"
+KINDS = ("json", "regex", "choice", "grammar")
+
+
+def compile_grammar(params: SamplingParams) -> str | None:
+    """Gives the checked grammar of the one constraint in the parameters, if there is one."""
+    given = [(kind, getattr(params, f"guided_{kind}")) for kind in KINDS]
+    for group in filter(None, (params.structured_outputs, params.guided_decoding)):
+        given += [(kind, getattr(group, kind)) for kind in KINDS]
+        given.append(("json", {"type": "object"} if group.json_object else None))
+    constraints = [(kind, value) for kind, value in given if value is not None]
+    if not constraints:
+        return None
+    kind, value = constraints[-1]
+    field = f"guided_{kind}"
+    require(
+        len(constraints) == 1,
+        field,
+        f"cannot be combined with guided_{constraints[0][0]}: give one constraint",
+    )
+    try:
+        grammar = translate(kind, value, field)
+    except RequestError:
+        raise
+    except (ValueError, TypeError, RecursionError) as error:
+        raise RequestError(f"{field} cannot be read: {error}", field) from None
+    check_grammar(grammar, field)
+    return grammar
+
+
+def check_grammar(grammar: str, field: str) -> None:
+    if problem := LLMatcher.validate_grammar(grammar):
+        raise RequestError(f"{field} cannot be enforced: {problem[:500]}", field)
+
+
+def translate(kind: str, value: Any, field: str) -> str:
+    if kind == "choice":
+        require(is_list(value) and len(value), field, "must be a list of one string or more")
+        value = json.dumps([check_text(choice, field) for choice in value])
+    elif kind == "json" and not isinstance(value, str):
+        value = json.dumps(value.model_json_schema() if hasattr(value, "model_json_schema") else value)
+    short = len(check_text(value, field)) <= MAX_GRAMMAR_CHARACTERS
+    require(short, field, f"must be at most {MAX_GRAMMAR_CHARACTERS} characters long")
+    if kind == "json":
+        return json.dumps({"grammars": [{"json_schema": enforceable_schema(json.loads(value), field)}]})
+    return grammar_from(kind, value)  # type: ignore[arg-type]
+
+
+def enforceable_schema(schema: Any, field: str) -> dict[str, Any]:
+    """The schema with our options for llguidance. A client's own could switch enforcement off."""
+    schema = {} if schema is True else schema
+    require(isinstance(schema, dict), field, "must be a JSON schema, which is an object")
+    level = [schema]
+    for _ in range(MAX_SCHEMA_DEPTH):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    require(not level, field, f"must nest at most {MAX_SCHEMA_DEPTH} levels deep")
+    return {**schema, "x-guidance": {"whitespace_pattern": WHITESPACE}}

@@ -1,0 +1,102 @@
+"""A model's tokenizer, as `tokenizer.json` defines it."""
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+
+from rayllm.config import EngineConfig
+from rayllm.engine.checkpoint import Checkpoint, fetch
+from rayllm.errors import SetupError
+
+FILES = ["config.json", "*token*.json", "tokenizer.model", "vocab.*", "merges.txt", "*chat_template*"]
+REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
+
+# Byte-level vocabularies spell a visible byte as itself, and number the other bytes from U+0100.
+VISIBLE_BYTES = [*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)]
+HIDDEN_BYTES = dict(enumerate((byte for byte in range(256) if byte not in VISIBLE_BYTES), 0x100))
+
+
+class Tokenizer:
+    def __init__(self, backend: tokenizers.Tokenizer, folder: Path) -> None:
+        backend.no_padding()
+        backend.no_truncation()
+        self.backend = backend
+        self.folder = folder
+        config = folder / "tokenizer_config.json"
+        self.config: dict[str, Any] = json.loads(config.read_bytes()) if config.exists() else {}
+        self.token_text = cache(self.spell)
+
+    @cached_property
+    def templater(self) -> Any:
+        """The same tokenizer in transformers, which renders chat templates. The import takes seconds."""
+        from transformers import AutoTokenizer, PreTrainedTokenizerFast
+
+        # AutoTokenizer rebuilds the pipeline from a class, and can disagree with the file.
+        loader = PreTrainedTokenizerFast if (self.folder / "tokenizer.json").exists() else AutoTokenizer
+        return loader.from_pretrained(self.folder, trust_remote_code=False)
+
+    def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
+        # Unlike `encode`, this lets other threads run meanwhile.
+        return self.backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
+
+    def decode(self, token_ids: Sequence[int], skip_special_tokens: bool = False) -> str:
+        return self.backend.decode(token_ids, skip_special_tokens=skip_special_tokens)
+
+    def special_token(self, name: str) -> str | None:
+        """The text that the tokenizer's settings give for `eos_token`, `bos_token` or `pad_token`."""
+        token = self.config.get(name)
+        return token["content"] if isinstance(token, dict) else token
+
+    def spell(self, token_id: int) -> str:
+        """A token's text within a sentence. `token_text` is this with a cache."""
+        # Some decoders strip a leading space from the first token, so take the second of a pair.
+        once = self.decode([token_id])
+        return once if REPLACEMENT in once else self.decode([token_id] * 2)[len(once) :]
+
+    def token_bytes(self, token_id: int) -> bytes:
+        """A token's bytes, which may be only part of a character."""
+        text, name = self.token_text(token_id), self.backend.id_to_token(token_id) or ""
+        if REPLACEMENT not in text or REPLACEMENT in name:
+            return text.encode()
+        if byte := re.fullmatch("<0x(..)>", name):
+            return bytes.fromhex(byte[1])
+        return name.translate(HIDDEN_BYTES).encode("latin-1")
+
+
+def load_tokenizer(model: str, settings: EngineConfig) -> Tokenizer | None:
+    """Gives None if `skip_tokenizer_init` is set."""
+    if settings.skip_tokenizer_init:
+        return None
+    name = settings.tokenizer or model
+    revision = settings.tokenizer_revision or (None if settings.tokenizer else settings.revision)
+    folder = fetch(name, FILES, revision, settings.download_dir)
+    try:
+        return Tokenizer(read_backend(folder), folder)
+    except Exception as error:  # `tokenizers` raises no narrower class
+        raise SetupError(
+            f"The tokenizer of {name} cannot be loaded: {error}. Name another with `tokenizer`, "
+            "or set `skip_tokenizer_init` to serve token ids alone."
+        ) from error
+
+
+def read_backend(folder: Path) -> tokenizers.Tokenizer:
+    if (folder / "tokenizer.json").exists():
+        return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    if not any((folder / name).exists() for name in ("tokenizer.model", "vocab.json", "vocab.txt")):
+        raise FileNotFoundError(f"there is no tokenizer.json in {folder}")
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+
+
+def end_of_text_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> tuple[int, ...]:
+    """The model's EOS ids and the tokenizer's, which is often the one that ends a chat turn."""
+    token_ids = list(checkpoint.eos_token_ids)
+    if tokenizer and (name := tokenizer.special_token("eos_token")):
+        token_ids.append(tokenizer.backend.token_to_id(name))
+    return tuple(token for token in dict.fromkeys(token_ids) if token in range(checkpoint.vocab_size))

@@ -1,0 +1,80 @@
+"""What the host knows of a sequence, and of its stay on the device."""
+
+from array import array
+from dataclasses import dataclass
+from hashlib import sha256
+
+from msgspec.structs import replace
+
+from rayllm.engine.request import SequenceRequest, SequenceUpdate
+from rayllm.engine.scheduling.blocks import Key
+from rayllm.engine.step import Admission, Score
+
+
+class Sequence:
+    """Holds only what the worker has confirmed, so it outlasts a preemption."""
+
+    def __init__(self, request: SequenceRequest, namespace: str, block_size: int) -> None:
+        assert request.params.max_tokens is not None
+        self.request = request
+        self.id = request.id
+        self.tokens = list(request.tokens)
+        self.end_token_ids = frozenset(request.end_token_ids)
+        self.max_length = request.prompt_length + request.params.max_tokens
+        # The last token of a reply is never read. The last of a prompt is, even if no reply is wanted.
+        self.positions = max(self.max_length - 1, len(self.tokens))
+        self.block_size = block_size
+        self.chain = [sha256(namespace.encode()).digest()]  # the root, then the key of each block
+        self.cached_tokens: int | None = None  # set by the first admission
+        # None unless the prompt's scores are wanted and have not been handed over.
+        self.prompt_scores: list[Score] | None = None if request.params.prompt_logprobs is None else []
+
+    def keys(self, start: int, end: int) -> list[Key]:
+        """The keys of blocks `start` to `end`, each a hash of its tokens and of the key before it."""
+        size = self.block_size
+        for index in range(len(self.chain) - 1, end):
+            tokens = array("i", self.tokens[index * size : (index + 1) * size])
+            self.chain.append(sha256(self.chain[-1] + tokens.tobytes()).digest())
+        return self.chain[start + 1 : end + 1]
+
+    def reusable_keys(self) -> list[Key]:
+        """A hit stops short of any position whose logits are still needed."""
+        positions = len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
+        return self.keys(0, positions // self.block_size)
+
+    def admission(self, slot: int, computed: int) -> Admission:
+        request = self.request
+        if self.prompt_scores:
+            del self.prompt_scores[computed:]  # the worker scores every prompt position that it computes
+        params, tokens = request.params, self.tokens.copy()
+        if self.prompt_scores is None and params.prompt_logprobs is not None:
+            params = replace(params, prompt_logprobs=None)
+        return Admission(
+            slot, tokens, request.prompt_length, computed, params, request.end_token_ids, request.grammar
+        )
+
+    def append(self, token: int, score: Score | None) -> SequenceUpdate:
+        update = SequenceUpdate(self.id, [], None, self.cached_tokens or 0, None, self.prompt_scores)
+        self.prompt_scores = None
+        if len(self.tokens) < self.max_length:
+            self.tokens.append(token)
+            update.tokens.append(token)
+            update.logprobs = [score] if score else None
+        if update.tokens and token in self.end_token_ids:
+            update.finish_reason = "stop"
+        elif len(self.tokens) >= self.max_length:
+            update.finish_reason = "length"
+        return update
+
+
+@dataclass(slots=True)
+class Stay:
+    """One spell of a sequence in a slot. Its counts run ahead: they take every dispatched step as done."""
+
+    sequence: Sequence
+    slot: int
+    blocks: list[int]
+    published: int  # leading blocks that have been offered to the cache
+    computed: int  # positions in the cache
+    length: int  # tokens in the slot
+    ended: bool = False
