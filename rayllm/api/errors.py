@@ -1,0 +1,59 @@
+"""What can go wrong with a request, and how each fault is told over HTTP."""
+
+import logging
+from dataclasses import dataclass, field
+from typing import Any
+
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from rayllm.errors import EngineError, RequestError
+
+logger = logging.getLogger(__name__)
+
+
+class UnknownModelError(RequestError):
+    """No model has the name that a request gave."""
+
+
+class OverloadedError(RuntimeError):
+    """The model's queue is full."""
+
+
+@dataclass(frozen=True)
+class Fault:
+    """An error as a client should hear of it, before a dialect gives it a shape."""
+
+    status: int
+    message: str
+    param: str | None = None
+    code: str | None = None
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+EXPECTED = (RequestValidationError, RequestError, OverloadedError, EngineError, HTTPException)
+
+
+def describe(error: Exception) -> Fault:
+    match error:
+        case RequestValidationError():
+            return describe_invalid_body(error.errors()[0])
+        case UnknownModelError():
+            return Fault(404, str(error), error.field, "model_not_found")
+        case RequestError():
+            return Fault(400, str(error), error.field, error.code)
+        case OverloadedError():
+            return Fault(429, str(error), code="overloaded", headers={"Retry-After": "1"})
+        case EngineError():
+            return Fault(503, str(error), code="model_unavailable")
+        case HTTPException():
+            return Fault(error.status_code, error.detail, headers=dict(error.headers or {}))
+    logger.error("A request failed", exc_info=error)
+    return Fault(500, "The server failed. Its log has the cause.")
+
+
+def describe_invalid_body(problem: dict[str, Any]) -> Fault:
+    path = ".".join(map(str, problem["loc"][1:]))
+    if not path:
+        return Fault(400, "The body must be a JSON object, sent with `Content-Type: application/json`.")
+    return Fault(400, f"{path}: {problem['msg'].removeprefix('Value error, ')}", path)

@@ -1,0 +1,44 @@
+"""What one replica of a model reserves: a placement group, whose first bundle holds the replica too."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from rayllm.config import EngineConfig
+from rayllm.deployments.settings import ModelSettings
+from rayllm.errors import SetupError
+
+# Ray's CPUs are bookkeeping, not a limit. Small shares let several replicas fit on a small machine.
+DEFAULT_CPUS = 0.1
+
+
+@dataclass(frozen=True)
+class Placement:
+    engine: EngineConfig  # with the device decided
+    worker_options: dict[str, Any]  # for the worker's actor
+    threads: int | None
+    bundles: list[dict[str, float]]
+
+
+def place(model: ModelSettings, cluster_has_gpus: bool) -> Placement:
+    engine, resources = model.engine, model.resources
+    asks_for_gpu = bool(resources.num_gpus or resources.accelerator_type)
+    if asks_for_gpu and engine.device == "cpu":
+        raise SetupError(
+            f"{model.served_name} has a GPU in `resources`, and `device: cpu`. Drop one of them."
+        )
+    on_gpu = engine.device == "cuda" or (engine.device == "auto" and (asks_for_gpu or cluster_has_gpus))
+    gpus = (resources.num_gpus or 1) if on_gpu else 0
+    decided: dict[str, Any] = {"device": "cuda" if on_gpu else "cpu"}
+    if on_gpu and "gpu_memory_utilization" not in engine.model_fields_set:
+        decided["gpu_memory_utilization"] = engine.gpu_memory_utilization * gpus
+
+    cpus, custom = resources.num_cpus or DEFAULT_CPUS, dict(resources.custom)
+    if resources.accelerator_type:
+        custom[f"accelerator_type:{resources.accelerator_type}"] = 0.001  # Ray's own spelling and amount
+    bundle = {"CPU": DEFAULT_CPUS + cpus, **({"GPU": gpus} if gpus else {}), **custom}
+    return Placement(
+        engine=engine.model_copy(update=decided),
+        worker_options={"num_cpus": cpus, "num_gpus": gpus, "resources": custom},
+        threads=max(1, int(cpus)) if resources.num_cpus else None,
+        bundles=[bundle],
+    )

@@ -1,0 +1,67 @@
+"""One replica of a model: it turns its worker's tokens into chunks of text."""
+
+import asyncio
+import logging
+import os
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+from hashlib import blake2b
+
+import ray
+from msgspec import msgpack
+
+from rayllm.config import EngineConfig
+from rayllm.deployments.messages import Call, Chunk
+from rayllm.deployments.pacing import Pacer
+from rayllm.deployments.placement import Placement
+from rayllm.deployments.remote_loop import RemoteLoop
+from rayllm.deployments.settings import ModelSettings
+from rayllm.engine.checkpoint import Checkpoint, open_checkpoint
+from rayllm.engine.generation.generator import Generator
+from rayllm.engine.generation.tokenizer import load_tokenizer
+from rayllm.errors import EngineError
+
+logger = logging.getLogger("ray.serve")
+
+SAMPLED_BYTES = 1 << 16
+
+
+class ModelReplica:
+    async def __init__(self, settings: ModelSettings, placement: Placement) -> None:  # type: ignore[misc]
+        self.settings = settings
+        self.loop = RemoteLoop(settings.model, placement)
+        checkpoint = open_checkpoint(settings.model, placement.engine)
+        generator = Generator(self.loop, checkpoint, load_tokenizer(settings.model, placement.engine))
+        self.pacer = Pacer(generator, settings.chunks_per_second)
+        self.encode = msgpack.Encoder().encode
+        await self.loop.connect()
+        self.fingerprint = fingerprint(checkpoint, placement.engine)
+        self.task = asyncio.create_task(self.live_with_worker())
+
+    async def live_with_worker(self) -> None:
+        """Dies with the worker. It would take Serve three failed health checks to stop sending requests."""
+        try:
+            await self.loop.follow(self.pacer.deliver, self.settings.step_timeout_s)
+        except Exception:
+            logger.exception("The engine of %s has stopped; this replica exits.", self.settings.served_name)
+            ray.kill(ray.get_runtime_context().current_actor)
+
+    async def generate(self, call: Call) -> AsyncGenerator[bytes, None]:
+        if call.model != self.settings.model or call.fingerprint not in (None, self.fingerprint):
+            raise EngineError("The model's weights or settings changed during the request. Send it again.")
+        async with aclosing(self.pacer.chunks(call.requests)) as chunks:
+            async for deltas in chunks:
+                yield self.encode(Chunk(self.fingerprint, deltas))
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        return {"cache_usage": self.loop.stats.cache_usage, "waiting": self.loop.stats.waiting}
+
+
+def fingerprint(checkpoint: Checkpoint, settings: EngineConfig) -> int:
+    """Tells apart engines that would continue a reply differently, without reading all of the weights."""
+    digest = blake2b(msgpack.encode([checkpoint.config, settings.model_dump(mode="json")]), digest_size=7)
+    for path in sorted(checkpoint.folder.glob("*.safetensors")):
+        with path.open("rb") as file:
+            for sixteenth in range(16):
+                digest.update(os.pread(file.fileno(), SAMPLED_BYTES, path.stat().st_size * sixteenth // 16))
+    return int.from_bytes(digest.digest())

@@ -1,0 +1,86 @@
+"""The `args` of the application in a Serve config."""
+
+import os
+from typing import Annotated, Self
+
+from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+from ray.serve.config import AutoscalingConfig
+
+from rayllm.config import EngineConfig, Settings
+from rayllm.errors import SetupError
+
+
+class Autoscaling(Settings, AutoscalingConfig):
+    """Ray's keys, with defaults that suit a language model, and two targets of the engine's own."""
+
+    target_ongoing_requests: PositiveFloat = 64
+    """Requests, running or queued, that one replica should have."""
+    upscale_delay_s: NonNegativeFloat = 10
+    """How long a need for more replicas must last. The first replica starts at once."""
+    target_cache_usage: float | None = Field(default=None, gt=0, le=1)
+    """The share of its KV cache that a replica's running sequences should hold."""
+    target_waiting: PositiveFloat | None = None
+    """Sequences that should wait in one replica's engine for room to run."""
+
+
+class Resources(Settings):
+    """What each worker reserves."""
+
+    num_gpus: float | None = Field(default=None, gt=0, le=1)
+    """A GPU or a fraction of one. Default: one, if the engine runs on a GPU."""
+    num_cpus: PositiveFloat | None = None
+    """Also the number of threads. Default: reserve a tenth of a CPU, and use half of the node's."""
+    accelerator_type: str | None = None
+    """Ray's name for a kind of GPU, such as `H100`."""
+    custom: dict[str, PositiveFloat] = Field(default_factory=dict)
+    """Ray's custom resources."""
+
+
+class ModelSettings(Settings):
+    model: str = Field(min_length=1)
+    """Hub name or folder."""
+    name: str | None = Field(default=None, min_length=1)
+    """What clients ask for. Default: `model`."""
+    engine: EngineConfig = EngineConfig.parse({})
+    resources: Resources = Resources()
+    autoscaling: Autoscaling = Field(default_factory=Autoscaling)
+    max_ongoing_requests: PositiveInt | None = None
+    """Most requests in one replica. Default: `max_num_seqs`, or 1,024 on a GPU and 64 on a CPU."""
+    max_queued_requests: PositiveInt = 1024
+    """Most requests that wait for a replica. The next gets a 429."""
+    queue_timeout_s: PositiveFloat = 600
+    """How long a request waits for a replica: one with room, one that is starting, or a replacement."""
+    step_timeout_s: float = Field(default=120, ge=2)
+    """A worker that is silent for this long is taken to hang, and is replaced."""
+    drain_timeout_s: NonNegativeFloat = 600
+    """How long a replica that is no longer wanted may go on with its requests."""
+    chunks_per_second: PositiveFloat = 1100
+    """Most chunks that one replica streams in a second. Past it, a chunk holds several tokens."""
+
+    @property
+    def served_name(self) -> str:
+        return self.name or self.model
+
+
+class AppSettings(Settings):
+    models: list[ModelSettings] = Field(min_length=1)
+    api_keys: list[Annotated[str, Field(min_length=1)]] = Field(default=[], repr=False)
+    """With any key here, every route but `/health` needs one. Ray logs its config, these keys included."""
+    api_keys_env: str | None = None
+    """An environment variable of the ingress that holds more keys, with commas between them."""
+
+    @model_validator(mode="after")
+    def check_names(self) -> Self:
+        names = [model.served_name for model in self.models]
+        for index, name in enumerate(names):
+            if name in names[:index]:
+                raise ValueError(f"models[{index}] repeats the name {name!r}. Give it a `name` of its own")
+        return self
+
+    def read_api_keys(self) -> list[str]:
+        if self.api_keys_env is None:
+            return self.api_keys
+        keys = os.environ.get(self.api_keys_env, "").replace(",", " ").split()
+        if not keys:
+            raise SetupError(f"api_keys_env names {self.api_keys_env}, which is empty or not set.")
+        return self.api_keys + keys
