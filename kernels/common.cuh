@@ -1,0 +1,141 @@
+// What every kernel file needs: tensors from Python, launching, and the 16-bit number formats.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+#include <tvm/ffi/container/tensor.h>
+#include <tvm/ffi/extra/c_env_api.h>
+#include <tvm/ffi/function.h>
+#include <tvm/ffi/optional.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <type_traits>
+
+using Tensor = tvm::ffi::TensorView;
+using OptionalTensor = tvm::ffi::Optional<Tensor>;
+using bf16 = __nv_bfloat16;
+
+#define EXPORT(function) TVM_FFI_DLL_EXPORT_TYPED_FUNC(function, function)
+#define REQUIRE(condition) \
+  if (!(condition)) TVM_FFI_THROW(ValueError) << "A CUDA kernel needs " #condition ". "
+#define DEVICE __device__ __forceinline__
+
+constexpr unsigned ALL_LANES = 0xffffffff;
+
+__host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+__host__ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
+
+template <class T = void>
+T* data(Tensor tensor) {
+  return reinterpret_cast<T*>(static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset());
+}
+
+template <class T = void>
+T* data(const OptionalTensor& tensor) {
+  return tensor.has_value() ? data<T>(tensor.value()) : nullptr;
+}
+
+// Calls `body` with a value of the tensor's element type.
+template <class Body>
+void with_half_type(Tensor tensor, Body body) {
+  REQUIRE(tensor.dtype().bits == 16);
+  tensor.dtype().code == kDLBfloat ? body(bf16{}) : body(half{});
+}
+
+template <class Body>
+void with_float_type(Tensor tensor, Body body) {
+  tensor.dtype().bits == 32 ? body(float{}) : with_half_type(tensor, body);
+}
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess) TVM_FFI_THROW(RuntimeError) << "CUDA: " << cudaGetErrorString(status);
+}
+
+bool runs_hopper_code();
+int multiprocessors();
+
+struct Launch {
+  dim3 grid, block;
+  int shared_bytes = 0;
+  // On Hopper, start while the kernel before still runs. The kernel must call await_previous().
+  bool early = false;
+  int cluster = 1;
+};
+
+// Launches on torch's current stream for the device of `where`.
+template <class... Parameters, class... Arguments>
+void launch(void (*kernel)(Parameters...), Tensor where, Launch how, Arguments... arguments) {
+  if (how.grid.x == 0) return;
+  if (how.shared_bytes > 32 * 1024)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, how.shared_bytes));
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config = {how.grid, how.block, size_t(how.shared_bytes)};
+  config.stream = cudaStream_t(TVMFFIEnvGetStream(kDLCUDA, where.device().device_id));
+  config.attrs = attributes;
+  if (how.early && runs_hopper_code()) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (how.cluster > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {unsigned(how.cluster), 1, 1};
+  }
+  check(cudaLaunchKernelEx(&config, kernel, Parameters(arguments)...));
+}
+
+// Lets the next kernel start, if it is launched early, once every block has called this or ended.
+DEVICE void allow_next() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Waits until the kernel before has ended. Until then a kernel may read only weights and the
+// step's batch and plan, which kernels that allow no early start have written.
+DEVICE void await_previous() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
+
+DEVICE float fast_exp2(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// A word holds two numbers, the first in its low half.
+template <class T>
+DEVICE uint32_t pack(float first, float second) {
+  uint32_t word;
+  if constexpr (std::is_same_v<T, bf16>)
+    asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  else
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  return word;
+}
+
+template <class T>
+DEVICE float2 unpack(uint32_t word) {
+  if constexpr (std::is_same_v<T, bf16>)
+    return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
+  else
+    return __half22float2(reinterpret_cast<half2&>(word));
+}
+
+// Eight numbers, which move as one 16-byte access.
+template <class T>
+struct alignas(16) Eight {
+  T values[8];
+
+  DEVICE float operator[](int i) const { return float(values[i]); }
+  DEVICE void set(int i, float value) { values[i] = T(value); }
+
+  DEVICE static Eight load(const T* from) {
+    uint4 bits = *reinterpret_cast<const uint4*>(from);
+    return reinterpret_cast<Eight&>(bits);
+  }
+  DEVICE void store(T* to) const { *reinterpret_cast<uint4*>(to) = reinterpret_cast<const uint4&>(*this); }
+};

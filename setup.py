@@ -1,0 +1,73 @@
+"""Compiles `kernels/` into `rayllm/libkernels.so`, with nvcc and without torch."""
+
+import hashlib
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.command.build_ext import build_ext
+
+SOURCES = sorted(Path("kernels").glob("*.cu*"))
+NVCC = shutil.which("nvcc")
+FLAGS = ["-std=c++20", "-O3", "-lineinfo", "-Xcompiler=-fPIC,-fvisibility=hidden,-Wno-narrowing"]
+FLAGS += ["-Xfatbin=-compress-all", "-diag-suppress=2361"]  # narrowing, as when a size becomes a dim3
+HOPPER = ["-gencode=arch=compute_90a,code=sm_90a"]
+AMPERE = ["-gencode=arch=compute_80,code=[sm_80,compute_80]"]  # the PTX serves later GPUs
+
+
+def digest(paths: list[Path]) -> str:
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+class BuildKernels(build_ext):
+    user_options = [*build_ext.user_options, ("ampere-only", None, "make Hopper run the 8.0 code, for tests")]
+    boolean_options = [*build_ext.boolean_options, "ampere-only"]
+    ampere_only = False
+
+    def get_ext_filename(self, fullname: str) -> str:
+        # The library does not link to Python, so one file serves every version.
+        return os.path.join(*fullname.split(".")) + ".so"
+
+    def build_extension(self, ext: Extension) -> None:
+        # Importing tvm_ffi would import torch, where it is installed.
+        ffi = Path(importlib.util.find_spec("tvm_ffi").origin).parent
+        with ThreadPoolExecutor(os.cpu_count()) as pool:
+            objects = list(pool.map(lambda source: self.compile(Path(source), ffi), ext.sources))
+        library = Path(self.get_ext_fullpath(ext.name))
+        library.parent.mkdir(parents=True, exist_ok=True)
+        subprocess.run([NVCC, "-shared", "-o", library, *objects, f"-L{ffi}/lib", "-ltvm_ffi"], check=True)
+
+    def compile(self, source: Path, ffi: Path) -> Path:
+        """Compiles one file, unless the same text was compiled before with the same flags."""
+        portable = AMPERE if self.ampere_only else AMPERE + HOPPER
+        flags = FLAGS + (HOPPER if source.stem.endswith("_hopper") else portable)
+        if source.name == "library.cu":
+            flags += [f'-DSOURCE_DIGEST="{digest(SOURCES)}"']
+        key = digest([source, *(path for path in SOURCES if path.suffix == ".cuh")]) + " ".join(flags)
+        built = Path(self.build_temp, f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.o")
+        if not built.exists():
+            built.parent.mkdir(parents=True, exist_ok=True)
+            partial = built.with_suffix(f".{os.getpid()}")
+            subprocess.run([NVCC, *flags, f"-I{ffi}/include", "-c", source, "-o", partial], check=True)
+            partial.rename(built)
+        return built
+
+
+class AnyPythonWheel(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
+kernels = Extension("rayllm.libkernels", [str(path) for path in SOURCES if path.suffix == ".cu"])
+if not NVCC:
+    print("rayllm: nvcc is not on the PATH, so this install is CPU-only.", file=sys.stderr)
+setup(
+    ext_modules=[kernels] if NVCC else [],
+    cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel},
+)
