@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import pytest
 import torch
 
 from rayllm.config import EngineConfig
@@ -17,6 +18,7 @@ from rayllm.engine.worker.cache import BlockShape
 from rayllm.engine.worker.graphs import Graphs
 from rayllm.engine.worker.slots import Slots
 
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 BLOCK_SIZE = 16
 DECODED = 3  # positions at the end of each sequence that go one at a time
 

@@ -43,25 +43,24 @@ class Copier:
         """The pieces, one after another along their first dimension, as one tensor on the device."""
         lengths = [len(piece) for piece in pieces]
         placed = torch.empty(sum(lengths), *pieces[0].shape[1:], dtype=self.dtype, device=self.device)
+        # The memory may have been another tensor's, which work queued on this stream still uses.
+        free = torch.cuda.current_stream(self.device).record_event() if placed.is_cuda else None
         for target, piece in zip(placed.split(lengths), pieces, strict=True):
-            self.fill(target, piece)
+            if piece.is_cuda or not piece.numel():
+                target.copy_(piece)
+                continue
+            rows = CHUNK_BYTES // piece[0].nbytes
+            for chunk in zip(target.split(rows), piece.split(rows), strict=True):
+                self.wait(leaving=4 * THREADS)  # a source that cannot map its tensors must not run far ahead
+                self.pending.append(self.pool.submit(self.copy, *chunk, free))
         return placed
-
-    def fill(self, target: Tensor, piece: Tensor) -> None:
-        if piece.is_cuda or not piece.numel():
-            target.copy_(piece)
-            return
-        rows = CHUNK_BYTES // (piece.nbytes // len(piece))
-        for chunk in zip(target.split(rows), piece.split(rows), strict=True):
-            self.wait(leaving=4 * THREADS)  # a source that cannot map its tensors must not run far ahead
-            self.pending.append(self.pool.submit(self.copy, *chunk))
 
     def wait(self, leaving: int) -> None:
         while len(self.pending) > leaving:
             self.progress.update(self.pending.popleft().result())
 
     @torch.inference_mode()  # the caller may have allocated the target in that mode
-    def copy(self, target: Tensor, chunk: Tensor) -> int:
+    def copy(self, target: Tensor, chunk: Tensor, free: torch.cuda.Event | None) -> int:
         thread = self.thread
         if not hasattr(thread, "buffer"):
             if target.is_cuda:
@@ -70,7 +69,11 @@ class Copier:
             thread.buffer = torch.empty(CHUNK_BYTES, dtype=torch.uint8, pin_memory=target.is_cuda)
         staged = thread.buffer[: chunk.nbytes].view(chunk.dtype).view(chunk.shape)
         self.source.read(chunk, staged)
-        target.copy_(staged, non_blocking=True)  # only then does a cast run on the GPU
-        if target.is_cuda:
-            torch.cuda.current_stream().synchronize()
+        if free is None:
+            target.copy_(staged)
+        else:
+            stream = torch.cuda.current_stream()
+            stream.wait_event(free)
+            target.copy_(staged, non_blocking=True)  # only then does a cast run on the GPU
+            stream.synchronize()
         return chunk.nbytes
