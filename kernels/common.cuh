@@ -99,6 +99,8 @@ DEVICE void await_previous() {
 #endif
 }
 
+DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 DEVICE float fast_exp2(float x) {

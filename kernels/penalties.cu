@@ -6,14 +6,14 @@ namespace {
 constexpr int SPAN = 8192, THREADS = 256;
 
 __global__ void penalize_spans(float* logits, int64_t stride, const int64_t* slots, const int* tokens,
-                               int64_t tokens_stride, const int* computed, const float4* penalties) {
+                               int64_t tokens_stride, const int* positions, const float4* penalties) {
   // Twice the times that a token was generated, plus one if the prompt has it.
   __shared__ int seen[SPAN];
   int slot = slots[blockIdx.x], first = blockIdx.y * SPAN;
   auto [repetition, frequency, presence, prompt_length] = penalties[slot];
   for (int i = threadIdx.x; i < SPAN; i += THREADS) seen[i] = 0;
   __syncthreads();
-  for (int position = threadIdx.x; position < computed[slot]; position += THREADS) {
+  for (int position = threadIdx.x; position < positions[blockIdx.x]; position += THREADS) {
     unsigned i = tokens[slot * tokens_stride + position] - first;
     if (i < SPAN) position < prompt_length ? atomicOr(&seen[i], 1) : atomicAdd(&seen[i], 2);
   }
@@ -36,11 +36,11 @@ __global__ void mask_spans(T* logits, int64_t stride, int size, const int64_t* r
     if (!(masks[id / 32] >> id % 32 & 1)) logits[id] = T(-INFINITY);
 }
 
-void penalize(Tensor logits, Tensor slots, Tensor tokens, Tensor computed, Tensor penalties) {
+void penalize(Tensor logits, Tensor slots, Tensor positions, Tensor tokens, Tensor penalties) {
   REQUIRE(logits.dtype().bits == 32 && slots.dtype().bits == 64);
   Launch how = {.grid = dim3(logits.size(0), ceil_div(logits.size(1), SPAN)), .block = THREADS};
   launch(penalize_spans, logits, how, data<float>(logits), logits.stride(0), data<int64_t>(slots),
-         data<int>(tokens), tokens.stride(0), data<int>(computed), data<float4>(penalties));
+         data<int>(tokens), tokens.stride(0), data<int>(positions), data<float4>(penalties));
 }
 
 void mask_tokens(Tensor logits, Tensor rows, Tensor masks) {

@@ -3,7 +3,7 @@
 from difflib import get_close_matches
 from typing import Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from rayllm.errors import SetupError
@@ -88,6 +88,33 @@ class EngineConfig(Settings):
     """Whether to load no tokenizer, and serve token ids alone."""
     chat_template: str | None = None
     """A Jinja chat template, or the path of a file that holds one. Default: the tokenizer's."""
+    disable_log_stats: bool = False
+    """Whether a server's replicas leave out their periodic line on throughput."""
+
+    tensor_parallel_size: int = Field(1, ge=1)
+    """The ranks that split each layer. They run on one node."""
+    pipeline_parallel_size: int = Field(1, ge=1)
+    """The stages that split the layers between them. They may run on different nodes."""
+    max_parallel_loading_workers: int | None = Field(None, ge=1)
+    """Most ranks that read weights at once. Default: all."""
+
+    speculative_model: str | None = None
+    """Where drafts come from: `ngram` for the prompt, or a smaller model with the same tokenizer."""
+    num_speculative_tokens: int = Field(4, ge=1, le=32)
+    """Most drafts that one step checks for a sequence."""
+    speculative_max_model_len: int | None = Field(None, ge=2)
+    """A longer sequence gets no drafts. Default: the context of the draft model."""
+    ngram_prompt_lookup_min: int = Field(1, ge=1)
+    """The shortest ending that `ngram` looks for in the earlier text."""
+    ngram_prompt_lookup_max: int = Field(4, ge=1, le=64)
+    """The longest."""
+
+    enable_lora: bool = False
+    """Whether requests may name an adapter."""
+    max_loras: int = Field(8, ge=1, le=256)
+    """Adapters on the device at once. More wait in host memory."""
+    max_lora_rank: int = Field(16, ge=1, le=512)
+    """The greatest rank of an adapter."""
 
     # Accepted so that scripts written for vLLM run. They change nothing.
     trust_remote_code: bool = False
@@ -98,3 +125,13 @@ class EngineConfig(Settings):
     """Chunking is always on."""
     worker_use_ray: bool = False
     """Ray is used when there are several ranks."""
+
+    @model_validator(mode="after")
+    def check_ngrams(self) -> Self:
+        if self.ngram_prompt_lookup_min > self.ngram_prompt_lookup_max:
+            raise ValueError("ngram_prompt_lookup_min must be at most ngram_prompt_lookup_max")
+        return self
+
+    @property
+    def ranks(self) -> int:
+        return self.tensor_parallel_size * self.pipeline_parallel_size

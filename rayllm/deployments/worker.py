@@ -9,6 +9,7 @@ from msgspec import msgpack
 from rayllm.config import EngineConfig
 from rayllm.deployments.messages import Command, Report
 from rayllm.engine.checkpoint import open_checkpoint
+from rayllm.engine.generation.grammar import Vocabulary
 from rayllm.engine.loop import Loop
 
 HEARTBEAT_MS = 1000
@@ -22,7 +23,8 @@ class WorkerActor:
         from rayllm.engine.worker.worker import Worker
 
         torch.set_num_threads(threads or max(1, int(node_cpus()) // 2))
-        self.loop = Loop(Worker(open_checkpoint(model, settings), settings), settings)
+        checkpoint = open_checkpoint(model, settings)
+        self.loop = Loop(Worker(checkpoint, settings, Vocabulary(checkpoint, settings)), settings)
         gc.freeze()  # a full collection over torch's objects would take as long as many steps
 
     def run(self, address: str) -> None:

@@ -6,8 +6,11 @@ from msgspec.structs import asdict
 
 from rayllm.config import EngineConfig
 from rayllm.engine.request import SequenceRequest, SequenceUpdate
+from rayllm.engine.scheduling.lobby import Lobby
 from rayllm.engine.scheduling.scheduler import Plan, Scheduler, Totals
 from rayllm.engine.step import Executor
+
+IDLE_WAIT_S = 0.01
 
 
 class Stats(Totals):
@@ -15,51 +18,80 @@ class Stats(Totals):
 
     running: int = 0
     waiting: int = 0
+    cache_tokens: int = 0  # how many the device's cache has room for
     cache_usage: float = 0.0  # the share of the device's blocks that running sequences hold
     cache_hit_rate: float = 0.0  # cached_tokens / prompt_tokens
+    draft_acceptance_rate: float = 0.0  # accepted_tokens / draft_tokens
+
+    def __getitem__(self, name: str) -> float:
+        return asdict(self)[name]
 
 
 class Loop:
-    def __init__(self, executor: Executor, settings: EngineConfig, depth: int = 2) -> None:
+    def __init__(self, executor: Executor, settings: EngineConfig) -> None:
         self.executor = executor
-        self.depth = depth
+        self.depth = executor.capacity.stages + 1
         self.scheduler = Scheduler(executor.capacity, settings.enable_prefix_caching, Totals())
+        self.lobby = Lobby(executor, self.adapters_in_use)
         self.in_flight: deque[Plan] = deque()
 
     def add(self, request: SequenceRequest) -> None:
-        self.scheduler.add(request)
+        if request.adapter or request.grammar:
+            self.lobby.enter(request)
+        else:
+            self.scheduler.add(request)
 
     def abort(self, sequence_id: int) -> None:
         """Ends a sequence with no further update. An id that is not known is ignored."""
+        self.lobby.waiting.pop(sequence_id, None)
         self.scheduler.abort(sequence_id)
 
     @property
     def busy(self) -> bool:
-        return bool(self.in_flight or self.scheduler.running or self.scheduler.waiting)
+        return bool(self.in_flight or self.scheduler.running or self.scheduler.waiting or self.lobby.waiting)
 
     def step(self) -> list[SequenceUpdate]:
         """Fills the queue of steps, then waits for the oldest."""
+        updates = self.leave_lobby() if self.lobby.waiting else []
         while len(self.in_flight) < self.depth and (plan := self.scheduler.schedule()):
             self.executor.submit(plan.step)
             self.in_flight.append(plan)
-        if not self.in_flight:
-            return []
-        return self.scheduler.confirm(self.in_flight.popleft(), self.executor.collect())
+        if self.in_flight:
+            updates += self.scheduler.confirm(self.in_flight.popleft(), self.executor.collect())
+        return updates
+
+    def leave_lobby(self) -> list[SequenceUpdate]:
+        """Passes on the sequences that are ready, and gives the last update of those that failed."""
+        idle = not (self.in_flight or self.scheduler.running or self.scheduler.waiting)
+        failed = []
+        for request, error in self.lobby.release(IDLE_WAIT_S if idle else 0):
+            if error:
+                failed.append(SequenceUpdate(request.id, [], "abort", error=error))
+            else:
+                self.scheduler.add(request)
+        return failed
+
+    def adapters_in_use(self) -> set[str]:
+        sequences = [*self.scheduler.waiting.values(), *(s.sequence for s in self.scheduler.running.values())]
+        moving = {digest for plan in self.in_flight for _, digest in plan.step.adapters}
+        return moving | {one.request.adapter.digest for one in sequences if one.request.adapter}
 
     def reset(self) -> None:
         """Drops every sequence, and the cache: a step that was cut short has published unwritten blocks."""
         self.executor.drain()
         self.in_flight.clear()
-        self.scheduler = Scheduler(
-            self.executor.capacity, self.scheduler.prefix_caching, self.scheduler.totals
-        )
+        self.lobby.waiting.clear()
+        old = self.scheduler
+        self.scheduler = Scheduler(old.capacity, old.prefix_caching, old.totals)
 
     def stats(self) -> Stats:
-        scheduler, totals = self.scheduler, self.scheduler.totals
+        scheduler, totals, capacity = self.scheduler, self.scheduler.totals, self.scheduler.capacity
         return Stats(
             **asdict(totals),
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting),
-            cache_usage=1 - len(scheduler.cache.device.free) / scheduler.capacity.device_blocks,
+            waiting=len(scheduler.waiting) + len(self.lobby.waiting),
+            cache_tokens=capacity.device_blocks * capacity.block_size,
+            cache_usage=1 - len(scheduler.cache.device.free) / capacity.device_blocks,
             cache_hit_rate=totals.cached_tokens / max(totals.prompt_tokens, 1),
+            draft_acceptance_rate=totals.accepted_tokens / max(totals.draft_tokens, 1),
         )

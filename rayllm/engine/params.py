@@ -14,6 +14,7 @@ MAX_STOPS = 256
 MAX_BAD_WORDS = 1024
 MAX_PHRASE_CHARACTERS = 1024  # of one stop string or bad word
 INT32_MAX = 2**31 - 1
+LEAST_LOGPROB = -9999.0  # JSON has no infinity
 
 RANGES: dict[str, tuple[type, float, float]] = {
     "n": (int, 1, MAX_CHOICES),
@@ -95,7 +96,7 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True):
     def __post_init__(self) -> None:
         for field, (kind, least, most) in RANGES.items():
             value = getattr(self, field)
-            if (type(value) is kind and least <= value <= most) or (value is None and field in OPTIONAL):
+            if (value.__class__ == kind and least <= value <= most) or (value is None and field in OPTIONAL):
                 continue
             setattr(self, field, check_number(value, field, kind, least, most))
         for field in FLAGS:
@@ -125,6 +126,7 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True):
         require(self.best_of is None or self.best_of >= self.n, "best_of", "must be at least n")
         valid = self.max_tokens is None or self.min_tokens <= self.max_tokens
         require(valid, "min_tokens", "must be at most max_tokens")
+        require(self.max_tokens != 0 or not self.use_beam_search, "max_tokens", "must be positive for beams")
         require(self.detokenize or not self.stop, "stop", "needs text, which detokenize=False turns off")
 
     @property
@@ -135,6 +137,21 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True):
     def candidates(self) -> int:
         """How many sequences are drawn, or how many beams are kept, to give `n` choices."""
         return self.best_of or self.n
+
+
+class BeamSearchParams(Struct):
+    """vLLM's way to ask `LLM.beam_search` for `use_beam_search`."""
+
+    beam_width: int
+    max_tokens: int
+    ignore_eos: bool = False
+    temperature: float = 0.0  # accepted; beams are chosen, not drawn
+    length_penalty: float = 1.0
+    include_stop_str_in_output: bool = False
+
+    def sampling_params(self) -> SamplingParams:
+        shared = {name: getattr(self, name) for name in self.__struct_fields__ if name != "beam_width"}
+        return SamplingParams(n=self.beam_width, use_beam_search=True, logprobs=0, **shared)
 
 
 def require(condition: object, field: str, complaint: str) -> None:

@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from rayllm.engine.params import SamplingParams
-from rayllm.engine.step import Score
+from rayllm.engine.step import Adapter, Score
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -30,6 +30,7 @@ class Request(Struct):
     resume: list[Progress] = []  # one for each choice, when another engine began the work
     grammar: str | None = None  # the constraint of the parameters, in llguidance's form
     stream: bool = True  # if not, each choice gives one delta, at its end
+    adapter: Adapter | None = None
 
 
 class Delta(Struct, array_like=True, gc=False):
@@ -56,6 +57,7 @@ class SequenceRequest(Struct):
     end_token_ids: list[int]  # the stop ids, and the EOS ids unless they are ignored
     family: int = 0  # the sequences of a family share blocks even when prefix caching is off
     grammar: str | None = None
+    adapter: Adapter | None = None
 
 
 class SequenceUpdate(Struct, array_like=True, gc=False):

@@ -9,6 +9,8 @@ from msgspec import Struct
 
 from rayllm.engine.params import SamplingParams
 
+NO_ADAPTER = -1
+
 
 class Capacity(Struct, frozen=True):
     """What a worker has room for."""
@@ -18,6 +20,17 @@ class Capacity(Struct, frozen=True):
     block_size: int
     device_blocks: int
     host_blocks: int
+    stages: int = 1
+    adapter_slots: int = 0
+    drafts: int = 0  # the most for one row
+    draft_positions: int = 0  # no draft lies past this many positions
+    cheap_tokens: int = 0  # a step of up to this many takes little longer than a step of one
+
+
+class Adapter(Struct, frozen=True):
+    name: str
+    path: str
+    digest: str  # of its files
 
 
 class Admission(Struct):
@@ -30,21 +43,25 @@ class Admission(Struct):
     params: SamplingParams
     end_token_ids: list[int]
     grammar: str | None = None
+    adapter_slot: int = NO_ADAPTER
 
 
 class Step(Struct):
     """One forward pass. Row i computes the next `widths[i]` positions of slot `slots[i]`.
 
-    A row that reaches its slot's last token samples one more, and the device appends it.
-    The worker applies the fields in the order in which they stand here.
+    A row that reaches its slot's last token samples: the device appends the drafts that it accepts,
+    and one more token. The worker applies the fields in the order in which they stand here.
     """
 
     swap_out: list[tuple[int, int]] = []  # (device block, host block)
     swap_in: list[tuple[int, int]] = []  # (host block, device block)
+    adapters: list[tuple[int, str]] = []  # (adapter slot, digest of the adapter that moves in)
     admissions: list[Admission] = []
     new_blocks: list[tuple[int, int, int]] = []  # (slot, index in its table, device block)
     slots: list[int] = []
     widths: list[int] = []
+    drafts: list[int] = []  # how many of each row's last positions hold drafts
+    proposals: list[int] = []  # how many drafts each row makes, after sampling, for its next step
 
 
 class Score(Struct, array_like=True, gc=False):
@@ -60,10 +77,10 @@ class Score(Struct, array_like=True, gc=False):
 class StepResult(Struct):
     """All but `tokens` is keyed by slot, and holds only the slots that have any."""
 
-    tokens: list[int]  # one for each row that sampled, in the step's order
-    logprobs: dict[int, Score] = {}  # of the sampled token
+    tokens: list[list[int]]  # for each row that sampled, in the step's order
+    logprobs: dict[int, list[Score]] = {}  # of those tokens
     prompt_logprobs: dict[int, list[Score]] = {}  # of the prompt token after each position of the row
-    errors: dict[int, str] = {}  # why the sampled token is void
+    errors: dict[int, str] = {}  # why the sequence cannot go on after its tokens
 
 
 class Executor(Protocol):
@@ -79,3 +96,12 @@ class Executor(Protocol):
 
     def drain(self) -> None:
         """Forgets the steps that have not been collected, a half-submitted one included."""
+
+    # These three are slow, so another thread calls them while steps go on. They may raise `RequestError`.
+
+    def compile_grammar(self, grammar: str) -> None: ...
+
+    def load_adapter(self, adapter: Adapter) -> None:
+        """Brings an adapter to host memory."""
+
+    def drop_adapter(self, digest: str) -> None: ...

@@ -5,6 +5,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import numpy as np
 import pytest
 import torch
 
@@ -16,7 +17,7 @@ from rayllm.engine.ops.batch import advance
 from rayllm.engine.ops.plan import AttentionPlan
 from rayllm.engine.worker.cache import BlockShape
 from rayllm.engine.worker.graphs import Graphs
-from rayllm.engine.worker.slots import Slots
+from rayllm.engine.worker.slots import Rows, Slots
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 BLOCK_SIZE = 16
@@ -90,7 +91,7 @@ def drive(pipeline, sequences, device, dtype, chunk, graphs):
     found = [[] for _ in sequences]
     for number, step in enumerate(itertools.zip_longest(*(widths(len(s), chunk) for s in sequences))):
         running = [slot for slot, width in enumerate(step) if width]
-        rows = slots.take_rows(running, [step[slot] for slot in running])
+        rows = Rows.of(np.array(running), np.array([step[slot] for slot in running]))
         count = rows.token_count
         if number % 2:  # every other step wants its rows, and wants them backwards
             hidden = forward(

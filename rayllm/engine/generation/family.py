@@ -69,6 +69,7 @@ class Family(ABC, Generic[Member]):
                 self.end_token_ids,
                 self.id,
                 request.grammar,
+                request.adapter,
             )
         )
 

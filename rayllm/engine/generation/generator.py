@@ -4,6 +4,7 @@ from itertools import count
 from typing import Any
 
 from rayllm.engine.checkpoint import Checkpoint
+from rayllm.engine.generation.beams import Beams
 from rayllm.engine.generation.family import Engine, Family, Roster
 from rayllm.engine.generation.samples import BestSamples, Samples
 from rayllm.engine.generation.tokenizer import Tokenizer, end_of_text_ids
@@ -20,7 +21,7 @@ class Generator:
         if request.id in self.requests:
             raise RequestError(f"A request with the id {request.id!r} is already running.", "request_id")
         params = request.params
-        kind = BestSamples if params.candidates > params.n else Samples
+        kind = Beams if params.use_beam_search else BestSamples if params.candidates > params.n else Samples
         family = kind(request, self.roster)
         family.start()
         if family.members:

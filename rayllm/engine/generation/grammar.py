@@ -1,10 +1,14 @@
 """Turns a request's constraint into a grammar for llguidance, and refuses one that cannot be enforced."""
 
 import json
+import threading
 from typing import Any
 
-from llguidance import LLMatcher, grammar_from
+from llguidance import LLMatcher, LLTokenizer, grammar_from
 
+from rayllm.config import EngineConfig
+from rayllm.engine.checkpoint import Checkpoint
+from rayllm.engine.generation.tokenizer import end_of_text_ids, load_tokenizer
 from rayllm.engine.params import SamplingParams, check_text, is_list, require
 from rayllm.errors import RequestError
 
@@ -13,6 +17,32 @@ MAX_SCHEMA_DEPTH = 64
 # A model that likes whitespace would otherwise write it for ever.
 WHITESPACE = r"[ ]|\n[ \t]{0,20}"
 KINDS = ("json", "regex", "choice", "grammar")
+
+
+class Vocabulary:
+    """Gives the tokenizer in llguidance's form. The first call builds it, which takes seconds."""
+
+    def __init__(self, checkpoint: Checkpoint, settings: EngineConfig) -> None:
+        self.checkpoint = checkpoint
+        self.settings = settings
+        self.built: LLTokenizer | None = None
+        self.lock = threading.Lock()
+
+    def __call__(self) -> LLTokenizer:
+        with self.lock:
+            self.built = self.built or self.build()
+        return self.built
+
+    def build(self) -> LLTokenizer:
+        tokenizer = load_tokenizer(self.checkpoint.name, self.settings)
+        assert tokenizer, "a request with a grammar is refused without one"
+        size = max(self.checkpoint.vocab_size, tokenizer.backend.get_vocab_size())
+        try:
+            return LLTokenizer(
+                tokenizer.backend.to_str(), size, [*end_of_text_ids(self.checkpoint, tokenizer)]
+            )
+        except ValueError as error:
+            raise RequestError(f"Structured output cannot use this model's tokenizer: {error}") from None
 
 
 def compile_grammar(params: SamplingParams) -> str | None:

@@ -20,6 +20,7 @@ from rayllm.engine.params import (
     require,
 )
 from rayllm.engine.request import Request
+from rayllm.engine.step import Adapter
 from rayllm.errors import RequestError, SetupError
 
 MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
@@ -32,6 +33,7 @@ class Prompter:
         self.checkpoint = checkpoint
         self.tokenizer = tokenizer
         self.max_logprobs = min(settings.max_logprobs, checkpoint.vocab_size)
+        self.takes_adapters = settings.enable_lora
         self.seeds = random.Random(settings.seed)
         self.own_template = read_template(settings.chat_template)
         given = checkpoint.generation_config
@@ -98,7 +100,10 @@ class Prompter:
         chosen = {name: value for name, value in given.items() if value is not None}
         return SamplingParams(**{"max_tokens": None, **self.defaults, **chosen})
 
-    def make_request(self, request_id: str, token_ids: Any, params: SamplingParams) -> Request:
+    def make_request(
+        self, request_id: str, token_ids: Any, params: SamplingParams, adapter: Adapter | None = None
+    ) -> Request:
+        require(self.takes_adapters or not adapter, "lora_request", "needs enable_lora=True")
         params = replace(params)  # a copy, checked again in case it has been changed
         prompt = self.fit_prompt(check_token_ids(token_ids, "prompt", self.checkpoint.vocab_size), params)
         room = self.checkpoint.max_model_len - len(prompt)
@@ -113,7 +118,7 @@ class Prompter:
         if params.stop:
             self.need_tokenizer("stop")
         self.resolve_token_ids(params)
-        return Request(request_id, prompt, params, grammar=self.take_grammar(params))
+        return Request(request_id, prompt, params, grammar=self.take_grammar(params), adapter=adapter)
 
     def fit_prompt(self, prompt: list[int], params: SamplingParams) -> list[int]:
         require(prompt, "prompt", "must not be empty")

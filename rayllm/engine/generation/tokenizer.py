@@ -96,7 +96,7 @@ def read_backend(folder: Path) -> tokenizers.Tokenizer:
 
 def end_of_text_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> tuple[int, ...]:
     """The model's EOS ids and the tokenizer's, which is often the one that ends a chat turn."""
-    token_ids = list(checkpoint.eos_token_ids)
-    if tokenizer and (name := tokenizer.special_token("eos_token")):
-        token_ids.append(tokenizer.backend.token_to_id(name))
-    return tuple(token for token in dict.fromkeys(token_ids) if token in range(checkpoint.vocab_size))
+    name = tokenizer and tokenizer.special_token("eos_token")
+    own = tokenizer.backend.token_to_id(name) if tokenizer and name else None
+    token_ids = dict.fromkeys([*checkpoint.eos_token_ids, own])
+    return tuple(token for token in token_ids if token is not None and 0 <= token < checkpoint.vocab_size)

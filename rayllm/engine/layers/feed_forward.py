@@ -15,7 +15,7 @@ class FeedForward:
     activation: Activation
     gated: bool
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         if self.gated:
-            return self.down(self.up.gated(x, self.activation))
-        return self.down(activate(self.up(x), self.activation, gated=False))
+            return self.down(self.up.gated(x, self.activation, adapters), adapters)
+        return self.down(activate(self.up(x, adapters), self.activation, gated=False), adapters)

@@ -5,19 +5,30 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rayllm.engine.layers.ranks import ALONE, Group
-from rayllm.engine.ops.activation import Activation
+from rayllm.engine.ops.activation import Activation, activate
+from rayllm.engine.ops.lora import Bank, expand, shrink
 from rayllm.engine.weights.weight import Weight
 
 
 @dataclass(frozen=True)
 class Linear:
+    """`adapters` holds each token's slot in the bank. It is None when no token has one."""
+
     weight: Weight
     bias: Tensor | None = None
+    bank: Bank | None = None
     summed_over: Group = ALONE  # the ranks that split the inputs; only the first has the bias
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self.summed_over.all_reduce(self.weight.multiply(x, self.bias))
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        if adapters is None or self.bank is None:
+            return self.summed_over.all_reduce(self.weight.multiply(x, self.bias))
+        shrunk = shrink(x, self.bank, adapters)
+        out = self.weight.multiply(x, self.bias)
+        expand(out, shrunk, self.bank, adapters)
+        return self.summed_over.all_reduce(out)
 
-    def gated(self, x: Tensor, activation: Activation) -> Tensor:
+    def gated(self, x: Tensor, activation: Activation, adapters: Tensor | None) -> Tensor:
         """f(gate) * up, for outputs that are [gate; up]."""
-        return self.weight.multiply_gated(x, self.bias, activation)
+        if adapters is None:
+            return self.weight.multiply_gated(x, self.bias, activation)
+        return activate(self(x, adapters), activation, gated=True)

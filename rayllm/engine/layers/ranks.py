@@ -18,6 +18,9 @@ class Group(Protocol):
     def all_gather(self, x: Tensor) -> Tensor:
         """Every rank's x, joined along the last dimension in rank order."""
 
+    def broadcast(self, x: Tensor) -> None:
+        """Overwrites x with rank 0's."""
+
 
 class Alone:
     """A group of one."""
@@ -30,6 +33,9 @@ class Alone:
 
     def all_gather(self, x: Tensor) -> Tensor:
         return x
+
+    def broadcast(self, x: Tensor) -> None:
+        pass
 
 
 ALONE = Alone()

@@ -7,12 +7,14 @@ from torch import Tensor
 from rayllm.engine.layers.linear import Linear
 from rayllm.engine.layers.ranks import Group
 from rayllm.engine.ops.batch import Batch
+from rayllm.engine.ops.lora import Bank, expand
 from rayllm.engine.ops.norm import Norm, normalize
 
 
 @dataclass(frozen=True)
 class Embedding:
     table: Tensor  # [this rank's tokens, size]
+    bank: Bank | None
     group: Group
     scale: float
     projection: Linear | None  # where the table is narrower than the layers
@@ -21,10 +23,12 @@ class Embedding:
 
     def __call__(self, batch: Batch) -> Tensor:
         x = self.look_up(batch.token_ids)
+        if self.bank and batch.adapters is not None:
+            expand(x, self.bank.down[batch.adapters, batch.token_ids], self.bank, batch.adapters)
         if self.scale != 1:
             x.mul_(self.scale)
         if self.projection:
-            x = self.projection(x)
+            x = self.projection(x, batch.adapters)
         if self.positions is not None:
             x.add_(self.positions.index_select(0, batch.positions))
         return normalize(x, self.norm) if self.norm else x
@@ -47,8 +51,8 @@ class Head:
     scale: float
     soft_cap: float
 
-    def __call__(self, x: Tensor) -> Tensor:
-        logits = self.tokens(self.projection(x) if self.projection else x)
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        logits = self.tokens(self.projection(x, adapters) if self.projection else x, adapters)
         if self.scale != 1:
             logits.mul_(self.scale)
         if self.soft_cap:

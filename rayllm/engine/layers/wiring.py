@@ -15,6 +15,15 @@ from rayllm.engine.ops.batch import Batch
 from rayllm.engine.ops.norm import Norm, normalize
 
 Stream = tuple[Tensor, Tensor]
+Mlp = Callable[[Tensor, Tensor | None], Tensor]  # takes the tokens' adapters too
+
+
+def narrow(wanted: Tensor | None, batch: Batch, *tensors: Tensor) -> tuple[Tensor | None, list[Tensor]]:
+    """The adapters and the rows of the wanted tokens. Past its attention, a last layer needs no others."""
+    if wanted is None:
+        return batch.adapters, list(tensors)
+    adapters = None if batch.adapters is None else batch.adapters.index_select(0, wanted)
+    return adapters, [rows.index_select(0, wanted) for rows in tensors]
 
 
 @dataclass(frozen=True)
@@ -24,7 +33,7 @@ class SequentialLayer:
     attention_norm: Norm
     attention: Attention
     mlp_norm: Norm
-    mlp: Callable[[Tensor], Tensor]
+    mlp: Mlp
     attention_out_norm: Norm | None
     mlp_out_norm: Norm | None
     branch_scale: float
@@ -33,10 +42,9 @@ class SequentialLayer:
         self, x: Tensor, residual: Tensor, batch: Batch, cache: Tensor, wanted: Tensor | None
     ) -> Stream:
         x = self.attention(normalize(x, self.attention_norm, residual), batch, cache)
-        if wanted is not None:
-            x, residual = x.index_select(0, wanted), residual.index_select(0, wanted)
-        x = self.end_branch(self.attention.out(x), self.attention_out_norm)
-        x = self.mlp(normalize(x, self.mlp_norm, residual))
+        adapters, (x, residual) = narrow(wanted, batch, x, residual)
+        x = self.end_branch(self.attention.out(x, adapters), self.attention_out_norm)
+        x = self.mlp(normalize(x, self.mlp_norm, residual), adapters)
         return self.end_branch(x, self.mlp_out_norm), residual
 
     def end_branch(self, x: Tensor, norm: Norm | None) -> Tensor:
@@ -52,18 +60,17 @@ class ParallelLayer:
     attention_norm: Norm
     attention: Attention
     mlp_norm: Norm | None  # None where both branches share one norm
-    mlp: Callable[[Tensor], Tensor]
+    mlp: Mlp
 
     def __call__(
         self, x: Tensor, residual: Tensor, batch: Batch, cache: Tensor, wanted: Tensor | None
     ) -> Stream:
         normed = normalize(x, self.attention_norm, residual)
         x = self.attention(normed, batch, cache)
-        if wanted is not None:
-            x, normed, residual = (rows.index_select(0, wanted) for rows in (x, normed, residual))
+        adapters, (x, normed, residual) = narrow(wanted, batch, x, normed, residual)
         if self.mlp_norm:
             normed = normalize(residual, self.mlp_norm)
-        return self.attention.out(x).add_(self.mlp(normed)), residual
+        return self.attention.out(x, adapters).add_(self.mlp(normed, adapters)), residual
 
 
 @dataclass(frozen=True)
@@ -73,16 +80,15 @@ class PostNormLayer:
     attention_norm: Norm
     attention: Attention
     mlp_norm: Norm
-    mlp: Callable[[Tensor], Tensor]
+    mlp: Mlp
 
     def __call__(
         self, x: Tensor, residual: Tensor, batch: Batch, cache: Tensor, wanted: Tensor | None
     ) -> Stream:
         x = self.attention(residual.add_(x), batch, cache)
-        if wanted is not None:
-            x, residual = x.index_select(0, wanted), residual.index_select(0, wanted)
-        x = normalize(self.attention.out(x), self.attention_norm, residual)
-        x = normalize(self.mlp(x), self.mlp_norm, x)
+        adapters, (x, residual) = narrow(wanted, batch, x, residual)
+        x = normalize(self.attention.out(x, adapters), self.attention_norm, residual)
+        x = normalize(self.mlp(x, adapters), self.mlp_norm, x)
         return x, torch.zeros_like(x)
 
 

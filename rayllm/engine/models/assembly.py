@@ -1,7 +1,5 @@
 """Puts one rank's `Decoder` together from an architecture and a checkpoint's tensors."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -10,11 +8,12 @@ from rayllm.engine.layers.attention import Attention
 from rayllm.engine.layers.feed_forward import FeedForward
 from rayllm.engine.layers.linear import Linear
 from rayllm.engine.layers.vocabulary import Embedding, Head
-from rayllm.engine.layers.wiring import Layer, ParallelLayer, PostNormLayer, SequentialLayer
+from rayllm.engine.layers.wiring import Layer, Mlp, ParallelLayer, PostNormLayer, SequentialLayer
 from rayllm.engine.models.architecture import Wiring
 from rayllm.engine.models.decoder import Decoder
 from rayllm.engine.models.parts import Parts, Stored
 from rayllm.engine.models.shard import Shard, rows_of
+from rayllm.engine.models.sites import Share
 from rayllm.engine.ops.attention import Scoring
 from rayllm.engine.ops.norm import Norm
 from rayllm.engine.weights.weight import Dense
@@ -37,7 +36,8 @@ class Assembly:
 
     def decoder(self) -> Decoder:
         model, shard, ranks = self.model, self.shard, self.shard.ranks
-        self.parts.inventory.excuse(self.modules_of_other_stages())
+        self.parts.sites.elsewhere = tuple(self.modules_of_other_stages())
+        self.parts.inventory.excuse(self.parts.sites.elsewhere)
         embedding = self.embedding() if ranks.is_first_stage else None
         return Decoder(
             embedding=embedding,
@@ -49,6 +49,7 @@ class Assembly:
             head_size=model.head_size,
             hidden_size=model.hidden_size,
             vocab_size=model.vocab_size,
+            sites=self.parts.sites,
         )
 
     def modules_of_other_stages(self) -> list[str]:
@@ -75,8 +76,11 @@ class Assembly:
                 f"{names.positions}.weight", skipped + model.learned_positions, model.hidden_size
             )
             positions = self.place([stored[skipped:]])
+        size, tokens = self.embedding_size, model.vocab_size
+        share = Share(names.embedding, (size, tokens), range(size), range(tokens))
         return Embedding(
             table=self.place_tokens(self.token_table(names.embedding, tied_to=names.head)),
+            bank=self.parts.sites.add([share], looks_up=True),
             group=self.parts.group,
             scale=model.embedding_scale,
             projection=self.projection(0, model.hidden_size, self.embedding_size),
@@ -94,9 +98,11 @@ class Assembly:
         bias = (
             self.place_tokens(self.take(f"{names.head}.bias", model.vocab_size)) if model.head_bias else None
         )
+        size = self.embedding_size
+        share = Share(names.head, (model.vocab_size, size), self.shard.tokens, range(size))
         return Head(
             projection=self.projection(1, self.embedding_size, model.hidden_size),
-            tokens=Linear(Dense(table), bias),
+            tokens=Linear(Dense(table), bias, self.parts.sites.add([share])),
             group=self.parts.group,
             vocab_size=model.vocab_size,
             scale=model.logit_scale,
@@ -209,7 +215,7 @@ class Assembly:
             rows.append(weight[heads.start : heads.stop])
         return Norm(self.place(rows), None, style.eps, style.centered, style.weight_offset)
 
-    def feed_forward(self, prefix: str) -> Callable[[Tensor], Tensor]:
+    def feed_forward(self, prefix: str) -> Mlp:
         model, names, size = self.model, self.names, self.model.mlp_size
         share = self.shard.share(size)
         fused = 2 if model.gated and len(names.up) == 1 else 1

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from rayllm.engine.layers.vocabulary import Embedding, Head
 from rayllm.engine.layers.wiring import Layer
+from rayllm.engine.models.sites import Sites
 from rayllm.engine.ops.batch import Batch
 from rayllm.engine.ops.norm import Norm, normalize
 
@@ -24,6 +25,7 @@ class Decoder:
     head_size: int
     hidden_size: int
     vocab_size: int
+    sites: Sites
 
     @property
     def cached_layers(self) -> int:
@@ -46,7 +48,7 @@ class Decoder:
             x, residual = layer(x, residual, batch, layer_cache, wanted if is_final else None)
         return normalize(x, self.final_norm, residual) if self.final_norm else residual.add_(x)
 
-    def logits(self, hidden: Tensor) -> Tensor:
+    def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
         """Gives [rows, vocab_size], whose rows may be further apart than they are long."""
         assert self.head, "only the last stage has logits"
-        return self.head(hidden)
+        return self.head(hidden, adapters)

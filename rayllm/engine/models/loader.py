@@ -13,6 +13,7 @@ from rayllm.engine.models.decoder import Decoder
 from rayllm.engine.models.parts import Parts
 from rayllm.engine.models.registry import describe
 from rayllm.engine.models.shard import Shard
+from rayllm.engine.models.sites import Sites
 from rayllm.engine.weights.copier import Copier
 from rayllm.engine.weights.formats import open_source
 from rayllm.engine.weights.inventory import Inventory
@@ -33,7 +34,9 @@ def load_model(
     with closing(source), Copier(source, device, dtype) as copier:
         inventory = Inventory(source, model.names.base)
         inventory.excuse(model.quirks.ignored)
-        parts = Parts(inventory, copier, ranks.tensor, model.norm)
+        parts = Parts(
+            inventory, copier, ranks.tensor, model.norm, Sites(settings, device, dtype, model.names.base)
+        )
         decoder = Assembly(shard, parts, checkpoint.max_model_len).decoder()
         inventory.check_all_taken()
     return decoder

@@ -1,13 +1,14 @@
 """Takes norms and projections from a checkpoint, cut for one rank."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from rayllm.engine.layers.linear import Linear
 from rayllm.engine.layers.ranks import Group
 from rayllm.engine.models.architecture import NormStyle
+from rayllm.engine.models.sites import Share, Sites
 from rayllm.engine.ops.norm import Norm
 from rayllm.engine.weights.copier import Copier
 from rayllm.engine.weights.inventory import Inventory
@@ -20,10 +21,11 @@ class Stored:
 
     weight: Weight
     bias: torch.Tensor | None
+    share: Share
 
     def select(self, outputs: range) -> "Stored":
         bias = None if self.bias is None else self.bias[outputs.start : outputs.stop]
-        return Stored(self.weight.select_outputs(outputs), bias)
+        return Stored(self.weight.select_outputs(outputs), bias, replace(self.share, outputs=outputs))
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Parts:
     copier: Copier
     group: Group
     style: NormStyle
+    sites: Sites
 
     def stored(self, name: str, outputs: int, inputs: int, bias: bool, transposed: bool = False) -> Stored:
         take = self.inventory.take
@@ -40,22 +43,22 @@ class Parts:
             if transposed
             else take(f"{name}.weight", outputs, inputs)
         )
-        return Stored(Dense(matrix), take(f"{name}.bias", outputs) if bias else None)
+        whole = Share(name, (outputs, inputs), range(outputs), range(inputs))
+        return Stored(Dense(matrix), take(f"{name}.bias", outputs) if bias else None, whole)
 
     def fuse(self, pieces: Sequence[Stored]) -> Linear:
         """One projection on the device, with the outputs of all the pieces."""
         weights = [piece.weight for piece in pieces]
         biases = [piece.bias for piece in pieces if piece.bias is not None]
-        return Linear(
-            weights[0].concatenate(weights, self.copier), self.copier.place(biases) if biases else None
-        )
+        bias = self.copier.place(biases) if biases else None
+        bank = self.sites.add([piece.share for piece in pieces])
+        return Linear(weights[0].concatenate(weights, self.copier), bias, bank)
 
     def split_inputs(self, stored: Stored, inputs: range) -> Linear:
         """A projection that takes this rank's inputs, and sums its outputs with the other ranks'."""
-        share = self.fuse(
-            [Stored(stored.weight.select_inputs(inputs), None if self.group.rank else stored.bias)]
-        )
-        return Linear(share.weight, share.bias, self.group)
+        bias = None if self.group.rank else stored.bias
+        own = Stored(stored.weight.select_inputs(inputs), bias, replace(stored.share, inputs=inputs))
+        return replace(self.fuse([own]), summed_over=self.group)
 
     def norm(self, name: str, size: int) -> Norm:
         style, take, place = self.style, self.inventory.take, self.copier.place

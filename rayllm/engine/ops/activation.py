@@ -1,5 +1,6 @@
 """Activations, plain and gated, computed in float32 and rounded once."""
 
+from collections.abc import Callable
 from enum import IntEnum
 from functools import partial
 
@@ -18,7 +19,7 @@ class Activation(IntEnum):
     RELU = 3
 
 
-FUNCTIONS = {
+FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
     Activation.SILU: F.silu,
     Activation.GELU: F.gelu,
     Activation.GELU_TANH: partial(F.gelu, approximate="tanh"),

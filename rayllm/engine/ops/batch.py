@@ -14,9 +14,10 @@ from rayllm.engine.ops.plan import AttentionPlan
 class SlotTables:
     """What the device knows of the sequence in each slot. All int32."""
 
-    tokens: Tensor  # [slots, max_model_len + 1]
+    tokens: Tensor  # [slots, over max_model_len]
     computed: Tensor  # [slots], positions in the cache
     blocks: Tensor  # [slots, most blocks of a sequence]
+    adapters: Tensor  # [slots], the slot of its adapter; negative for none
     block_size: int
 
 
@@ -37,6 +38,7 @@ class Batch:
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
     places: Tensor  # [tokens], block * block_size + offset; -1 for padding
+    adapters: Tensor | None  # [tokens]; None if no token has one
     plan: AttentionPlan | None  # only the kernels have one
 
     @cached_property
@@ -59,22 +61,29 @@ class Batch:
 
 
 def advance(
-    tables: SlotTables, slots: Tensor, starts: Tensor, token_count: int, plan: AttentionPlan | None = None
+    tables: SlotTables,
+    slots: Tensor,
+    starts: Tensor,
+    token_count: int,
+    plan: AttentionPlan | None = None,
+    adapted: bool = False,
 ) -> Batch:
     """Takes each row's next positions from its slot, and counts them as computed.
 
     The kernels, which need a plan, also take empty rows and padding: a CUDA graph has one size.
     """
     if plan is None:
-        return Batch(tables, slots, starts, *advance_reference(tables, slots, starts), plan=None)
-    out = slots.new_empty(3, token_count)
-    kernels().advance(out, tables.tokens, tables.computed, tables.blocks, tables.block_size, slots, starts)
-    token_ids, positions, places = out
-    plan.fill(slots, starts, positions)
-    return Batch(tables, slots, starts, token_ids, positions, places, plan)
+        out = advance_reference(tables, slots, starts)
+    else:
+        out = slots.new_empty(4, token_count)
+        parts = tables.tokens, tables.computed, tables.blocks, tables.adapters
+        kernels().advance(out, *parts, tables.block_size, slots, starts)
+        plan.fill(slots, starts, positions=out[1])
+    token_ids, positions, places, adapters = out
+    return Batch(tables, slots, starts, token_ids, positions, places, adapters if adapted else None, plan)
 
 
-def advance_reference(tables: SlotTables, slots: Tensor, starts: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def advance_reference(tables: SlotTables, slots: Tensor, starts: Tensor) -> Tensor:
     widths = starts.diff()
     row = torch.repeat_interleave(widths)
     slot = slots[row]
@@ -82,4 +91,4 @@ def advance_reference(tables: SlotTables, slots: Tensor, starts: Tensor) -> tupl
     size = tables.block_size
     places = tables.blocks[slot, positions // size] * size + positions % size
     tables.computed[slots] += widths
-    return tables.tokens[slot, positions], positions, places
+    return torch.stack([tables.tokens[slot, positions], positions, places, tables.adapters[slot]])

@@ -3,26 +3,27 @@
 import torch
 from torch import Tensor
 
-from rayllm.engine.ops.batch import SlotTables
 from rayllm.engine.ops.extension import kernels
 
 
-def penalize(logits: Tensor, slots: Tensor, tables: SlotTables, penalties: Tensor) -> None:
-    """Penalizes, in float32 logits, the tokens that each row's slot (int64) has computed.
+def penalize(logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, penalties: Tensor) -> None:
+    """Penalizes, in float32 logits, the tokens of each row's slot (int64) before its position.
 
     penalties is float32 [slots, 4]: repetition, frequency, presence, and the prompt's length.
     Repetition counts the prompt too; the other two count only what was generated.
     """
     if logits.is_cuda:
-        kernels().penalize(logits, slots, tables.tokens, tables.computed, penalties)
+        kernels().penalize(logits, slots, positions, tokens, penalties)
     else:
-        penalize_reference(logits, slots, tables, penalties)
+        penalize_reference(logits, slots, positions, tokens, penalties)
 
 
-def penalize_reference(logits: Tensor, slots: Tensor, tables: SlotTables, penalties: Tensor) -> None:
-    for row, slot in zip(logits, slots.tolist(), strict=True):
+def penalize_reference(
+    logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, penalties: Tensor
+) -> None:
+    for row, slot, position in zip(logits, slots.tolist(), positions.tolist(), strict=True):
         repetition, frequency, presence, prompt_length = penalties[slot].tolist()
-        seen = tables.tokens[slot, : tables.computed[slot]].long()
+        seen = tokens[slot, :position].long()
         row[seen] = torch.where(row[seen] > 0, row[seen] / repetition, row[seen] * repetition)
         generated, counts = seen[int(prompt_length) :].unique(return_counts=True)
         row[generated] -= frequency * counts + presence

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from rayllm.engine.request import SequenceRequest, SequenceUpdate
-from rayllm.engine.scheduling.blocks import BlockCache
+from rayllm.engine.scheduling.appetite import Appetite
+from rayllm.engine.scheduling.blocks import BlockCache, Pool
 from rayllm.engine.scheduling.sequence import Sequence, Stay
-from rayllm.engine.step import Capacity, Step, StepResult
+from rayllm.engine.step import NO_ADAPTER, Adapter, Capacity, Step, StepResult
 
 
 class Totals(Struct):
@@ -17,6 +18,8 @@ class Totals(Struct):
     prompt_tokens: int = 0
     cached_tokens: int = 0  # the prompt tokens that the cache supplied
     generated_tokens: int = 0
+    draft_tokens: int = 0
+    accepted_tokens: int = 0
     preemptions: int = 0
     steps: int = 0
 
@@ -26,8 +29,9 @@ class Plan:
     """A step, and whose results it will bring."""
 
     budget: int
+    most_proposals: int  # for each row
     step: Step = field(default_factory=Step)
-    sampling: list[Stay] = field(default_factory=list)
+    sampling: list[tuple[Stay, int]] = field(default_factory=list)  # with the number of drafts
     scoring: list[Stay] = field(default_factory=list)
 
 
@@ -38,13 +42,15 @@ class Scheduler:
         self.prefix_caching = prefix_caching
         self.totals = totals
         self.cache = BlockCache(capacity.device_blocks, capacity.host_blocks)
+        self.adapters = Pool(capacity.adapter_slots)
         self.free_slots = list(reversed(range(capacity.slots)))
         # Both are by id, oldest first, and whatever runs is older than whatever waits.
         self.running: dict[int, Stay] = {}
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
 
     def add(self, request: SequenceRequest) -> None:
-        namespace = repr((request.params.cache_salt, None if self.prefix_caching else request.family))
+        family = None if self.prefix_caching else request.family
+        namespace = repr((request.params.cache_salt, family, request.adapter and request.adapter.digest))
         self.waiting[request.id] = Sequence(request, namespace, self.block_size)
 
     def abort(self, sequence_id: int) -> None:
@@ -54,13 +60,17 @@ class Scheduler:
 
     def schedule(self) -> Plan | None:
         """Gives the next step, which must then be run; or None if no sequence can advance."""
-        plan = Plan(self.capacity.step_tokens)
+        capacity = self.capacity
+        most_rows = -(-len(self.running) // capacity.stages)  # a share for each step that the pipeline holds
+        crowd = min(len(self.running) + len(self.waiting), capacity.slots)
+        cheap_drafts = max(capacity.cheap_tokens // max(crowd, 1) - 1, 0)
+        plan = Plan(capacity.step_tokens, min(capacity.drafts, cheap_drafts))
         for stay in list(self.running.values()):
-            if stay.ended or not plan.budget:
+            if stay.ended or not plan.budget or len(plan.step.slots) == most_rows:
                 break
-            if stay.computed == stay.sequence.positions:  # its last token is in flight
+            if stay.awaits_tokens or stay.computed == stay.sequence.positions:  # or its last is in flight
                 continue
-            if stay.length <= len(stay.blocks) * self.block_size or self.grow(stay, plan.step):
+            if stay.length <= len(stay.blocks) * self.block_size or self.make_room(stay, plan.step):
                 self.add_row(stay, plan)
         while plan.budget and self.waiting and self.free_slots and (admitted := self.admit(plan.step)):
             self.add_row(admitted, plan)
@@ -73,13 +83,15 @@ class Scheduler:
             if not stay.ended and stay.sequence.prompt_scores is not None:
                 stay.sequence.prompt_scores += result.prompt_logprobs.get(stay.slot, ())
         updates = []
-        for stay, token in zip(plan.sampling, result.tokens, strict=True):
+        for (stay, drafts), tokens in zip(plan.sampling, result.tokens, strict=True):
             if stay.ended:
                 continue
-            if stay.slot in result.errors:
-                update = SequenceUpdate(stay.sequence.id, [], "abort", error=result.errors[stay.slot])
-            else:
-                update = stay.sequence.append(token, result.logprobs.get(stay.slot))
+            stay.awaits_tokens = False
+            update = stay.sequence.extend(tokens, result.logprobs.get(stay.slot))
+            if stay.slot in result.errors and not update.finish_reason:
+                update.finish_reason, update.error = "abort", result.errors[stay.slot]
+            if drafts and tokens:
+                self.settle_drafts(stay, drafts, accepted=len(tokens) - 1)
             if update.finish_reason:
                 self.end(stay)
             self.totals.generated_tokens += len(update.tokens)
@@ -87,19 +99,44 @@ class Scheduler:
         self.totals.steps += 1
         return updates
 
+    def settle_drafts(self, stay: Stay, drafts: int, accepted: int) -> None:
+        stay.computed -= drafts - accepted
+        stay.length -= drafts - accepted
+        stay.appetite.learn(drafts, accepted)
+        self.totals.draft_tokens += drafts
+        self.totals.accepted_tokens += accepted
+
     def add_row(self, stay: Stay, plan: Plan) -> None:
-        width = min(stay.length - stay.computed, plan.budget)
+        step = plan.step
+        width = min(stay.length + stay.drafts - stay.computed, plan.budget)
         plan.budget -= width
-        plan.step.slots.append(stay.slot)
-        plan.step.widths.append(width)
         stay.computed += width
-        if stay.computed == stay.length:
-            stay.length += 1
-            plan.sampling.append(stay)
+        drafts = stay.drafts = 0
+        if stay.computed >= stay.length:
+            drafts, stay.length = stay.computed - stay.length, stay.computed + 1
+            stay.awaits_tokens = self.capacity.stages > 1  # they reach the first stage through the host
+            plan.sampling.append((stay, drafts))
+            if plan.most_proposals:
+                stay.drafts = self.reserve_drafts(stay, plan)
+        step.slots.append(stay.slot)
+        step.widths.append(width)
+        step.drafts.append(drafts)
+        step.proposals.append(stay.drafts)
         if stay.sequence.prompt_scores is not None:
             plan.scoring.append(stay)
         if stay.computed // self.block_size > stay.published:
             self.publish(stay)
+
+    def reserve_drafts(self, stay: Stay, plan: Plan) -> int:
+        """Gives the stay room for the drafts of its next step, from blocks that nobody needs yet."""
+        room = min(stay.sequence.positions, self.capacity.draft_positions) - stay.length
+        drafts = min(stay.appetite.take(), plan.most_proposals, room)
+        while drafts > 0 and stay.length + drafts > len(stay.blocks) * self.block_size:
+            if len(self.cache.device.free) >= len(self.running):
+                self.add_block(stay, plan.step)
+            else:
+                drafts -= 1
+        return max(drafts, 0)
 
     def publish(self, stay: Stay) -> None:
         """Offers the full blocks whose tokens are known. Even a later row of this step may read them."""
@@ -108,23 +145,28 @@ class Scheduler:
             self.cache.device.publish(stay.blocks[index], key)
         stay.published = end
 
-    def grow(self, stay: Stay, step: Step) -> bool:
+    def make_room(self, stay: Stay, step: Step) -> bool:
         """Gives the stay a place for its newest token. The youngest yield, and that may be itself."""
         while not self.cache.device.free:
             self.preempt(next(reversed(self.running.values())))
             if stay.ended:
                 return False
-        stay.blocks.append(self.cache.allocate(step))
-        step.new_blocks.append((stay.slot, len(stay.blocks) - 1, stay.blocks[-1]))
+        self.add_block(stay, step)
         return True
 
+    def add_block(self, stay: Stay, step: Step) -> None:
+        stay.blocks.append(self.cache.allocate(step))
+        step.new_blocks.append((stay.slot, len(stay.blocks) - 1, stay.blocks[-1]))
+
     def admit(self, step: Step) -> Stay | None:
-        """Starts the oldest waiting sequence, if all its tokens fit."""
+        """Starts the oldest waiting sequence, if all its tokens fit, and its adapter."""
         sequence = next(iter(self.waiting.values()))
         hits = self.cache.match(sequence.reusable_keys())
         needed = -(-len(sequence.tokens) // self.block_size)
         # Leave each running sequence a block to grow into, or the newcomer would be preempted at once.
         if needed - self.cache.count_held(hits) + len(self.running) > len(self.cache.device.free):
+            return None
+        if (adapter_slot := self.hold_adapter(sequence.request.adapter, step)) is None:
             return None
         blocks = self.cache.claim(hits, step)
         blocks += (self.cache.allocate(step) for _ in range(needed - len(hits)))
@@ -133,12 +175,27 @@ class Scheduler:
             sequence.cached_tokens = min(computed, sequence.request.prompt_length)
             self.totals.prompt_tokens += sequence.request.prompt_length
             self.totals.cached_tokens += sequence.cached_tokens
-        step.admissions.append(sequence.admission(slot, computed))
+        step.admissions.append(sequence.admission(slot, computed, adapter_slot))
         step.new_blocks += ((slot, index, block) for index, block in enumerate(blocks))
         del self.waiting[sequence.id]
-        stay = Stay(sequence, slot, blocks, len(hits), computed, len(sequence.tokens))
+        appetite = Appetite(self.capacity.drafts, self.capacity.drafts)
+        stay = Stay(sequence, slot, adapter_slot, blocks, len(hits), computed, len(sequence.tokens), appetite)
         self.running[sequence.id] = stay
         return stay
+
+    def hold_adapter(self, adapter: Adapter | None, step: Step) -> int | None:
+        """Gives the adapter's slot on the device, or None while others hold them all."""
+        if adapter is None:
+            return NO_ADAPTER
+        key = adapter.digest.encode()
+        if key in self.adapters.by_key:
+            return self.adapters.hold(key)
+        if not self.adapters.free:
+            return None
+        slot, _ = self.adapters.allocate()
+        self.adapters.publish(slot, key)
+        step.adapters.append((slot, adapter.digest))
+        return slot
 
     def preempt(self, stay: Stay) -> None:
         self.end(stay)
@@ -150,6 +207,8 @@ class Scheduler:
         """Frees the slot and the blocks at once: steps run in order, so one in flight harms no later use."""
         self.publish(stay)
         self.cache.release(stay.blocks)
+        if stay.adapter_slot != NO_ADAPTER:
+            self.adapters.release([stay.adapter_slot])
         self.free_slots.append(stay.slot)
         del self.running[stay.sequence.id]
         stay.ended = True

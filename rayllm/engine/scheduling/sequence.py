@@ -7,6 +7,7 @@ from hashlib import sha256
 from msgspec.structs import replace
 
 from rayllm.engine.request import SequenceRequest, SequenceUpdate
+from rayllm.engine.scheduling.appetite import Appetite
 from rayllm.engine.scheduling.blocks import Key
 from rayllm.engine.step import Admission, Score
 
@@ -42,39 +43,58 @@ class Sequence:
         positions = len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
         return self.keys(0, positions // self.block_size)
 
-    def admission(self, slot: int, computed: int) -> Admission:
+    def admission(self, slot: int, computed: int, adapter_slot: int) -> Admission:
         request = self.request
         if self.prompt_scores:
             del self.prompt_scores[computed:]  # the worker scores every prompt position that it computes
-        params, tokens = request.params, self.tokens.copy()
+        params = request.params
         if self.prompt_scores is None and params.prompt_logprobs is not None:
             params = replace(params, prompt_logprobs=None)
         return Admission(
-            slot, tokens, request.prompt_length, computed, params, request.end_token_ids, request.grammar
+            slot=slot,
+            tokens=self.tokens.copy(),
+            prompt_length=request.prompt_length,
+            computed=computed,
+            params=params,
+            end_token_ids=request.end_token_ids,
+            grammar=request.grammar,
+            adapter_slot=adapter_slot,
         )
 
-    def append(self, token: int, score: Score | None) -> SequenceUpdate:
-        update = SequenceUpdate(self.id, [], None, self.cached_tokens or 0, None, self.prompt_scores)
+    def extend(self, tokens: list[int], scores: list[Score] | None) -> SequenceUpdate:
+        """Takes a step's tokens, up to the one that ends the sequence."""
+        tokens = tokens[: self.max_length - len(self.tokens)]
+        if stopped := not self.end_token_ids.isdisjoint(tokens):
+            end = next(index for index, token in enumerate(tokens) if token in self.end_token_ids)
+            tokens = tokens[: end + 1]
+        self.tokens += tokens
+        update = SequenceUpdate(
+            self.id,
+            tokens,
+            "stop" if stopped else "length" if len(self.tokens) >= self.max_length else None,
+            self.cached_tokens or 0,
+            scores and scores[: len(tokens)],
+            self.prompt_scores,
+        )
         self.prompt_scores = None
-        if len(self.tokens) < self.max_length:
-            self.tokens.append(token)
-            update.tokens.append(token)
-            update.logprobs = [score] if score else None
-        if update.tokens and token in self.end_token_ids:
-            update.finish_reason = "stop"
-        elif len(self.tokens) >= self.max_length:
-            update.finish_reason = "length"
         return update
 
 
 @dataclass(slots=True)
 class Stay:
-    """One spell of a sequence in a slot. Its counts run ahead: they take every dispatched step as done."""
+    """One spell of a sequence in a slot.
+
+    Its counts run ahead: they take every dispatched step as done, and every draft as accepted.
+    """
 
     sequence: Sequence
     slot: int
+    adapter_slot: int
     blocks: list[int]
     published: int  # leading blocks that have been offered to the cache
     computed: int  # positions in the cache
     length: int  # tokens in the slot
+    appetite: Appetite
+    drafts: int = 0  # proposed by its last step, for its next
+    awaits_tokens: bool = False  # set only where the next step must wait for them
     ended: bool = False

@@ -41,30 +41,29 @@ class BlockShape:
         return make(self.of(blocks), dtype=self.dtype, device=device)
 
 
-class KVCache:
-    def __init__(self, shape: BlockShape, device_blocks: int, host_blocks: int, device: torch.device) -> None:
-        self.device = shape.allocate(device_blocks, device)
-        self.host = torch.empty(shape.of(host_blocks), dtype=shape.dtype, pin_memory=device.type == "cuda")
+class HostCache:
+    def __init__(self, shape: BlockShape, blocks: int, device: torch.device) -> None:
+        self.blocks = torch.empty(shape.of(blocks), dtype=shape.dtype, pin_memory=device.type == "cuda")
 
-    def swap(self, step: Step) -> None:
+    def swap(self, step: Step, cache: Tensor) -> None:
         if step.swap_out:
-            copy_blocks(self.device, self.host, upload(step.swap_out, np.int32, self.device.device))
+            copy_blocks(cache, self.blocks, upload(step.swap_out, np.int32, cache.device))
         if step.swap_in:
-            copy_blocks(self.host, self.device, upload(step.swap_in, np.int32, self.device.device))
+            copy_blocks(self.blocks, cache, upload(step.swap_in, np.int32, cache.device))
 
 
-def count_blocks(shape: BlockShape, settings: EngineConfig, max_model_len: int, device: torch.device) -> int:
+def count_blocks(block_bytes: int, settings: EngineConfig, max_model_len: int, device: torch.device) -> int:
     """The device's number of blocks. On a GPU, torch must still hold the memory of a largest step."""
-    needed = -(-max_model_len // shape.block_size)
+    needed = -(-max_model_len // settings.block_size)
     if settings.num_gpu_blocks_override:
         blocks, remedy = settings.num_gpu_blocks_override, f"raise num_gpu_blocks_override to {needed}"
     elif device.type == "cpu":
-        return max(needed, CPU_CACHE_BYTES // shape.bytes)
+        return max(needed, CPU_CACHE_BYTES // block_bytes)
     else:
-        blocks = max(0, gpu_bytes_left(settings.gpu_memory_utilization, device) // shape.bytes)
+        blocks = max(0, gpu_bytes_left(settings.gpu_memory_utilization, device) // block_bytes)
         remedy = f"raise gpu_memory_utilization from {settings.gpu_memory_utilization}, or use more GPUs"
     if blocks < needed:
-        tokens = blocks * shape.block_size
+        tokens = blocks * settings.block_size
         raise SetupError(
             f"The KV cache holds {tokens} tokens, but max_model_len is {max_model_len}. "
             + (f"Lower max_model_len to {tokens}, or {remedy}." if tokens > 1 else f"To make room, {remedy}.")

@@ -1,130 +1,142 @@
-"""Runs the steps of one model on one device."""
+"""Runs the steps of one rank of a model."""
 
 from collections import deque
-from dataclasses import dataclass
+from collections.abc import Callable
 
 import numpy as np
 import torch
+from llguidance import LLTokenizer
 from torch import Tensor
 
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint
-from rayllm.engine.models.loader import load_model
-from rayllm.engine.ops.batch import advance
-from rayllm.engine.ops.plan import AttentionPlan
 from rayllm.engine.ops.transfer import upload
-from rayllm.engine.sampling.sampler import Sampler
-from rayllm.engine.step import Capacity, Step, StepResult
-from rayllm.engine.worker.cache import GIB, BlockShape, KVCache, count_blocks
-from rayllm.engine.worker.device import choose_device, choose_dtype
-from rayllm.engine.worker.graphs import SIZES, Graphs
-from rayllm.engine.worker.slots import Rows, Slots
+from rayllm.engine.sampling.constraints import Grammars
+from rayllm.engine.sampling.scores import score
+from rayllm.engine.step import Adapter, Step, StepResult
+from rayllm.engine.worker.peers import SOLO, Peers
+from rayllm.engine.worker.results import InFlight
+from rayllm.engine.worker.rig import Rig
+from rayllm.engine.worker.slots import Work
 from rayllm.errors import SetupError
 
-
-@dataclass(frozen=True)
-class InFlight:
-    tokens: Tensor  # on the host, and valid once `done` is
-    done: torch.cuda.Event | None
+SCORED_AT_ONCE = 256  # positions of prompts, which bounds the memory of their logits
 
 
 class Worker:
-    """An `Executor`. On a GPU, `submit` only queues work, and `collect` is all that waits."""
+    """An `Executor`. On a GPU, `submit` only queues work, unless a constraint needs the last tokens.
+
+    With several ranks, all are submitted the same steps, and only the leader samples and is collected.
+    """
 
     @torch.inference_mode()
-    def __init__(self, checkpoint: Checkpoint, settings: EngineConfig) -> None:
-        self.device = choose_device(settings)
+    def __init__(
+        self,
+        checkpoint: Checkpoint,
+        settings: EngineConfig,
+        vocabulary: Callable[[], LLTokenizer],
+        peers: Peers = SOLO,
+    ) -> None:
+        self.peers = peers
+        self.grammars = Grammars(vocabulary)
         self.in_flight: deque[InFlight] = deque()
         try:
-            self.set_up(checkpoint, settings)
+            self.rig = Rig(checkpoint, settings, peers, self.grammars)
         except torch.OutOfMemoryError as error:
             raise SetupError(
                 f"{checkpoint.name} and its cache do not fit in the GPU's free memory. Use more GPUs, or "
                 "lower max_num_batched_tokens, max_num_seqs or num_gpu_blocks_override."
             ) from error
-
-    def set_up(self, checkpoint: Checkpoint, settings: EngineConfig) -> None:
-        on_gpu = self.device.type == "cuda"
-        dtype = choose_dtype(settings, checkpoint, self.device)
-        slot_count = settings.max_num_seqs or (1024 if on_gpu else 64)
-        step_tokens = settings.max_num_batched_tokens or (8192 if on_gpu else 512)
-        self.model = model = load_model(checkpoint, settings, self.device, dtype)
-        self.slots = Slots(slot_count, checkpoint.max_model_len, settings.block_size, self.device)
-        self.sampler = Sampler(self.slots.tables, model.vocab_size)
-        self.plan = None
-        if on_gpu and dtype != torch.float32:
-            heads = model.heads, model.kv_heads, model.head_size
-            self.plan = AttentionPlan(*heads, settings.block_size, max(step_tokens, *SIZES), self.device)
-
-        shape = BlockShape(model.cached_layers, model.kv_heads, settings.block_size, model.head_size, dtype)
-        if on_gpu:
-            self.cache = KVCache(shape, 1, 0, self.device)
-            self.rehearse(slot_count, step_tokens, checkpoint.max_model_len)
-        device_blocks = count_blocks(shape, settings, checkpoint.max_model_len, self.device)
-        host_blocks = int(settings.swap_space * GIB) // shape.bytes
-        self.cache = KVCache(shape, device_blocks, host_blocks, self.device)
-        self.capacity = Capacity(slot_count, step_tokens, settings.block_size, device_blocks, host_blocks)
-        graphed = self.plan and not settings.enforce_eager
-        self.graphs = Graphs(self.forward, step_tokens, self.device) if graphed else None
-
-    def rehearse(self, slot_count: int, step_tokens: int, max_model_len: int) -> None:
-        """Runs a largest step, so that its memory is taken before the cache gets the rest."""
-        count = min(slot_count, step_tokens)
-        width = min(-(-step_tokens // count), max_model_len)
-        starts = np.minimum(np.arange(count + 1) * width, step_tokens + np.arange(-count, 1))
-        rows = Rows(np.arange(count), starts, np.ones(count, bool))
-        # Sampling with penalties takes a float32 copy of the logits.
-        self.sampler.sample(self.model.logits(self.run_eagerly(rows, starts[1:] - 1)).float(), rows.slots)
+        self.capacity = self.rig.capacity
+        self.device = self.rig.device
 
     @torch.inference_mode()
     def submit(self, step: Step) -> None:
-        self.cache.swap(step)
+        rig = self.rig
+        self.update_tables(step)
+        work = rig.slots.take(step)
+        hidden = rig.runner.run(work.rows, np.concatenate([work.drawing, work.scoring[0]]))
+        if not self.peers.ranks.is_last_stage:
+            return
+        flight = InFlight(work)
+        self.score_prompts(hidden[len(work.drawing) :], flight)
+        if len(work.drawing):
+            logits = self.logits(hidden[: len(work.drawing)], work.draws.slots[work.draws.row], work)
+            outcome = self.sample(logits, flight) if self.peers.leads else self.blank_outcome(work)
+            self.peers.ranks.tensor.broadcast(outcome)
+            if not self.peers.leads:
+                rig.slots.write_outcome(outcome)
+        if self.peers.leads:
+            flight.done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+            self.in_flight.append(flight)
+
+    def update_tables(self, step: Step) -> None:
+        rig = self.rig
+        rig.host_cache.swap(step, rig.runner.cache)
+        for slot, digest in step.adapters:
+            rig.adapters.install(slot, digest)
         if step.admissions:
-            self.slots.admit(step.admissions)
-            self.sampler.admit(step.admissions)
+            rig.slots.admit(step.admissions)
+        if step.admissions and self.peers.leads:
+            rig.sampler.admit(step.admissions)
         if step.new_blocks:
-            self.slots.add_blocks(step.new_blocks)
-        tokens = torch.empty(0, dtype=torch.int32)
-        if step.slots:
-            rows = self.slots.take_rows(step.slots, step.widths)
-            hidden = self.run(rows, wanted=rows.starts[1:][rows.sampling] - 1)
-            if len(hidden):
-                tokens = self.sampler.sample(self.model.logits(hidden), rows.slots[rows.sampling])
-        tokens = tokens.to("cpu", non_blocking=True)
-        done = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
-        self.in_flight.append(InFlight(tokens, done))
+            rig.slots.add_blocks(step.new_blocks)
+        if rig.drafter:
+            rig.drafter.follow(step)
+
+    def logits(self, hidden: Tensor, slots: np.ndarray, work: Work) -> Tensor:
+        adapters = (
+            upload(self.rig.slots.adapters[slots], np.int32, self.device) if work.rows.adapted else None
+        )
+        return self.rig.runner.model.logits(hidden, adapters)
+
+    def score_prompts(self, hidden: Tensor, flight: InFlight) -> None:
+        for start in range(0, len(hidden), SCORED_AT_ONCE):
+            _, slots, positions = flight.work.scoring[:, start : start + SCORED_AT_ONCE]
+            logits = self.logits(hidden[start : start + SCORED_AT_ONCE], slots, flight.work)
+            tokens = self.rig.slots.tables.tokens[*upload([slots, positions], np.int64, self.device)]
+            flight.prompt_scores.append(score(logits, tokens, self.rig.slots.prompt_alternatives[slots]))
+
+    def sample(self, logits: Tensor, flight: InFlight) -> Tensor:
+        rig, draws = self.rig, flight.work.draws
+        flight.constrained = rig.sampler.constraints.of(draws)
+        for earlier in self.in_flight if flight.constrained else ():
+            _ = earlier.result  # brings the constraints up to date, while this step's forward pass runs
+        sampled = rig.sampler.sample(logits, draws, flight.constrained)
+        if rig.drafter and draws.proposals.any():
+            rig.drafter.propose(draws)
+        outcome = rig.slots.read_outcome(sampled.spans, draws.most_new_tokens)
+        flight.outcome, flight.scores = outcome.to("cpu", non_blocking=True), sampled.scores
+        return outcome
+
+    def blank_outcome(self, work: Work) -> Tensor:
+        shape = len(work.draws.slots), 3 + work.draws.most_new_tokens
+        return torch.empty(shape, dtype=torch.int32, device=self.device)
+
+    @torch.inference_mode()
+    def adopt(self, outcome: list[list[int]]) -> None:
+        """Takes in what the leader has sampled. The stages before its own need this."""
+        self.rig.slots.write_outcome(upload(outcome, np.int32, self.device))
 
     def collect(self) -> StepResult:
-        step = self.in_flight.popleft()
-        if step.done:
-            step.done.synchronize()
-        return StepResult(step.tokens.tolist())
+        return self.in_flight.popleft().result
+
+    def drain(self) -> None:
+        self.in_flight.clear()
+
+    def compile_grammar(self, grammar: str) -> None:
+        self.grammars.compiled(grammar)
+
+    def load_adapter(self, adapter: Adapter) -> None:
+        self.rig.adapters.load(adapter)
+
+    def drop_adapter(self, digest: str) -> None:
+        self.rig.adapters.drop(digest)
 
     def close(self) -> None:
         """Gives the device's memory back."""
-        while self.in_flight:
-            self.collect()
-        del self.graphs, self.cache, self.model, self.plan, self.sampler, self.slots
+        self.drain()
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        del self.rig
         torch.cuda.empty_cache()
-
-    def run(self, rows: Rows, wanted: np.ndarray) -> Tensor:
-        """Computes the rows, and gives the hidden states of the wanted tokens."""
-        if not (self.graphs and self.graphs.fits(rows)):
-            return self.run_eagerly(rows, wanted)
-        hidden = self.graphs.replay(rows)
-        if len(wanted) == rows.token_count:
-            return hidden[: len(wanted)]
-        return hidden.index_select(0, upload(wanted, np.int32, self.device))
-
-    def run_eagerly(self, rows: Rows, wanted: np.ndarray) -> Tensor:
-        parts = rows.slots, rows.starts, wanted
-        slots, starts, chosen = upload(np.concatenate(parts), np.int32, self.device).split([*map(len, parts)])
-        return self.forward(
-            slots, starts, rows.token_count, chosen if len(wanted) < rows.token_count else None
-        )
-
-    def forward(
-        self, slots: Tensor, starts: Tensor, token_count: int, wanted: Tensor | None = None
-    ) -> Tensor:
-        batch = advance(self.slots.tables, slots, starts, token_count, self.plan)
-        return self.model.forward(batch, self.cache.device, wanted)

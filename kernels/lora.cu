@@ -1,0 +1,138 @@
+// Low-rank adapters, gathered: a block takes 16 tokens and one adapter slot, and leaves at once
+// unless one of those tokens uses that slot. The others' rows count as zeros and are not stored.
+//
+// A sum may take its terms in any fixed order, so lanes load runs of neighbouring inputs straight
+// from memory as mma's operands. No order depends on the number of tokens, or on a token's place.
+#include "mma.cuh"
+
+namespace {
+
+constexpr int SHRINK_WARPS = 16, EXPAND_WARPS = 4, GROUPS_EACH = 2;  // a group is 32 outputs
+
+// A lane's two tokens, as in `mma.cuh`, and whether they use the block's slot.
+struct Tokens {
+  int64_t index[2];
+  bool mine[2];
+
+  DEVICE Tokens(const int* adapters, int count) {
+    for (int h = 0; h < 2; h++) {
+      index[h] = blockIdx.x * 16 + threadIdx.x % 32 / 4 + 8 * h;
+      mine[h] = index[h] < count && adapters[index[h]] == blockIdx.z;
+    }
+  }
+  DEVICE bool any() const { return __any_sync(ALL_LANES, mine[0] || mine[1]); }
+};
+
+template <class Words, class T>
+DEVICE Words load_if(bool valid, const T* from) {
+  return valid ? *reinterpret_cast<const Words*>(from) : Words{};
+}
+
+// A block makes eight columns. Its warps share the inputs, and their sums are added in their order.
+template <class T>
+__global__ void __launch_bounds__(SHRINK_WARPS * 32)
+    shrink_tiles(T* out, const T* x, const T* down, const int* ranks, const int* adapters, int count, int inputs,
+                 int64_t x_stride, int rank) {
+  __shared__ float4 of_warps[SHRINK_WARPS][32];
+  allow_next();
+  Tokens tokens(adapters, count);
+  int lane = threadIdx.x % 32, warp = threadIdx.x / 32, columns = gridDim.y * 8;
+  bool idle = !tokens.any() || blockIdx.y * 8 % rank >= ranks[blockIdx.z];
+  down += (int64_t(blockIdx.z) * columns + blockIdx.y * 8 + lane / 4) * inputs;
+  for (int at = warp * 256 + lane % 4 * 64; at < inputs && !idle; at += SHRINK_WARPS * 256) prefetch(down + at);
+  await_previous();
+  if (idle) return;
+
+  float sums[4] = {};
+#pragma unroll 4
+  for (int first = warp * 32; first < inputs; first += SHRINK_WARPS * 32) {
+    int at = first + lane % 4 * 8;
+    uint4 b = load_if<uint4>(at < inputs, down + at), a[2];
+    for (int h = 0; h < 2; h++) a[h] = load_if<uint4>(tokens.mine[h] && at < inputs, x + tokens.index[h] * x_stride + at);
+    mma<T>(sums, {a[0].x, a[1].x, a[0].y, a[1].y}, b.x, b.y);
+    mma<T>(sums, {a[0].z, a[1].z, a[0].w, a[1].w}, b.z, b.w);
+  }
+  of_warps[warp][lane] = {sums[0], sums[1], sums[2], sums[3]};
+  __syncthreads();
+  if (warp) return;
+  for (int other = 1; other < SHRINK_WARPS; other++) {
+    float4 more = of_warps[other][lane];
+    sums[0] += more.x, sums[1] += more.y, sums[2] += more.z, sums[3] += more.w;
+  }
+  for (int h = 0; h < 2; h++)
+    if (tokens.mine[h])
+      *reinterpret_cast<uint32_t*>(out + tokens.index[h] * columns + blockIdx.y * 8 + lane % 4 * 2) =
+          pack<T>(sums[2 * h], sums[2 * h + 1]);
+}
+
+struct Expansion {
+  int count, outputs, rank, parts, bounds[4];  // part p has the outputs from bounds[p] to bounds[p + 1]
+};
+
+// A group is four products, whose columns are dealt out so that a lane ends with eight neighbours.
+template <class T>
+__global__ void __launch_bounds__(EXPAND_WARPS * 32)
+    expand_tiles(T* out, const T* shrunk, const T* up, const int* ranks, const int* adapters, const Expansion e) {
+  allow_next();
+  Tokens tokens(adapters, e.count);
+  int lane = threadIdx.x % 32, used = tokens.any() ? ranks[blockIdx.z] : 0;
+  int start = (blockIdx.y * EXPAND_WARPS + threadIdx.x / 32) * GROUPS_EACH * 32;
+  up += int64_t(blockIdx.z) * e.outputs * e.rank;
+  if (int row = start + lane * GROUPS_EACH; used && row < e.outputs) prefetch(up + int64_t(row) * e.rank);
+  await_previous();
+  if (!used) return;
+
+#pragma unroll
+  for (int group = 0; group < GROUPS_EACH; group++) {
+    int first = start + group * 32, own = first + lane % 4 * 8;
+    Eight<T> values[2];
+    for (int h = 0; h < 2; h++)
+      if (tokens.mine[h] && own < e.outputs) values[h] = Eight<T>::load(out + tokens.index[h] * e.outputs + own);
+    float sums[4][4] = {};
+#pragma unroll
+    for (int part = 0; part < 3; part++) {
+      if (e.bounds[part] >= min(first + 32, e.outputs) || e.bounds[part + 1] <= first) continue;
+      for (int at = lane % 4 * 4; at < used; at += 16) {
+        uint2 a[2];
+        for (int h = 0; h < 2; h++)
+          a[h] = load_if<uint2>(tokens.mine[h], shrunk + (tokens.index[h] * e.parts + part) * e.rank + at);
+#pragma unroll
+        for (int j = 0; j < 4; j++) {
+          int row = first + lane / 8 * 8 + j * 2 + lane / 4 % 2;
+          uint2 b = load_if<uint2>(e.bounds[part] <= row && row < e.bounds[part + 1], up + int64_t(row) * e.rank + at);
+          mma<T>(sums[j], {a[0].x, a[1].x, a[0].y, a[1].y}, b.x, b.y);
+        }
+      }
+    }
+    for (int h = 0; h < 2; h++) {
+      if (!tokens.mine[h] || own >= e.outputs) continue;
+      for (int i = 0; i < 8; i++) values[h].set(i, values[h][i] + sums[i / 2][2 * h + i % 2]);
+      values[h].store(out + tokens.index[h] * e.outputs + own);
+    }
+  }
+}
+
+void shrink(Tensor out, Tensor x, Tensor down, Tensor ranks, Tensor adapters, int rank) {
+  REQUIRE(x.size(1) % 8 == 0 && x.stride(1) == 1 && rank % 16 == 0);
+  dim3 grid(ceil_div(x.size(0), 16), down.size(1) / 8, down.size(0));
+  with_half_type(x, [&]<class T>(T) {
+    launch(shrink_tiles<T>, x, {.grid = grid, .block = SHRINK_WARPS * 32, .early = true}, data<T>(out), data<T>(x),
+           data<T>(down), data<int>(ranks), data<int>(adapters), x.size(0), x.size(1), x.stride(0), rank);
+  });
+}
+
+void expand(Tensor out, Tensor shrunk, Tensor up, Tensor ranks, Tensor adapters, int first_end, int second_end) {
+  int count = out.size(0), outputs = out.size(1), rank = up.size(2);
+  REQUIRE(outputs % 8 == 0 && out.is_contiguous() && shrunk.is_contiguous());
+  Expansion e = {count, outputs, rank, int(shrunk.size(1)) / rank, {0, first_end, second_end, outputs}};
+  dim3 grid(ceil_div(count, 16), ceil_div(outputs, EXPAND_WARPS * GROUPS_EACH * 32), up.size(0));
+  with_half_type(out, [&]<class T>(T) {
+    launch(expand_tiles<T>, out, {.grid = grid, .block = EXPAND_WARPS * 32, .early = true}, data<T>(out),
+           data<T>(shrunk), data<T>(up), data<int>(ranks), data<int>(adapters), e);
+  });
+}
+
+}  // namespace
+
+EXPORT(shrink);
+EXPORT(expand);

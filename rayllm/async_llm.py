@@ -1,0 +1,96 @@
+"""Streams replies to asyncio tasks, which share one batch."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
+from secrets import token_hex
+from typing import Any, Self
+
+from rayllm.engine.adapters import LoRARequest
+from rayllm.engine.loop import Stats
+from rayllm.engine.params import SamplingParams
+from rayllm.engine.request import Request
+from rayllm.errors import EngineError, RequestError
+from rayllm.llm_engine import LLMEngine, Prompt
+from rayllm.outputs import RequestOutput
+
+Mailbox = asyncio.Queue[RequestOutput | Exception | None]  # None ends a stream that was aborted
+
+
+class AsyncLLM:
+    """Takes the arguments of `LLM`."""
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        self.engine = LLMEngine(model, **settings)
+        self.thread = ThreadPoolExecutor(1, "engine")  # every use of the engine queues here
+        self.mailboxes: dict[str, Mailbox] = {}
+        self.stepping: asyncio.Task[None] | None = None
+
+    async def generate(
+        self,
+        prompt: Prompt,
+        sampling_params: SamplingParams | None = None,
+        request_id: str | None = None,
+        lora_request: LoRARequest | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yields all of the reply so far, whenever it has grown. Closing or cancelling this aborts it."""
+        request_id = request_id or token_hex(8)
+        prepared = await asyncio.to_thread(
+            self.engine.prepare, request_id, prompt, sampling_params, lora_request
+        )
+        mailbox = self.open_mailbox(prepared[0])
+        try:
+            await asyncio.wrap_future(self.thread.submit(self.engine.start, *prepared))
+            if not self.stepping or self.stepping.done():
+                self.stepping = asyncio.create_task(self.keep_stepping())
+            while (output := await mailbox.get()) is not None:
+                if isinstance(output, Exception):
+                    raise output
+                yield output
+                if output.finished:
+                    return
+        finally:
+            del self.mailboxes[request_id]
+            self.thread.submit(self.engine.abort_request, request_id)
+
+    def open_mailbox(self, request: Request) -> Mailbox:
+        if request.id in self.mailboxes:
+            raise RequestError(f"A request with the id {request.id!r} is already running.", "request_id")
+        return self.mailboxes.setdefault(request.id, asyncio.Queue(maxsize=1))
+
+    async def abort(self, request_id: str) -> None:
+        await asyncio.wrap_future(self.thread.submit(self.engine.abort_request, request_id))
+        self.post(request_id, None)
+
+    async def keep_stepping(self) -> None:
+        try:
+            while self.engine.has_unfinished_requests() and not self.engine.closed:
+                for output in await asyncio.wrap_future(self.thread.submit(self.engine.step)):
+                    self.post(output.request_id, RequestError(output.error) if output.error else output)
+        except Exception as error:
+            self.fail_all(error)
+
+    def post(self, request_id: str, message: RequestOutput | Exception | None) -> None:
+        """Replaces what a slow reader has not taken yet, since an output holds all before it."""
+        if mailbox := self.mailboxes.get(request_id):
+            if mailbox.full():
+                mailbox.get_nowait()
+            mailbox.put_nowait(message)
+
+    def fail_all(self, error: Exception) -> None:
+        for request_id in self.mailboxes:
+            self.post(request_id, error)
+
+    def stats(self) -> Stats:
+        return self.thread.submit(self.engine.stats).result()
+
+    def close(self) -> None:
+        self.thread.submit(self.engine.close).result()
+        self.fail_all(EngineError("The engine has been closed."))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *error: object) -> None:
+        self.close()

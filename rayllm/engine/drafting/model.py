@@ -1,0 +1,83 @@
+"""Drafts with a smaller model, which draws with the noise that the target will use.
+
+Its cache lies beside the target's, block for block, and is never trusted: it computes each stay
+from the start, and only once drafts are wanted. So a model that rests costs nothing.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from rayllm.config import EngineConfig
+from rayllm.engine.checkpoint import Checkpoint, fetch, open_checkpoint, read_json
+from rayllm.engine.ops.batch import SlotTables
+from rayllm.engine.ops.sample import DrawTables, sample
+from rayllm.engine.ops.transfer import upload
+from rayllm.engine.sampling.draws import Draws
+from rayllm.engine.step import Step
+from rayllm.errors import SetupError
+
+Predict = Callable[[np.ndarray, np.ndarray], Tensor]  # (slots, widths) -> the logits after each row
+
+
+class ModelDrafter:
+    def __init__(
+        self, predict: Predict, target: SlotTables, computed: Tensor, noise: DrawTables, budget: int
+    ):
+        self.predict = predict
+        self.target = target
+        self.computed = computed  # the draft model's own
+        self.noise = noise
+        self.budget = budget
+        self.behind = np.zeros(len(computed), np.int64)  # at most so many of the target's positions it lacks
+        self.has_proposed = np.zeros(len(computed), bool)
+
+    def follow(self, step: Step) -> None:
+        for admission in step.admissions:
+            self.behind[admission.slot], self.has_proposed[admission.slot] = admission.computed, False
+        # It has read all its drafts but the last, so however many are accepted it lacks one at most.
+        slots = step.slots
+        self.behind[slots] = np.where(self.has_proposed[slots], 1, self.behind[slots] + step.widths)
+        self.has_proposed[slots] = np.array(step.proposals) > 0
+
+    def propose(self, draws: Draws) -> None:
+        device, slots = self.computed.device, draws.slots[draws.proposals > 0]
+        on_device, behind = upload([slots, self.behind[slots]], np.int32, device)
+        self.computed[on_device] = self.target.computed[on_device] - behind
+        widths = self.behind[slots] + 1
+        while widths.sum() > self.budget:
+            chunk = np.diff(np.minimum(np.cumsum(widths - 1), self.budget), prepend=0)
+            self.predict(slots[chunk > 0], chunk[chunk > 0])
+            widths -= chunk
+        for made in range(1, draws.proposals.max() + 1):
+            logits, on_device = self.predict(slots, widths), upload(slots, np.int64, device)
+            positions = self.computed[on_device]
+            self.target.tokens[on_device, positions] = sample(logits, on_device, positions, self.noise)
+            slots = draws.slots[draws.proposals > made]
+            widths = np.ones_like(slots)
+
+
+def open_draft_model(
+    name: str, target: Checkpoint, settings: EngineConfig
+) -> tuple[Checkpoint, EngineConfig]:
+    """The draft model, with the settings that it loads by."""
+    dummy = {"load_format": "dummy"} if settings.load_format == "dummy" else {}
+    own = EngineConfig.parse({"download_dir": settings.download_dir, **dummy})
+    own = own.model_copy(
+        update={"max_model_len": min(open_checkpoint(name, own).max_model_len, target.max_model_len)}
+    )
+    draft = open_checkpoint(name, own)
+    vocabularies = read_vocabulary(name, own), read_vocabulary(target.name, settings)
+    if draft.vocab_size != target.vocab_size or (all(vocabularies) and vocabularies[0] != vocabularies[1]):
+        raise SetupError(
+            f"speculative_model {name} has another vocabulary ({draft.vocab_size} tokens) than "
+            f"{target.name} ({target.vocab_size}). Choose a model with the same tokenizer, or `ngram`."
+        )
+    return draft, own
+
+
+def read_vocabulary(name: str, settings: EngineConfig) -> Any:
+    path = fetch(name, ["tokenizer.json"], settings.revision, settings.download_dir) / "tokenizer.json"
+    return read_json(path).get("model", {}).get("vocab") if path.exists() else None

@@ -1,0 +1,55 @@
+"""Low-rank adapters, a different one for each token: shrink to the rank, then expand to the outputs."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rayllm.engine.ops.extension import kernels, uses_kernels
+
+RANK_UNIT = 16
+
+
+@dataclass(frozen=True)
+class Bank:
+    """One projection's adapters, by slot. A fused projection has a part for each module, up to three."""
+
+    down: Tensor  # [slots, parts * rank, inputs]
+    up: Tensor  # [slots, outputs, rank], with the adapter's scale
+    ranks: Tensor  # int32 [slots]: how much of the rank is in use, in whole units; the rest is zeros
+    ends: tuple[int, ...]  # of each part's outputs
+
+
+def shrink(x: Tensor, bank: Bank, adapters: Tensor) -> Tensor:
+    """Gives [tokens, parts * rank]. adapters is int32 [tokens], and negative for none."""
+    if not uses_kernels(x):
+        return shrink_reference(x, bank, adapters)
+    out = x.new_empty(len(x), bank.down.shape[1])
+    kernels().shrink(out, x, bank.down, bank.ranks, adapters, bank.up.shape[2])
+    return out
+
+
+def expand(out: Tensor, shrunk: Tensor, bank: Bank, adapters: Tensor) -> None:
+    """Adds each token's adapter to its outputs, in place."""
+    if uses_kernels(out):
+        kernels().expand(out, shrunk, bank.up, bank.ranks, adapters, *(*bank.ends, out.shape[1])[:2])
+    else:
+        expand_reference(out, shrunk, bank, adapters)
+
+
+def shrink_reference(x: Tensor, bank: Bank, adapters: Tensor) -> Tensor:
+    out = x.new_zeros(len(x), bank.down.shape[1])
+    for slot, tokens in tokens_by_slot(bank, adapters):
+        out[tokens] = (x[tokens].float() @ bank.down[slot].float().T).to(x.dtype)
+    return out
+
+
+def expand_reference(out: Tensor, shrunk: Tensor, bank: Bank, adapters: Tensor) -> None:
+    for slot, tokens in tokens_by_slot(bank, adapters):
+        ups = bank.up[slot].float().tensor_split(bank.ends[:-1])
+        parts = zip(shrunk[tokens].float().chunk(len(ups), 1), ups, strict=True)
+        out[tokens] = (out[tokens] + torch.cat([part @ up.T for part, up in parts], 1)).to(out.dtype)
+
+
+def tokens_by_slot(bank: Bank, adapters: Tensor) -> list[tuple[int, Tensor]]:
+    return [(slot, adapters == slot) for slot in set(adapters.tolist()) if slot >= 0 and bank.ranks[slot]]

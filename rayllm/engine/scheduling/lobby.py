@@ -1,0 +1,65 @@
+"""Where a sequence waits while its adapter loads and its grammar compiles, so that no step has to."""
+
+from collections import OrderedDict
+from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+
+from rayllm.engine.request import SequenceRequest
+from rayllm.engine.step import Adapter, Executor
+from rayllm.errors import RequestError
+
+IDLE_ADAPTERS = 32  # kept in host memory, beyond those in use
+GRAMMAR_THREADS = 4
+
+
+class Lobby:
+    def __init__(self, executor: Executor, adapters_in_use: Callable[[], set[str]]) -> None:
+        self.executor = executor
+        self.adapters_in_use = adapters_in_use
+        self.waiting: dict[int, tuple[SequenceRequest, list[Future[None]]]] = {}
+        self.loads: OrderedDict[str, Future[None]] = OrderedDict()  # by digest, least recently used first
+        self.loader = ThreadPoolExecutor(1, "adapters")  # one, so that loads and drops keep their order
+        self.compiler = ThreadPoolExecutor(GRAMMAR_THREADS, "grammars")
+
+    def enter(self, request: SequenceRequest) -> None:
+        jobs: list[Future[None]] = []
+        self.waiting[request.id] = request, jobs
+        if request.adapter:
+            jobs.append(self.load(request.adapter))
+        if request.grammar:
+            jobs.append(self.compiler.submit(self.executor.compile_grammar, request.grammar))
+
+    def load(self, adapter: Adapter) -> Future[None]:
+        job = self.loads.get(adapter.digest)
+        if job is None or (job.done() and job.exception()):
+            self.drop_idle_adapters()
+            job = self.loads[adapter.digest] = self.loader.submit(self.executor.load_adapter, adapter)
+        self.loads.move_to_end(adapter.digest)
+        return job
+
+    def drop_idle_adapters(self) -> None:
+        used = self.adapters_in_use() | {
+            one.adapter.digest for one, _ in self.waiting.values() if one.adapter
+        }
+        for digest in [digest for digest in self.loads if digest not in used][:-IDLE_ADAPTERS]:
+            del self.loads[digest]
+            self.loader.submit(self.executor.drop_adapter, digest)
+
+    def release(self, patience_s: float) -> list[tuple[SequenceRequest, str | None]]:
+        """Gives the sequences whose wait is over, each with the reason if it has failed."""
+        if patience_s:
+            pending = [job for _, jobs in self.waiting.values() for job in jobs]
+            wait(pending, patience_s, FIRST_COMPLETED)
+        ready = [entry for entry in self.waiting.values() if all(job.done() for job in entry[1])]
+        for request, _ in ready:
+            del self.waiting[request.id]
+        return [(request, failure(jobs)) for request, jobs in ready]
+
+
+def failure(jobs: list[Future[None]]) -> str | None:
+    try:
+        for job in jobs:
+            job.result()
+    except RequestError as error:
+        return str(error)
+    return None

@@ -1,0 +1,151 @@
+"""Moves tensors between ranks: over NCCL on GPUs, and over gloo on CPUs."""
+
+import pickle
+from datetime import timedelta
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+
+from rayllm.engine.ops.sums import sum_in_order
+from rayllm.errors import SetupError
+
+GATHERED_BYTES = 256 << 10  # a longer message is summed in slices, which takes two rounds but moves less
+PATIENCE = timedelta(hours=1)  # a hang is for the replica to find
+
+
+class Transport(Protocol):
+    """Every tensor is contiguous."""
+
+    rank: int
+    size: int
+
+    def add(self, x: Tensor) -> None:
+        """Sums over the ranks in place, in any order."""
+
+    def gather(self, x: Tensor) -> Tensor:
+        """Gives [size, *x.shape]."""
+
+    def trade(self, x: Tensor) -> Tensor:
+        """Sends x[r] to rank r, and gives what each sent here."""
+
+    def broadcast(self, x: Tensor) -> None:
+        """From rank 0."""
+
+    def send(self, x: Tensor, rank: int) -> None: ...
+
+    def receive(self, x: Tensor, rank: int) -> None: ...
+
+
+class TensorGroup:
+    """A `layers.ranks.Group` whose sums do not depend on the length of the message."""
+
+    def __init__(self, transport: Transport) -> None:
+        self.transport = transport
+        self.rank = transport.rank
+        self.size = transport.size
+        self.broadcast = transport.broadcast
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        if not x.numel():
+            return x
+        if self.size == 2:  # two numbers have one sum
+            self.transport.add(x)
+            return x
+        if x.nbytes <= GATHERED_BYTES or x.numel() % (8 * self.size):
+            return sum_in_order(self.transport.gather(x))
+        return self.transport.gather(sum_in_order(self.transport.trade(x.view(self.size, -1)))).view_as(x)
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        return self.transport.gather(x).movedim(0, -2).flatten(-2)
+
+
+class Gloo:
+    def __init__(self, store: Any, name: str, rank: int, size: int, host: str) -> None:
+        distributed: Any = torch.distributed
+        options = (
+            distributed.ProcessGroupGloo._Options()
+        )  # the one way to name the address without a variable
+        options._devices, options._timeout = [distributed.ProcessGroupGloo.create_device(host)], PATIENCE
+        self.group = distributed.ProcessGroupGloo(distributed.PrefixStore(name, store), rank, size, options)
+        self.rank = rank
+        self.size = size
+
+    def add(self, x: Tensor) -> None:
+        self.group.allreduce([x]).wait()
+
+    def gather(self, x: Tensor) -> Tensor:
+        out = x.new_empty(self.size, *x.shape)
+        self.group.allgather([list(out)], [x]).wait()
+        return out
+
+    def trade(self, x: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        self.group.alltoall_base(out, x, [], []).wait()
+        return out
+
+    def broadcast(self, x: Tensor) -> None:
+        self.group.broadcast(x, 0).wait()
+
+    def send(self, x: Tensor, rank: int) -> None:
+        self.group.send([x], rank, 0).wait()
+
+    def receive(self, x: Tensor, rank: int) -> None:
+        self.group.recv([x], rank, 0).wait()
+
+
+class Nccl:
+    """Every call goes on torch's current stream, so a CUDA graph captures it."""
+
+    def __init__(self, store: Any, name: str, rank: int, size: int) -> None:
+        self.nccl = nccl = load_nccl()
+        if rank == 0:
+            store.set(name, pickle.dumps(nccl.get_unique_id()))
+        self.communicator = nccl.NcclCommunicator(size, pickle.loads(store.get(name)), rank)
+        self.rank = rank
+        self.size = size
+
+    def add(self, x: Tensor) -> None:
+        kind = getattr(self.nccl, "NCCL_" + str(x.dtype).removeprefix("torch.").upper())
+        self.communicator.allReduce(x.data_ptr(), x.data_ptr(), x.numel(), kind, self.nccl.NCCL_SUM, stream())
+
+    def gather(self, x: Tensor) -> Tensor:
+        out = x.new_empty(self.size, *x.shape)
+        self.communicator.allGather(x.data_ptr(), out.data_ptr(), x.nbytes, self.nccl.NCCL_UINT8, stream())
+        return out
+
+    def trade(self, x: Tensor) -> Tensor:
+        out = torch.empty_like(x)
+        self.nccl.groupStart()
+        for rank in range(self.size):
+            self.send(x[rank], rank)
+            self.receive(out[rank], rank)
+        self.nccl.groupEnd()
+        return out
+
+    def broadcast(self, x: Tensor) -> None:
+        self.communicator.broadcast(x.data_ptr(), x.data_ptr(), x.nbytes, self.nccl.NCCL_UINT8, 0, stream())
+
+    def send(self, x: Tensor, rank: int) -> None:
+        self.communicator.send(x.data_ptr(), x.nbytes, self.nccl.NCCL_UINT8, rank, stream())
+
+    def receive(self, x: Tensor, rank: int) -> None:
+        self.communicator.recv(x.data_ptr(), x.nbytes, self.nccl.NCCL_UINT8, rank, stream())
+
+
+def stream() -> int:
+    return torch.cuda.current_stream().cuda_stream
+
+
+def load_nccl() -> Any:
+    try:
+        from cupy.cuda import nccl
+
+        nccl.get_version()
+    except (ImportError, AttributeError, OSError, RuntimeError) as error:
+        major = (torch.version.cuda or "13").partition(".")[0]
+        raise SetupError(
+            f"Several ranks on GPUs need NCCL through CuPy, which did not load ({error}). "
+            f"Install both with: pip install 'rayllm[cuda{major}]' nvidia-nccl-cu{major}"
+        ) from error
+    return nccl

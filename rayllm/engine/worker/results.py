@@ -1,0 +1,57 @@
+"""A step's result, from its launch until the host has read it."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayllm.engine.sampling.constraints import Constraint
+from rayllm.engine.sampling.scores import PendingScores
+from rayllm.engine.step import Score, StepResult
+from rayllm.engine.worker.slots import Work
+
+
+@dataclass
+class InFlight:
+    """Its tensors are on the host, and valid once `done` is."""
+
+    work: Work
+    prompt_scores: list[PendingScores] = field(default_factory=list)
+    outcome: Tensor | None = None  # see `Slots.read_outcome`
+    scores: PendingScores | None = None
+    constrained: dict[int, Constraint] = field(default_factory=dict)
+    done: torch.cuda.Event | None = None
+
+    @cached_property
+    def result(self) -> StepResult:
+        """Waits for the device, and tells the constraints of their tokens."""
+        if self.done:
+            self.done.synchronize()
+        result = StepResult([], prompt_logprobs=self.read_prompt_scores())
+        if self.outcome is None:
+            return result
+        draws, outcome = self.work.draws, self.outcome.numpy()
+        slots, counts = draws.slots.tolist(), (outcome[:, 2] - outcome[:, 1] + 1).tolist()
+        windows = result.tokens = outcome[:, 3:].tolist()
+        if outcome.shape[1] > 4:
+            result.tokens = [window[:count] for window, count in zip(windows, counts, strict=True)]
+        for row, constraint in self.constrained.items():
+            failure, count = constraint.failure, counts[row]
+            constraint.advance(result.tokens[row], windows[row][count:])
+            if failure and failure[0] < count:
+                result.tokens[row], result.errors[slots[row]] = windows[row][: failure[0]], failure[1]
+        if self.scores:
+            scores, firsts = self.scores.read(), draws.first.tolist()
+            for row in np.flatnonzero(self.scores.alternatives[draws.first] >= 0).tolist():
+                result.logprobs[slots[row]] = scores[firsts[row] : firsts[row] + counts[row]]
+        return result
+
+    def read_prompt_scores(self) -> dict[int, list[Score]]:
+        by_slot = defaultdict(list)
+        scores = (score for chunk in self.prompt_scores for score in chunk.read())
+        for slot, score in zip(self.work.scoring[1].tolist(), scores, strict=True):
+            by_slot[slot].append(score)
+        return by_slot

@@ -1,0 +1,139 @@
+"""Generates for a batch of prompts, in the caller's process."""
+
+import os
+from collections.abc import Mapping, Sequence
+from itertools import count
+from typing import Any, Self, TypeVar
+
+from tqdm import tqdm
+
+from rayllm.engine.adapters import LoRARequest
+from rayllm.engine.loop import Stats
+from rayllm.engine.params import BeamSearchParams, SamplingParams, require
+from rayllm.errors import RequestError
+from rayllm.llm_engine import LLMEngine, Prompt
+from rayllm.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, RequestOutput
+
+Value = TypeVar("Value")
+Conversation = list[dict[str, Any]]
+Params = SamplingParams | Sequence[SamplingParams] | None
+Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+
+
+class LLM:
+    """`model` is a hub name or a folder. The keywords are those of `EngineConfig`."""
+
+    def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        self.llm_engine = LLMEngine(model, **settings)
+        self.request_ids = map(str, count())
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt] | None = None,
+        sampling_params: Params = None,
+        *,
+        prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
+    ) -> list[RequestOutput]:
+        """Gives an output for each prompt, in order. Parameters and adapters are one for all, or one each."""
+        require((prompts is None) != (prompt_token_ids is None), "prompts", "or prompt_token_ids is needed")
+        listed = as_prompts(prompt_token_ids if prompts is None else prompts)
+        params = for_each(sampling_params, len(listed), "sampling_params")
+        adapters = for_each(lora_request, len(listed), "lora_request")
+        engine = self.llm_engine
+        # Check them all before any starts.
+        prepared = [
+            engine.prepare(*one) for one in zip(self.request_ids, listed, params, adapters, strict=False)
+        ]
+        order = [request.id for request, _ in prepared]
+        outputs = {}
+        try:
+            for request, text in prepared:
+                request.stream = False
+                engine.start(request, text)
+            with tqdm(total=len(order), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
+                while engine.has_unfinished_requests():
+                    for output in engine.step():
+                        if output.error:
+                            raise RequestError(output.error)
+                        outputs[output.request_id] = output
+                        progress.update(output.finished)
+        finally:
+            engine.abort_request(order)
+        return [outputs[request_id] for request_id in order]
+
+    def chat(
+        self,
+        messages: Conversation | list[Conversation],
+        sampling_params: Params = None,
+        *,
+        use_tqdm: bool = True,
+        lora_request: Adapters = None,
+        **template_options: Any,
+    ) -> list[RequestOutput]:
+        """Replies to one conversation or several.
+
+        The options are `tools`, `chat_template`, `add_generation_prompt`, `continue_final_message`
+        and `chat_template_kwargs`.
+        """
+        prompter = self.llm_engine.prompter
+        conversations: Any = messages if messages and isinstance(messages[0], list) else [messages]
+        token_ids = [prompter.encode_chat(one, **template_options) for one in conversations]
+        decode = prompter.need_tokenizer("messages").decode
+        prompts = [{"prompt": decode(ids), "prompt_token_ids": ids} for ids in token_ids]
+        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+
+    def beam_search(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        params: BeamSearchParams,
+        *,
+        use_tqdm: bool = False,
+        lora_request: Adapters = None,
+    ) -> list[BeamSearchOutput]:
+        outputs = self.generate(
+            prompts, params.sampling_params(), use_tqdm=use_tqdm, lora_request=lora_request
+        )
+        return [BeamSearchOutput([self.to_beam(out, choice) for choice in out.outputs]) for out in outputs]
+
+    def to_beam(self, output: RequestOutput, choice: CompletionOutput) -> BeamSearchSequence:
+        tokenizer = self.llm_engine.tokenizer
+        prompt = output.prompt or (tokenizer.decode(output.prompt_token_ids) if tokenizer else "")
+        return BeamSearchSequence(
+            tokens=output.prompt_token_ids + choice.token_ids,
+            text=prompt + choice.text,
+            logprobs=choice.logprobs or [],
+            cum_logprob=choice.cumulative_logprob or 0.0,
+            finish_reason=choice.finish_reason,
+        )
+
+    def get_tokenizer(self) -> Any:
+        """The tokenizer, as transformers has it."""
+        return self.llm_engine.prompter.need_tokenizer("get_tokenizer").templater
+
+    def stats(self) -> Stats:
+        return self.llm_engine.stats()
+
+    def close(self) -> None:
+        self.llm_engine.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def as_prompts(given: Any) -> list[Prompt]:
+    if isinstance(given, str | Mapping):
+        return [given]
+    listed = given.tolist() if hasattr(given, "tolist") else list(given)
+    return [listed] if listed and isinstance(listed[0], int) else listed
+
+
+def for_each(given: Value | Sequence[Value], prompts: int, field: str) -> Sequence[Value]:
+    if not isinstance(given, Sequence):
+        return [given] * prompts
+    require(len(given) == prompts, field, f"has {len(given)} entries for {prompts} prompts")
+    return given

@@ -1,0 +1,21 @@
+import torch
+
+
+def noise(*shape, dtype=torch.float32, scale=1.0):
+    return (torch.randn(*shape, device="cuda") * scale).to(dtype)
+
+
+def integers(values):
+    return torch.tensor(values, dtype=torch.int32, device="cuda")
+
+
+def assert_rounded(actual, exact, roundings=1):
+    """Within so many roundings of each number, or of a typical one where it is the smaller."""
+    exact = exact.double()
+    allowed = roundings * torch.finfo(actual.dtype).eps * (exact.abs() + exact.square().mean().sqrt())
+    error = (actual.double() - exact).abs()
+    assert actual.shape == exact.shape
+    wrong = (~(error <= allowed)).nonzero()
+    assert not len(wrong), (
+        f"{len(wrong)} wrong, from {wrong[0].tolist()} to {wrong[-1].tolist()}; {error.max()=}"
+    )
