@@ -21,6 +21,13 @@ struct SigmoidGate {
     asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(share));
     return __fmul_rn(x, share);
   }
+
+  // f(gate) * up, for a word of each.
+  template <class T>
+  DEVICE uint32_t times(uint32_t gates, uint32_t ups) const {
+    float2 gate = unpack<T>(gates), up = unpack<T>(ups);
+    return pack<T>(__fmul_rn((*this)(gate.x), up.x), __fmul_rn((*this)(gate.y), up.y));
+  }
 };
 
 DEVICE float apply(int activation, float x) {

@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(MERGE_THREADS) merge_segments(const Attention 
       greatest = blend.greatest, weight = blend(weight, scores.y);
       sums = {blend(sums.x, next.x), blend(sums.y, next.y), blend(sums.z, next.z), blend(sums.w, next.w)};
     }
-    float inverse = __fdividef(1, weight);
+    float inverse = __fdividef(a.value_scale, weight);
     T* out = static_cast<T*>(a.out) + (int64_t(merge.token) * a.heads + head) * a.head_size + column;
     *reinterpret_cast<uint2*>(out) = {pack<T>(__fmul_rn(sums.x, inverse), __fmul_rn(sums.y, inverse)),
                                       pack<T>(__fmul_rn(sums.z, inverse), __fmul_rn(sums.w, inverse))};
@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(MERGE_THREADS) merge_segments(const Attention 
 
 void attend(Tensor out, Tensor queries, Tensor cache, Tensor block_table, Tensor counts, Tensor items,
             Tensor merges, Tensor partials, bool hopper, double scale, int window, double soft_cap,
-            OptionalTensor alibi_slopes) {
+            double value_scale, OptionalTensor alibi_slopes) {
   int heads = queries.size(1), head_size = queries.size(2), kv_heads = cache.size(2);
   REQUIRE((heads == 1 || queries.stride(1) == head_size) && cache.is_contiguous() && scale > 0);
   Attention attention = {
@@ -59,6 +59,8 @@ void attend(Tensor out, Tensor queries, Tensor cache, Tensor block_table, Tensor
       .window = window,
       .scale = float(scale),
       .soft_cap = float(soft_cap),
+      .value_scale = float(value_scale),
+      .fp8 = cache.dtype().bits == 8,
   };
   hopper ? attend_hopper(queries, attention) : attend_ampere(queries, attention);
   with_half_type(queries, [&]<class T>(T) {

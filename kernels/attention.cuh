@@ -41,7 +41,8 @@ struct Attention {
   const float* alibi_slopes;
   int64_t query_stride, table_stride;
   int heads, kv_heads, group, head_size, cache_blocks, block_shift, window;
-  float scale, soft_cap;
+  float scale, soft_cap, value_scale;
+  bool fp8;  // of the cache
 
   DEVICE int first_key(int position) const { return window ? max(0, position - window + 1) : 0; }
   DEVICE int work() const { return counts->items * kv_heads; }
@@ -97,7 +98,8 @@ struct Queries {
   DEVICE int columns(int h) const { return token(h) < item.tokens ? a.head_size : 0; }
   DEVICE static int column(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
-  DEVICE Queries(const Attention& a, const Item& item, int first_row) : a(a), item(item), first_row(first_row) {
+  DEVICE Queries(const Attention& a, const Item& item, int first_row)
+      : a(a), item(item), first_row(first_row) {
 #pragma unroll
     for (int h = 0; h < 2; h++) {
       const T* from = static_cast<const T*>(a.queries) + (item.token + token(h)) * a.query_stride +
@@ -105,7 +107,8 @@ struct Queries {
       int end = columns(h);
 #pragma unroll
       for (int block = 0; block < SIZE / 8; block++)
-        q[block / 2][block % 2 * 2 + h] = block * 8 < end ? *reinterpret_cast<const uint32_t*>(from + block * 8) : 0;
+        q[block / 2][block % 2 * 2 + h] =
+            block * 8 < end ? *reinterpret_cast<const uint32_t*>(from + block * 8) : 0;
     }
     begin_segment();
   }
@@ -145,7 +148,8 @@ struct Queries {
   // The soft cap, ALiBi and the mask, on scores that are not scaled yet.
   DEVICE void adjust(float (&scores)[KEYS / 2], int key) const {
     if (a.soft_cap) {
-      float inward = __fdividef(2.885390081777927f * a.scale, a.soft_cap), cap = __fdividef(a.soft_cap, a.scale);
+      float inward = __fdividef(2.885390081777927f * a.scale, a.soft_cap),
+            cap = __fdividef(a.soft_cap, a.scale);
 #pragma unroll
       for (float& score : scores)  // tanh x = 1 - 2 / (1 + e^2x)
         score = __fmaf_rn(__fdividef(-2, __fadd_rn(1, fast_exp2(__fmul_rn(score, inward)))), cap, cap);
@@ -207,7 +211,7 @@ struct Queries {
 
   DEVICE void store_result(int h) const {
     T* out = static_cast<T*>(a.out) + (int64_t(item.token + token(h)) * a.heads + head(h)) * a.head_size;
-    float inverse = __fdividef(1, weight[h]);
+    float inverse = __fdividef(a.value_scale, weight[h]);
     auto word = [&](int i) { return pack<T>(__fmul_rn(sums[i], inverse), __fmul_rn(sums[i + 1], inverse)); };
     int end = columns(h);
 #pragma unroll

@@ -3,6 +3,7 @@
 // Shared memory is [2 stages, keys or values, KEYS, SIZE + 8]: the padding spreads a column over
 // the banks. Heads narrower than SIZE are filled up with zeros.
 #include "attention.cuh"
+#include "fp8.cuh"
 
 namespace {
 
@@ -25,9 +26,12 @@ DEVICE void fetch_tile(Stage<T, SIZE>& stage, const Attention& a, const Item& it
     bool valid = first_key + row < item.key_end && column < a.head_size;
     int64_t page = int64_t(a.block_of(item, key)) * a.kv_heads + item.kv_head;
     int64_t place = (page << a.block_shift) + (key & ((1 << a.block_shift) - 1));
-    const T* from = static_cast<const T*>(a.cache) + place * a.head_size + (valid ? column : 0);
-    copy_async(&stage[0][row][column], from, valid);
-    copy_async(&stage[1][row][column], from + values, valid);
+    int64_t at = place * a.head_size + (valid ? column : 0);
+    for (int v = 0; v < 2; v++, at += values) {
+      auto* to = reinterpret_cast<uint4*>(&stage[v][row][column]);
+      if (a.fp8) *to = widen<T>(valid ? __ldcg(static_cast<const uint2*>(a.cache) + at / 8) : uint2{});
+      else copy_async(to, static_cast<const T*>(a.cache) + at, valid);
+    }
   }
   commit_copies();
 }
@@ -41,7 +45,8 @@ DEVICE void read_tile(Queries<T, SIZE, KEYS<SIZE>>& queries, const Stage<T, SIZE
   for (int c = 0; c < SIZE / 16; c++)
 #pragma unroll
     for (int k = 0; k < KEYS<SIZE> / 16; k++) {
-      load_matrices(b, &stage[0][k * 16 + lane / 16 * 8 + lane % 8][c * 16 + lane / 8 % 2 * 8]);
+      load_matrices(b,
+                    shared_address(&stage[0][k * 16 + lane / 16 * 8 + lane % 8][c * 16 + lane / 8 % 2 * 8]));
       mma<T>(scores + 8 * k, queries.q[c], b[0], b[1]);
       mma<T>(scores + 8 * k + 4, queries.q[c], b[2], b[3]);
     }
@@ -50,7 +55,7 @@ DEVICE void read_tile(Queries<T, SIZE, KEYS<SIZE>>& queries, const Stage<T, SIZE
   for (int k = 0; k < KEYS<SIZE> / 16; k++)
 #pragma unroll
     for (int c = 0; c < SIZE / 16; c++) {
-      load_matrices<true>(b, &stage[1][k * 16 + lane % 16][c * 16 + lane / 16 * 8]);
+      load_matrices<true>(b, shared_address(&stage[1][k * 16 + lane % 16][c * 16 + lane / 16 * 8]));
       mma<T>(queries.sums + 8 * c, weights[k], b[0], b[1]);
       mma<T>(queries.sums + 8 * c + 4, weights[k], b[2], b[3]);
     }
@@ -62,7 +67,7 @@ __global__ void __launch_bounds__(THREADS) attend_items(const __grid_constant__ 
   auto* stages = reinterpret_cast<Stage<T, SIZE>*>(memory);
   // Touched once a segment: being volatile keeps these sums out of the registers.
   volatile float earlier_sums[SIZE / 2];
-  auto earlier = [&](int i) -> volatile float& { return earlier_sums[i]; };
+  auto earlier = [&](int i)->volatile float& { return earlier_sums[i]; };
   await_previous();
   for (int index = blockIdx.x; index < a.work(); index += gridDim.x) {
     Item item = a.take(index, KEYS<SIZE>);

@@ -47,9 +47,15 @@ __global__ void __launch_bounds__(1024)
     Merge* merge = merges + reserve(merge_count, split ? row.width : 0);
     if (split) {
       for (int s = 0; s < segments; s++)
-        item[s] = {row.slot, row.token, row.width, row.position,
-                   s * SEGMENT, min((s + 1) * SEGMENT, row.length()), partial + s * row.width};
-      for (int t = 0; t < row.width; t++) merge[t] = {row.token + t, row.position + t, partial + t, row.width};
+        item[s] = {row.slot,
+                   row.token,
+                   row.width,
+                   row.position,
+                   s * SEGMENT,
+                   min((s + 1) * SEGMENT, row.length()),
+                   partial + s * row.width};
+      for (int t = 0; t < row.width; t++)
+        merge[t] = {row.token + t, row.position + t, partial + t, row.width};
     } else {
       for (int t = (tiles - 1) * item_tokens; t >= 0; t -= item_tokens) {
         int tokens = min(item_tokens, row.width - t);

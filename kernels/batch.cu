@@ -11,7 +11,8 @@ struct Tables {
   int block_size;
 };
 
-__global__ void advance_slots(int* out, int count, Tables tables, const int* slots, const int* starts, int rows) {
+__global__ void advance_slots(int* out, int count, Tables tables, const int* slots, const int* starts,
+                              int rows) {
   for (int token = threadIdx.x; token < count; token += blockDim.x) {
     int id = 0, position = 0, place = -1, adapter = -1;
     if (token < starts[rows]) {
@@ -35,13 +36,13 @@ __global__ void advance_slots(int* out, int count, Tables tables, const int* slo
 }
 
 // out is [4, tokens]: ids, positions, places in the cache, and adapters.
-void advance(Tensor out, Tensor tokens, Tensor computed, Tensor blocks, Tensor adapters, int block_size, Tensor slots,
-             Tensor starts) {
+void advance(Tensor out, Tensor tokens, Tensor computed, Tensor blocks, Tensor adapters, int block_size,
+             Tensor slots, Tensor starts) {
   REQUIRE(slots.dtype().bits == 32 && starts.dtype().bits == 32);
   Tables tables = {data<int>(tokens), data<int>(computed), data<int>(blocks), data<int>(adapters),
                    tokens.stride(0),  blocks.stride(0),    block_size};
-  launch(advance_slots, out, {.grid = 1, .block = 1024}, data<int>(out), out.size(1), tables, data<int>(slots),
-         data<int>(starts), slots.size(0));
+  launch(advance_slots, out, {.grid = 1, .block = 1024}, data<int>(out), out.size(1), tables,
+         data<int>(slots), data<int>(starts), slots.size(0));
 }
 
 }  // namespace

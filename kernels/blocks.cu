@@ -16,7 +16,8 @@ void copy_blocks(Tensor source, Tensor target, Tensor pairs) {
   int bytes = source.size(3) * source.size(4) * source.size(5) * source.dtype().bits / 8;
   REQUIRE(bytes % 16 == 0 && source.is_contiguous() && target.is_contiguous() && pairs.is_contiguous());
   launch(copy_planes, pairs, {.grid = dim3(pairs.size(0), 2 * source.size(0)), .block = 256},
-         data<uint4>(source), source.size(2), data<uint4>(target), target.size(2), data<int2>(pairs), bytes / 16);
+         data<uint4>(source), source.size(2), data<uint4>(target), target.size(2), data<int2>(pairs),
+         bytes / 16);
 }
 
 }  // namespace

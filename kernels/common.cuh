@@ -3,6 +3,7 @@
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
+#include <cuda_fp8.h>
 #include <tvm/ffi/container/tensor.h>
 #include <tvm/ffi/extra/c_env_api.h>
 #include <tvm/ffi/function.h>
@@ -15,6 +16,7 @@
 using Tensor = tvm::ffi::TensorView;
 using OptionalTensor = tvm::ffi::Optional<Tensor>;
 using bf16 = __nv_bfloat16;
+using fp8 = __nv_fp8_e4m3;
 
 #define EXPORT(function) TVM_FFI_DLL_EXPORT_TYPED_FUNC(function, function)
 #define REQUIRE(condition) \
@@ -48,6 +50,13 @@ void with_float_type(Tensor tensor, Body body) {
   tensor.dtype().bits == 32 ? body(float{}) : with_half_type(tensor, body);
 }
 
+// Calls `body` with the value as a constant, which it must be one of.
+template <int... CHOICES, class Body>
+void with_constant(int value, Body body) {
+  bool found = ((value == CHOICES && (body(std::integral_constant<int, CHOICES>{}), true)) || ...);
+  REQUIRE(found) << "No kernel is built for " << value << ".";
+}
+
 inline void check(cudaError_t status) {
   if (status != cudaSuccess) TVM_FFI_THROW(RuntimeError) << "CUDA: " << cudaGetErrorString(status);
 }
@@ -74,6 +83,9 @@ void launch(void (*kernel)(Parameters...), Tensor where, Launch how, Arguments..
   config.stream = cudaStream_t(TVMFFIEnvGetStream(kDLCUDA, where.device().device_id));
   config.attrs = attributes;
   if (how.early && runs_hopper_code()) {
+    // A multiprocessor divides its memory anew only when it is idle, so a small kernel that took most
+    // of it as L1 cache would keep the next product out.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100));
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
   }
@@ -99,6 +111,9 @@ DEVICE void await_previous() {
 #endif
 }
 
+// A barrier for a whole block whose warps are in different branches.
+DEVICE void sync_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
+
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
@@ -114,8 +129,7 @@ DEVICE uint32_t pack(float first, float second) {
   uint32_t word;
   if constexpr (std::is_same_v<T, bf16>)
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
-  else
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
+  else asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(word) : "f"(second), "f"(first));
   return word;
 }
 
@@ -123,8 +137,18 @@ template <class T>
 DEVICE float2 unpack(uint32_t word) {
   if constexpr (std::is_same_v<T, bf16>)
     return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
-  else
-    return __half22float2(reinterpret_cast<half2&>(word));
+  else return __half22float2(reinterpret_cast<half2&>(word));
+}
+
+// The same two numbers, for arithmetic on both at once.
+template <class T>
+DEVICE auto as_two(uint32_t word) {
+  return reinterpret_cast<std::conditional_t<std::is_same_v<T, bf16>, __nv_bfloat162, half2>&>(word);
+}
+
+template <class Two>
+DEVICE uint32_t as_word(Two two) {
+  return reinterpret_cast<uint32_t&>(two);
 }
 
 // Eight numbers, which move as one 16-byte access.

@@ -54,6 +54,15 @@ DEVICE void broadcast_box(uint32_t to, const CUtensorMap& map, int3 at, uint32_t
       : "memory");
 }
 
+// The same for plain bytes.
+DEVICE void copy_bytes(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t keep) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(keep)
+      : "memory");
+}
+
 DEVICE void prefetch_box(const CUtensorMap& map, int3 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {0, %1, %2, %3}];" ::"l"(&map), "r"(at.x),
                "r"(at.y), "r"(at.z));
@@ -97,7 +106,8 @@ struct Ring {
   DEVICE void await_empty() const { await(empty(), lap ^ 1); }
 
   DEVICE void expect(int bytes) const {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full()), "r"(bytes) : "memory");
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full()), "r"(bytes)
+                 : "memory");
   }
 
   // A whole warp calls this. It tells every block of the cluster, since any may refill the stage.

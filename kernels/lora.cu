@@ -31,15 +31,16 @@ DEVICE Words load_if(bool valid, const T* from) {
 // A block makes eight columns. Its warps share the inputs, and their sums are added in their order.
 template <class T>
 __global__ void __launch_bounds__(SHRINK_WARPS * 32)
-    shrink_tiles(T* out, const T* x, const T* down, const int* ranks, const int* adapters, int count, int inputs,
-                 int64_t x_stride, int rank) {
+    shrink_tiles(T* out, const T* x, const T* down, const int* ranks, const int* adapters, int count,
+                 int inputs, int64_t x_stride, int rank) {
   __shared__ float4 of_warps[SHRINK_WARPS][32];
   allow_next();
   Tokens tokens(adapters, count);
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32, columns = gridDim.y * 8;
   bool idle = !tokens.any() || blockIdx.y * 8 % rank >= ranks[blockIdx.z];
   down += (int64_t(blockIdx.z) * columns + blockIdx.y * 8 + lane / 4) * inputs;
-  for (int at = warp * 256 + lane % 4 * 64; at < inputs && !idle; at += SHRINK_WARPS * 256) prefetch(down + at);
+  for (int at = warp * 256 + lane % 4 * 64; at < inputs && !idle; at += SHRINK_WARPS * 256)
+    prefetch(down + at);
   await_previous();
   if (idle) return;
 
@@ -48,7 +49,8 @@ __global__ void __launch_bounds__(SHRINK_WARPS * 32)
   for (int first = warp * 32; first < inputs; first += SHRINK_WARPS * 32) {
     int at = first + lane % 4 * 8;
     uint4 b = load_if<uint4>(at < inputs, down + at), a[2];
-    for (int h = 0; h < 2; h++) a[h] = load_if<uint4>(tokens.mine[h] && at < inputs, x + tokens.index[h] * x_stride + at);
+    for (int h = 0; h < 2; h++)
+      a[h] = load_if<uint4>(tokens.mine[h] && at < inputs, x + tokens.index[h] * x_stride + at);
     mma<T>(sums, {a[0].x, a[1].x, a[0].y, a[1].y}, b.x, b.y);
     mma<T>(sums, {a[0].z, a[1].z, a[0].w, a[1].w}, b.z, b.w);
   }
@@ -72,7 +74,8 @@ struct Expansion {
 // A group is four products, whose columns are dealt out so that a lane ends with eight neighbours.
 template <class T>
 __global__ void __launch_bounds__(EXPAND_WARPS * 32)
-    expand_tiles(T* out, const T* shrunk, const T* up, const int* ranks, const int* adapters, const Expansion e) {
+    expand_tiles(T* out, const T* shrunk, const T* up, const int* ranks, const int* adapters,
+                 const Expansion e) {
   allow_next();
   Tokens tokens(adapters, e.count);
   int lane = threadIdx.x % 32, used = tokens.any() ? ranks[blockIdx.z] : 0;
@@ -87,7 +90,8 @@ __global__ void __launch_bounds__(EXPAND_WARPS * 32)
     int first = start + group * 32, own = first + lane % 4 * 8;
     Eight<T> values[2];
     for (int h = 0; h < 2; h++)
-      if (tokens.mine[h] && own < e.outputs) values[h] = Eight<T>::load(out + tokens.index[h] * e.outputs + own);
+      if (tokens.mine[h] && own < e.outputs)
+        values[h] = Eight<T>::load(out + tokens.index[h] * e.outputs + own);
     float sums[4][4] = {};
 #pragma unroll
     for (int part = 0; part < 3; part++) {
@@ -99,7 +103,8 @@ __global__ void __launch_bounds__(EXPAND_WARPS * 32)
 #pragma unroll
         for (int j = 0; j < 4; j++) {
           int row = first + lane / 8 * 8 + j * 2 + lane / 4 % 2;
-          uint2 b = load_if<uint2>(e.bounds[part] <= row && row < e.bounds[part + 1], up + int64_t(row) * e.rank + at);
+          uint2 b = load_if<uint2>(e.bounds[part] <= row && row < e.bounds[part + 1],
+                                   up + int64_t(row) * e.rank + at);
           mma<T>(sums[j], {a[0].x, a[1].x, a[0].y, a[1].y}, b.x, b.y);
         }
       }
@@ -116,12 +121,14 @@ void shrink(Tensor out, Tensor x, Tensor down, Tensor ranks, Tensor adapters, in
   REQUIRE(x.size(1) % 8 == 0 && x.stride(1) == 1 && rank % 16 == 0);
   dim3 grid(ceil_div(x.size(0), 16), down.size(1) / 8, down.size(0));
   with_half_type(x, [&]<class T>(T) {
-    launch(shrink_tiles<T>, x, {.grid = grid, .block = SHRINK_WARPS * 32, .early = true}, data<T>(out), data<T>(x),
-           data<T>(down), data<int>(ranks), data<int>(adapters), x.size(0), x.size(1), x.stride(0), rank);
+    launch(shrink_tiles<T>, x, {.grid = grid, .block = SHRINK_WARPS * 32, .early = true}, data<T>(out),
+           data<T>(x), data<T>(down), data<int>(ranks), data<int>(adapters), x.size(0), x.size(1),
+           x.stride(0), rank);
   });
 }
 
-void expand(Tensor out, Tensor shrunk, Tensor up, Tensor ranks, Tensor adapters, int first_end, int second_end) {
+void expand(Tensor out, Tensor shrunk, Tensor up, Tensor ranks, Tensor adapters, int first_end,
+            int second_end) {
   int count = out.size(0), outputs = out.size(1), rank = up.size(2);
   REQUIRE(outputs % 8 == 0 && out.is_contiguous() && shrunk.is_contiguous());
   Expansion e = {count, outputs, rank, int(shrunk.size(1)) / rank, {0, first_end, second_end, outputs}};

@@ -9,10 +9,11 @@
 // sums[0..3] += a (16 x 16) times b (16 x 8).
 template <class T>
 DEVICE void mma(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define MMA(type)                                                                   \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "                \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"             \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                  \
+#define MMA(type)                                                       \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, bf16>) MMA("bf16");
   else MMA("f16");
@@ -21,22 +22,28 @@ DEVICE void mma(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 
 // Loads four 8 x 8 matrices from shared memory. Lane l points at row l % 8 of matrix l / 8.
 template <bool TRANSPOSED = false>
-DEVICE void load_matrices(uint32_t (&out)[4], const void* row) {
-#define LDMATRIX(how)                                                               \
+DEVICE void load_matrices(uint32_t (&out)[4], uint32_t row) {
+#define LDMATRIX(how)                                                                    \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])             \
-               : "r"(shared_address(row))                                           \
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])                  \
+               : "r"(row)                                                                \
                : "memory")
   if constexpr (TRANSPOSED) LDMATRIX(".trans");
   else LDMATRIX("");
 #undef LDMATRIX
 }
 
-// Starts to copy 16 bytes to shared memory, or zeros where the source is not valid.
+// Starts to copy 16 or 4 bytes to shared memory, or zeros where the source is not valid.
+template <int BYTES = 16>
 DEVICE void copy_async(void* to, const void* from, bool valid) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-               "r"(valid ? 16 : 0)
-               : "memory");
+  if constexpr (BYTES == 16)
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
+                 "l"(from), "r"(valid ? 16 : 0)
+                 : "memory");
+  else
+    asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(valid ? 4 : 0)
+                 : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
@@ -53,5 +60,6 @@ DEVICE void store_blocks(T* row, int column, int end, uint32_t left, uint32_t ri
   bool odd = threadIdx.x & 1;
   uint32_t traded = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
   column += odd * 8 + (threadIdx.x & 2) * 2;
-  if (column < end) *reinterpret_cast<uint2*>(row + column) = odd ? uint2{traded, right} : uint2{left, traded};
+  if (column < end)
+    *reinterpret_cast<uint2*>(row + column) = odd ? uint2{traded, right} : uint2{left, traded};
 }

@@ -2,7 +2,7 @@
 //
 // A thread moves two words (four numbers) of a few heads: two pairs that turn, or four that do not.
 // The cache is [keys or values, blocks, kv_heads, block_size, head_size].
-#include "common.cuh"
+#include "fp8.cuh"
 
 namespace {
 
@@ -10,6 +10,7 @@ constexpr int HEADS_EACH = 4, THREAD_ROWS = 4;
 
 struct Shape {
   int heads, kv_heads, words, pairs, blocks, block_size;
+  float to_fp8[2];  // the inverse scales of keys and of values; 0 unless the cache is FP8
 };
 
 DEVICE void turn(float& a, float& b, float cos, float sin) {
@@ -65,18 +66,26 @@ __global__ void rotate_heads(uint32_t* qkv, const float2* table, bool interleave
       words[i] = {pack<T>(u.x, u.y), pack<T>(v.x, v.y)};
     }
     int64_t page = int64_t(is_value * shape.blocks + block) * shape.kv_heads + kv_head;
-    uint32_t* to = kv_head < 0 ? qkv + i * shape.words : cache + (page * shape.block_size + offset) * shape.words;
-    to[first] = words[i].x, to[second] = words[i].y;
+    int64_t at = (page * shape.block_size + offset) * shape.words;
+    auto store = [&](int word, uint32_t bits) {
+      float2 two = unpack<T>(bits);
+      float inverse = is_value ? shape.to_fp8[1] : shape.to_fp8[0];
+      if (kv_head < 0) qkv[i * shape.words + word] = bits;
+      else if (!inverse) cache[at + word] = bits;
+      else reinterpret_cast<uint16_t*>(cache)[at + word] = to_fp8(two.x * inverse, two.y * inverse);
+    };
+    store(first, words[i].x), store(second, words[i].y);
   }
 }
 
 void rotate_and_store(Tensor qkv, OptionalTensor table, bool interleaved, Tensor positions, Tensor places,
-                      Tensor cache) {
+                      Tensor cache, double key_scale, double value_scale) {
   int all_heads = qkv.size(1), size = qkv.size(2), kv_heads = cache.size(2);
   int pairs = table.has_value() ? table.value().size(2) : 0;
   REQUIRE(size % 4 == 0 && pairs % 2 == 0) << "Of a head of " << size << ", " << 2 * pairs << " turn.";
   REQUIRE(qkv.is_contiguous());
   Shape shape = {all_heads - 2 * kv_heads, kv_heads, size / 2, pairs, int(cache.size(1)), int(cache.size(3))};
+  if (cache.dtype().bits == 8) shape.to_fp8[0] = 1 / key_scale, shape.to_fp8[1] = 1 / value_scale;
   Launch how = {.grid = dim3(qkv.size(0), ceil_div(all_heads, THREAD_ROWS * HEADS_EACH)),
                 .block = dim3(size / 4, THREAD_ROWS),
                 .early = true};

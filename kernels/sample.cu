@@ -84,7 +84,7 @@ DEVICE int draw(Logits<T> logits, Candidate top, float4 settings, uint64_t key) 
 }
 
 template <class T>
-__global__ void __launch_bounds__(LOGIT_THREADS)
+__global__ void __launch_bounds__(LOGIT_THREADS, 1)
     sample_rows(int* out, const T* rows, int64_t stride, int size, const int64_t* slots, const int* positions,
                 const float4* settings, const uint64_t* seeds) {
   int row = blockIdx.x, slot = slots[row];

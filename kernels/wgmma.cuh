@@ -25,9 +25,11 @@ DEVICE void pin(float (&sums)[COUNT]) {
   for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
 }
 
+// clang-format off
 // An instruction names each of its N / 2 sums, so each N needs its own list.
 #define SUMS_8(i) \
-  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+  "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
 #define SUMS_N32 SUMS_8(0), SUMS_8(8)
 #define SUMS_N48 SUMS_N32, SUMS_8(16)
 #define SUMS_N64 SUMS_N48, SUMS_8(24)
@@ -47,20 +49,22 @@ DEVICE void pin(float (&sums)[COUNT]) {
 #define NAMES_N224 NAMES_N192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
 #define NAMES_N256 NAMES_N224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 
-#define WGMMA(N, type, flag, operands, ...)                                                    \
-  asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag ", 0; wgmma.mma_async.sync.aligned.m64n" #N \
-               "k16.f32." type "." type " {" NAMES_N##N "}, " operands "; }"                   \
-               : SUMS_N##N                                                                     \
+#define WGMMA(N, shape, flag, operands, ...)                                                         \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag ", 0;"                                     \
+               "wgmma.mma_async.sync.aligned.m64n" #N shape " {" NAMES_N##N "}, " operands "; }"     \
+               : SUMS_N##N                                                                           \
                : __VA_ARGS__)
-#define WGMMA_FOR_T(N, ...)                                     \
-  if constexpr (std::is_same_v<T, bf16>) WGMMA(N, "bf16", __VA_ARGS__); \
-  else WGMMA(N, "f16", __VA_ARGS__)
+#define WGMMA_FOR_T(N, ...)                                                                          \
+  if constexpr (std::is_same_v<T, bf16>) WGMMA(N, "k16.f32.bf16.bf16", __VA_ARGS__);                 \
+  else WGMMA(N, "k16.f32.f16.f16", __VA_ARGS__)
 
-// With a in shared memory. Unless `add` is set, the product replaces the sums.
-#define FROM_SHARED(N, flag, a_and_b)                                                      \
-  template <class T>                                                                       \
-  DEVICE void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, int add) {                  \
-    WGMMA_FOR_T(N, flag, a_and_b ", add, 1, 1, 0, 0", "r"(add), "l"(a), "l"(b));           \
+// With a in shared memory. Unless `add` is set, the product replaces the sums. FP8 takes 32 inputs at once.
+#define FROM_SHARED(N, flag, a_and_b)                                                                \
+  template <class T>                                                                                 \
+  DEVICE void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, int add) {                            \
+    if constexpr (std::is_same_v<T, fp8>)                                                            \
+      WGMMA(N, "k32.f32.e4m3.e4m3", flag, a_and_b ", add, 1, 1", "r"(add), "l"(a), "l"(b));          \
+    else WGMMA_FOR_T(N, flag, a_and_b ", add, 1, 1, 0, 0", "r"(add), "l"(a), "l"(b));                \
   }
 FROM_SHARED(32, "%16", "%17, %18")
 FROM_SHARED(48, "%24", "%25, %26")

@@ -45,6 +45,15 @@ def key_paths(annotation: Any) -> list[list[str]]:
     return [[name, *path] for name, field in fields for path in ([], *key_paths(field.annotation))]
 
 
+class TensorizerSettings(Settings):
+    tensorizer_uri: str | None = None
+    """A file, or `s3://bucket/key`. Default: `model.tensors` in the model's folder."""
+    encryption_keyfile: str | None = None
+    """The file that holds the key of encrypted weights."""
+    s3_endpoint: str | None = None
+    """Default: `AWS_ENDPOINT_URL`, or AWS. The credentials come from AWS's usual variables."""
+
+
 class EngineConfig(Settings):
     """The keywords of `LLM`, which are also the keys under `engine` in YAML."""
 
@@ -56,8 +65,10 @@ class EngineConfig(Settings):
     """The same for the tokenizer. Default: `revision`."""
     download_dir: str | None = None
     """Where downloads go. Default: the hub's cache."""
-    load_format: Literal["auto", "safetensors", "dummy"] = "auto"
+    load_format: Literal["auto", "safetensors", "pt", "tensorizer", "dummy"] = "auto"
     """How to read the weights. `dummy` draws random ones."""
+    model_loader_extra_config: TensorizerSettings = TensorizerSettings()
+    """For `load_format: tensorizer`."""
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
     """`auto` is the checkpoint's half type on a GPU, and float32 on a CPU."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
@@ -98,6 +109,13 @@ class EngineConfig(Settings):
     max_parallel_loading_workers: int | None = Field(None, ge=1)
     """Most ranks that read weights at once. Default: all."""
 
+    quantization: str | None = None
+    """`fp8` converts an ordinary checkpoint as it loads. A quantized checkpoint needs no setting."""
+    kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
+    """`auto` is `dtype`. `fp8` holds twice the tokens."""
+    quantization_param_path: str | None = None
+    """A `kv_cache_scales.json` for the FP8 cache. Default: the checkpoint's scales, or 1."""
+
     speculative_model: str | None = None
     """Where drafts come from: `ngram` for the prompt, or a smaller model with the same tokenizer."""
     num_speculative_tokens: int = Field(4, ge=1, le=32)
@@ -127,9 +145,13 @@ class EngineConfig(Settings):
     """Ray is used when there are several ranks."""
 
     @model_validator(mode="after")
-    def check_ngrams(self) -> Self:
+    def check_combinations(self) -> Self:
         if self.ngram_prompt_lookup_min > self.ngram_prompt_lookup_max:
             raise ValueError("ngram_prompt_lookup_min must be at most ngram_prompt_lookup_max")
+        if self.quantization_param_path and self.kv_cache_dtype == "auto":
+            raise ValueError(
+                "quantization_param_path holds the scales of an FP8 cache: set kv_cache_dtype to fp8"
+            )
         return self
 
     @property

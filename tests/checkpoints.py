@@ -1,5 +1,6 @@
 """Makes tiny random checkpoints, with a tiny tokenizer, without the network."""
 
+import json
 from pathlib import Path
 
 import torch
@@ -35,14 +36,19 @@ def make_checkpoint(folder: Path, model_type: str = "llama", seed: int = 0, **se
     return folder
 
 
-def make_model(model_type: str, seed: int = 0, **settings):
+def edit_config(folder: Path, drop=(), file="config.json", **changes) -> None:
+    config = json.loads((folder / file).read_text()) | changes
+    (folder / file).write_text(json.dumps({key: value for key, value in config.items() if key not in drop}))
+
+
+def make_model(model_type: str, seed: int = 0, attention: str = "eager", **settings):
     """A model of transformers in float32. Norms and biases are random too, so that losing one shows."""
     config = AutoConfig.for_model(model_type, **SIZES | settings)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=torch.float32)
     generator = torch.Generator().manual_seed(seed)
     for name, parameter in model.requires_grad_(False).named_parameters():
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.dim() > 1 and "_norm." not in name:
+        if parameter.dim() > 1 and not name.endswith(("q_norm.weight", "k_norm.weight")):
             parameter.copy_(noise * config.hidden_size**-0.5)
         else:
             parameter.copy_(noise * 0.2 + name.endswith("weight"))

@@ -10,6 +10,7 @@ from rayllm.errors import SetupError
 
 # Families name their context differently. Where a config has several, the first is the one it was trained to.
 CONTEXT_KEYS = ("seq_length", "max_position_embeddings", "n_positions", "max_seq_len", "model_max_length")
+SMALL_FILES = ["config.json", "generation_config.json", "quantize_config.json", "quant_config.json"]
 UNSTATED_CONTEXT = 2048  # BLOOM and the first Falcons
 
 
@@ -25,12 +26,14 @@ class Checkpoint:
 
 
 def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
-    folder = fetch(model, ["config.json", "generation_config.json"], settings.revision, settings.download_dir)
+    folder = fetch(model, SMALL_FILES, settings.revision, settings.download_dir)
     if not (folder / "config.json").exists():
         raise SetupError(
             f"{model} has no config.json. `model` must name a checkpoint in transformers' layout."
         )
     config = read_json(folder / "config.json")
+    if config.get("model_type") == "gemma3":  # the text model, whose section leaves out what is usual
+        config = {"vocab_size": 262208, "max_position_embeddings": 131072, **config, **config["text_config"]}
     defaults = folder / "generation_config.json"
     generation_config = read_json(defaults) if defaults.exists() else {}
     vocab_size = config.get("padded_vocab_size") or config.get("vocab_size")
@@ -91,6 +94,7 @@ def choose_context(config: dict[str, Any], max_model_len: int | None) -> int:
     if stated is None:
         return max_model_len or UNSTATED_CONTEXT
     scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
+    scaling = scaling.get("full_attention", scaling)
     kind, factor = scaling.get("rope_type", scaling.get("type")), scaling.get("factor") or 1
     if kind == "yarn":
         stated = max(stated, int(factor * scaling.get("original_max_position_embeddings", stated)))

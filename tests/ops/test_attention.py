@@ -4,6 +4,7 @@ import torch
 
 from rayllm.engine.ops.attention import Scoring, attend, attend_reference
 from rayllm.engine.ops.batch import advance, advance_reference
+from rayllm.engine.ops.fp8 import to_fp8
 from rayllm.engine.ops.plan import AttentionPlan
 from rayllm.engine.ops.rope import Rotary, rotate_and_store, rotate_and_store_reference
 from rayllm.engine.worker.slots import Slots
@@ -12,7 +13,17 @@ from tests.ops.compare import assert_rounded, integers, noise
 pytestmark = pytest.mark.gpu
 LONGEST = 2200
 ROWS = [(0, 1), (0, 37), (15, 1), (511, 2), (512, 1), (1900, 1), (700, 300), (0, 1100), (1300, 5), (127, 130)]
-HEADS = [(8, 2, 128), (4, 4, 64), (9, 3, 64), (7, 1, 128), (4, 4, 32), (3, 3, 80), (4, 2, 96), (4, 2, 256)]
+HEADS = [
+    (8, 2, 128),
+    (48, 1, 64),
+    (4, 4, 64),
+    (9, 3, 64),
+    (7, 1, 128),
+    (4, 4, 32),
+    (3, 3, 80),
+    (4, 2, 96),
+    (4, 2, 256),
+]
 
 
 class Scene:
@@ -96,3 +107,15 @@ def test_rope_and_the_cache_write(dtype, pairs, interleaved):
     rotate_and_store_reference(exact, rotary, batch, exact_cache)
     assert_rounded(rotate_and_store(qkv, rotary, batch, scene.cache), exact[:, :9])
     assert_rounded(scene.cache, exact_cache)
+
+
+@pytest.mark.parametrize(("size", "block_size"), [(64, 8), (128, 16), (128, 128), (80, 16)])
+def test_an_fp8_cache(dtype, size, block_size):
+    scene = Scene(4, 2, size, dtype, block_size)
+    scene.cache = to_fp8(scene.cache * 20).view(torch.uint8)
+    check(scene, Scoring(size**-0.5, cache_scales=(0.05, 0.3)))
+    batch, expected = scene.batch(dict(enumerate(ROWS))), scene.cache.clone()
+    qkv = noise(len(batch.positions), 8, size, dtype=dtype)
+    rotate_and_store_reference(qkv, None, batch, expected, (0.004, 0.3))
+    rotate_and_store(qkv, None, batch, scene.cache, (0.004, 0.3))
+    assert scene.cache.equal(expected)

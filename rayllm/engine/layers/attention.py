@@ -31,5 +31,5 @@ class Attention:
             qkv.clamp_(-self.clip, self.clip)
         if self.head_norm:
             normalize_heads(qkv[:, : len(self.head_norm.weight)], self.head_norm)
-        queries = rotate_and_store(qkv, self.rotary, batch, cache)
+        queries = rotate_and_store(qkv, self.rotary, batch, cache, self.scoring.cache_scales)
         return attend(queries, cache, batch, self.scoring)

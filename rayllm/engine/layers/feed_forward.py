@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rayllm.engine.layers.linear import Linear
+from rayllm.engine.layers.ranks import Group
 from rayllm.engine.ops.activation import Activation, activate
+from rayllm.engine.ops.experts import Experts, mix_experts
 
 
 @dataclass(frozen=True)
@@ -14,8 +16,29 @@ class FeedForward:
     down: Linear
     activation: Activation
     gated: bool
+    divisors: Tensor | None = None  # of the activation's outputs, which AWQ has multiplied into `down`
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         if self.gated:
-            return self.down(self.up.gated(x, self.activation, adapters), adapters)
-        return self.down(activate(self.up(x, adapters), self.activation, gated=False), adapters)
+            x = self.up.gated(x, self.activation, adapters)
+        else:
+            x = activate(self.up(x, adapters), self.activation, gated=False)
+        return self.down(x if self.divisors is None else x.div_(self.divisors), adapters)
+
+
+@dataclass(frozen=True)
+class Mixture:
+    """Each rank has a share of every expert."""
+
+    router: Linear  # its outputs are padded; the one after the experts' is the gate of the shared expert
+    count: int
+    experts: Experts
+    shared: FeedForward | None  # an expert that every token uses
+    summed_over: Group
+
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        logits = self.router(x, adapters)
+        out = self.summed_over.all_reduce(mix_experts(x, logits[:, : self.count], self.experts))
+        if self.shared:
+            out.addcmul_(self.shared(x, adapters), logits[:, self.count, None].sigmoid())
+        return out

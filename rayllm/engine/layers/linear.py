@@ -30,5 +30,5 @@ class Linear:
     def gated(self, x: Tensor, activation: Activation, adapters: Tensor | None) -> Tensor:
         """f(gate) * up, for outputs that are [gate; up]."""
         if adapters is None:
-            return self.weight.multiply_gated(x, self.bias, activation)
+            return self.weight.multiply(x, self.bias, activation)
         return activate(self(x, adapters), activation, gated=True)

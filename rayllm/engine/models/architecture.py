@@ -65,6 +65,22 @@ class Quirks:
     ignored: tuple[str, ...] = ()  # modules that take no part in modelling text
 
 
+@dataclass(frozen=True)
+class ExpertStyle:
+    """A mixture of gated experts, in place of a layer's feed-forward."""
+
+    count: int
+    top_k: int
+    size: int
+    renormalized: bool  # whether the chosen experts' weights sum to 1
+    shared_size: int = 0  # of an expert that every token uses
+    plain_layers: tuple[int, ...] = ()
+    block: str = "mlp"
+    router: str = "gate"
+    matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
+    stacked: bool = False  # each of those is [experts * size, hidden], for all the experts
+
+
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
     layers: int
@@ -93,6 +109,7 @@ class Architecture:
     activation: Activation
     gated: bool = True
     mlp_bias: bool = False
+    experts: ExpertStyle | None = None
 
     embedding_size: int | None = None  # default: hidden_size
     embedding_scale: float = 1.0

@@ -1,29 +1,35 @@
 """Puts one rank's `Decoder` together from an architecture and a checkpoint's tensors."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from rayllm.config import EngineConfig
 from rayllm.engine.layers.attention import Attention
 from rayllm.engine.layers.feed_forward import FeedForward
 from rayllm.engine.layers.linear import Linear
 from rayllm.engine.layers.vocabulary import Embedding, Head
-from rayllm.engine.layers.wiring import Layer, Mlp, ParallelLayer, PostNormLayer, SequentialLayer
+from rayllm.engine.layers.wiring import Layer, ParallelLayer, PostNormLayer, SequentialLayer
 from rayllm.engine.models.architecture import Wiring
+from rayllm.engine.models.cache_scales import CacheScales
 from rayllm.engine.models.decoder import Decoder
+from rayllm.engine.models.feed_forwards import FeedForwards
 from rayllm.engine.models.parts import Parts, Stored
 from rayllm.engine.models.shard import Shard, rows_of
 from rayllm.engine.models.sites import Share
 from rayllm.engine.ops.attention import Scoring
 from rayllm.engine.ops.norm import Norm
-from rayllm.engine.weights.weight import Dense
+from rayllm.engine.weights.weight import Dense, Fp8Weight
 
 
 class Assembly:
-    def __init__(self, shard: Shard, parts: Parts, max_model_len: int) -> None:
+    def __init__(self, shard: Shard, parts: Parts, max_model_len: int, settings: EngineConfig) -> None:
         self.shard = shard
         self.parts = parts
         self.model = model = shard.model
+        self.cache_scales = CacheScales(settings, shard, parts.inventory)
         self.names = model.names
         self.take = parts.inventory.take
         self.place = parts.copier.place
@@ -50,6 +56,7 @@ class Assembly:
             hidden_size=model.hidden_size,
             vocab_size=model.vocab_size,
             sites=self.parts.sites,
+            has_fp8_cache=self.cache_scales.needed,
         )
 
     def modules_of_other_stages(self) -> list[str]:
@@ -143,14 +150,22 @@ class Assembly:
         attention_norm = self.parts.norm(prefix + names.attention_norm, model.hidden_size)
         attention = self.attention(prefix, index)
         mlp_norm = self.norm(names.mlp_norm, prefix)
-        mlp = self.feed_forward(prefix)
+        mlp = FeedForwards(self.shard, self.parts).of_layer(prefix, index)
         if model.wiring is Wiring.PARALLEL:
             return ParallelLayer(attention_norm, attention, mlp_norm, mlp)
         assert mlp_norm, "only parallel branches can share a norm"
         if model.wiring is Wiring.POST_NORM:
             return PostNormLayer(attention_norm, attention, mlp_norm, mlp)
         out_norms = self.norm(names.attention_out_norm, prefix), self.norm(names.mlp_out_norm, prefix)
+        attention_norm = self.feeding(attention_norm, attention.qkv)
+        mlp_norm = self.feeding(mlp_norm, mlp.up) if isinstance(mlp, FeedForward) else mlp_norm
         return SequentialLayer(attention_norm, attention, mlp_norm, mlp, *out_norms, model.branch_scale)
+
+    def feeding(self, norm: Norm, linear: Linear) -> Norm:
+        """Lets the norm quantize for the one product that reads it. An adapter needs the numbers whole."""
+        if isinstance(linear.weight, Fp8Weight) and not linear.bank:
+            return replace(norm, fp8_scale=linear.weight.input_scale)
+        return norm
 
     def stored(self, name: str, outputs: int, inputs: int, bias: bool) -> Stored:
         return self.parts.stored(name, outputs, inputs, bias, self.model.quirks.transposed)
@@ -162,11 +177,14 @@ class Assembly:
         out = self.stored(
             prefix + self.names.attention_out, model.hidden_size, width, model.attention_out_bias
         )
+        cache_scales = self.cache_scales.of(prefix + self.names.attention_out.rpartition(".")[0], index)
         return Attention(
             qkv=qkv,
             out=self.parts.split_inputs(out, self.shard.share(width)),
             head_size=model.head_size,
-            scoring=Scoring(model.score_scale or model.head_size**-0.5, window, model.score_cap, self.slopes),
+            scoring=Scoring(
+                model.score_scale or model.head_size**-0.5, window, model.score_cap, self.slopes, cache_scales
+            ),
             rotary=self.window_rotary if window and self.window_rotary else self.rotary,
             head_norm=self.head_norm(prefix),
             clip=model.qkv_clip,
@@ -214,15 +232,3 @@ class Assembly:
             heads = self.shard.share(count)
             rows.append(weight[heads.start : heads.stop])
         return Norm(self.place(rows), None, style.eps, style.centered, style.weight_offset)
-
-    def feed_forward(self, prefix: str) -> Mlp:
-        model, names, size = self.model, self.names, self.model.mlp_size
-        share = self.shard.share(size)
-        fused = 2 if model.gated and len(names.up) == 1 else 1
-        stored = [
-            self.stored(prefix + name, fused * size, model.hidden_size, model.mlp_bias) for name in names.up
-        ]
-        halves = [range(half * size + share.start, half * size + share.stop) for half in range(fused)]
-        up = self.parts.fuse([matrix.select(rows) for matrix in stored for rows in halves])
-        down = self.stored(prefix + names.down, model.hidden_size, size, model.mlp_bias)
-        return FeedForward(up, self.parts.split_inputs(down, share), model.activation, model.gated)

@@ -46,6 +46,9 @@ class Config:
         """Fills in the keys that the file leaves out. Those that it sets to null stay so."""
         return Config({**defaults, **self.values}, self.max_model_len, self.path)
 
+    def with_values(self, **values: Any) -> "Config":
+        return Config({**self.values, **values}, self.max_model_len, self.path)
+
     def choose(self, key: str, options: Mapping[Any, Any], default: Any) -> Any:
         value = self.get(key, default)
         if value not in options:

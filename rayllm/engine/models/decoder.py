@@ -26,6 +26,7 @@ class Decoder:
     hidden_size: int
     vocab_size: int
     sites: Sites
+    has_fp8_cache: bool
 
     @property
     def cached_layers(self) -> int:

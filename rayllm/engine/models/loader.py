@@ -11,6 +11,7 @@ from rayllm.engine.models.assembly import Assembly
 from rayllm.engine.models.config import Config
 from rayllm.engine.models.decoder import Decoder
 from rayllm.engine.models.parts import Parts
+from rayllm.engine.models.quantization import find_quantization
 from rayllm.engine.models.registry import describe
 from rayllm.engine.models.shard import Shard
 from rayllm.engine.models.sites import Sites
@@ -30,13 +31,19 @@ def load_model(
 ) -> Decoder:
     model = describe(Config(checkpoint.config, checkpoint.max_model_len))
     shard = Shard(model, ranks)
+    quantization = find_quantization(checkpoint, settings)
     source = open_source(checkpoint, settings, device)
     with closing(source), Copier(source, device, dtype) as copier:
         inventory = Inventory(source, model.names.base)
         inventory.excuse(model.quirks.ignored)
         parts = Parts(
-            inventory, copier, ranks.tensor, model.norm, Sites(settings, device, dtype, model.names.base)
+            inventory,
+            copier,
+            ranks.tensor,
+            model.norm,
+            Sites(settings, device, dtype, model.names.base),
+            quantization,
         )
-        decoder = Assembly(shard, parts, checkpoint.max_model_len).decoder()
+        decoder = Assembly(shard, parts, checkpoint.max_model_len, settings).decoder()
         inventory.check_all_taken()
     return decoder

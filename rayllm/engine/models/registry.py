@@ -6,19 +6,55 @@ from importlib.metadata import entry_points
 
 from rayllm.engine.models.architecture import Architecture
 from rayllm.engine.models.config import Config
-from rayllm.engine.models.families import gpt, llama, neox
+from rayllm.engine.models.families import alibi, gemma, glm, gpt, llama, llama_relatives, mixtures, neox, qwen
 from rayllm.errors import SetupError
 
 ENTRY_POINT_GROUP = "rayllm.families"
 FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+    "AquilaForCausalLM": llama.llama,
+    "BaichuanForCausalLM": llama_relatives.baichuan,
+    "BloomForCausalLM": alibi.bloom,
+    "ChatGLMModel": glm.chatglm,
+    "Cohere2ForCausalLM": neox.cohere2,
+    "CohereForCausalLM": neox.cohere,
+    "DbrxForCausalLM": mixtures.dbrx,
+    "DeciLMForCausalLM": llama_relatives.decilm,
+    "FalconForCausalLM": alibi.falcon,
+    "Gemma2ForCausalLM": gemma.gemma2,
+    "Gemma3ForCausalLM": gemma.gemma3,
+    "GemmaForCausalLM": gemma.gemma,
+    "Glm4ForCausalLM": glm.glm4,
+    "GlmForCausalLM": glm.glm,
     "GPT2LMHeadModel": gpt.gpt2,
+    "GPTBigCodeForCausalLM": gpt.gpt_bigcode,
+    "GPTJForCausalLM": gpt.gptj,
     "GPTNeoXForCausalLM": neox.gpt_neox,
+    "GraniteForCausalLM": llama.granite,
+    "InternLM2ForCausalLM": llama_relatives.internlm2,
+    "InternLMForCausalLM": llama_relatives.internlm,
+    "JAISLMHeadModel": gpt.jais,
     "LlamaForCausalLM": llama.llama,
+    "MiniCPMForCausalLM": llama_relatives.minicpm,
+    "MistralForCausalLM": llama.mistral,
+    "MixtralForCausalLM": mixtures.mixtral,
+    "MptForCausalLM": alibi.mpt,
+    "OlmoForCausalLM": llama.olmo,
+    "OPTForCausalLM": gpt.opt,
+    "Phi3ForCausalLM": llama.phi3,
+    "PhiForCausalLM": neox.phi,
+    "Qwen2ForCausalLM": qwen.qwen2,
+    "Qwen2MoeForCausalLM": mixtures.qwen2_moe,
+    "Qwen3ForCausalLM": qwen.qwen3,
+    "Qwen3MoeForCausalLM": mixtures.qwen3_moe,
+    "QWenLMHeadModel": qwen.qwen1,
+    "RWForCausalLM": alibi.falcon,
+    "StableLmForCausalLM": neox.stablelm,
+    "Starcoder2ForCausalLM": llama.starcoder2,
+    "YiForCausalLM": llama_relatives.yi,
 }
 
 
 def describe(config: Config) -> Architecture:
-    config.require(quantization_config=None)
     name = (config.get("architectures") or [config["model_type"]])[0]
     for known, family in FAMILIES.items():
         if stem(known) == stem(name):
@@ -33,4 +69,4 @@ def describe(config: Config) -> Architecture:
 
 def stem(name: str) -> str:
     """What `GPTNeoXForCausalLM`, `GPTNeoXModel` and `gpt_neox` have in common."""
-    return re.sub(r"(ForCausalLM|LMHeadModel|Model)$|_", "", name).lower()
+    return re.sub(r"(ForCausalLM|ForConditionalGeneration|LMHeadModel|Model|_text)$|_", "", name).lower()

@@ -35,7 +35,8 @@ class Shard:
     def splits(self, size: int) -> bool:
         model = self.model
         shares_kv_heads = model.kv_heads % size == 0 or size % model.kv_heads == 0
-        return shares_kv_heads and model.heads % size == 0 and model.mlp_size % size == 0
+        experts = (model.experts.size, model.experts.shared_size) if model.experts else ()
+        return shares_kv_heads and all(count % size == 0 for count in (model.heads, model.mlp_size, *experts))
 
     def share(self, count: int) -> range:
         """This rank's part of `count` things. Where they are fewer than the ranks, several hold the same."""

@@ -8,6 +8,7 @@ from torch.nn import functional as F
 
 from rayllm.engine.ops.batch import Batch
 from rayllm.engine.ops.extension import kernels
+from rayllm.engine.ops.fp8 import FP8
 
 
 @dataclass(frozen=True)
@@ -18,6 +19,7 @@ class Scoring:
     window: int = 0  # a query sees this many positions, its own included; 0 for all
     soft_cap: float = 0.0  # cap * tanh(score / cap); 0 for none
     alibi_slopes: Tensor | None = None  # float32 [heads]; takes slope * distance off the score
+    cache_scales: tuple[float, float] = (1.0, 1.0)  # of keys and of values, in an FP8 cache
 
 
 def attend(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
@@ -25,11 +27,12 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Te
     plan = batch.plan
     if plan is None:
         return attend_reference(queries, cache, batch, scoring)
+    key_scale, value_scale = scoring.cache_scales
     out = queries.new_empty(queries.shape[0], queries.shape[1] * queries.shape[2])
     kernels().attend(
         *(out, queries, cache, batch.tables.blocks),
         *(plan.counts, plan.items, plan.merges, plan.partials, plan.hopper),
-        *(scoring.scale, scoring.window, scoring.soft_cap, scoring.alibi_slopes),
+        *(scoring.scale * key_scale, scoring.window, scoring.soft_cap, value_scale, scoring.alibi_slopes),
     )
     return out
 
@@ -38,6 +41,10 @@ def attend_reference(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scor
     rows = []
     for row in batch.rows:
         keys, values = cache.index_select(1, row.blocks).transpose(1, 2).flatten(2, 3)[:, :, : row.length]
+        if cache.dtype == torch.uint8:
+            keys, values = (
+                x.view(FP8).float() * s for x, s in zip((keys, values), scoring.cache_scales, strict=True)
+            )
         rows.append(attend_row(queries[row.tokens].float(), keys.float(), values.float(), scoring))
     return torch.cat(rows).to(queries.dtype)
 

@@ -1,4 +1,7 @@
-"""Matrix products whose rows do not depend on one another."""
+"""Matrix products whose rows do not depend on one another.
+
+Our own kernel reads a weight while the kernel before it runs, unless the weight was `just_written`.
+"""
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -11,27 +14,33 @@ from rayllm.engine.ops.tiling import choose_tiling
 FUSED_GATES = (Activation.SILU, Activation.GELU_TANH)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, just_written: bool = False) -> Tensor:
     """x [tokens, inputs] times the transpose of weight [outputs, inputs]."""
-    if not uses_kernels(x) or not len(x):
+    if not uses_kernels(x) or not x.shape[0]:
         return F.linear(x, weight, bias)
-    return own_linear(x, weight, bias, None) if has_own_kernel(weight) else cublas_linear(x, weight, bias)
+    if has_own_kernel(*weight.shape):
+        return own_linear(x, weight, bias, None, just_written)
+    return cublas_linear(x, weight, bias)
 
 
-def gated_linear(x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
+def gated_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, just_written: bool = False
+) -> Tensor:
     """The gated activation of a product with weight = [gate; up]."""
-    if uses_kernels(x) and len(x) and activation in FUSED_GATES and has_own_kernel(weight):
-        return own_linear(x, weight, bias, activation)
-    return activate(linear(x, weight, bias), activation, gated=True)
+    if uses_kernels(x) and x.shape[0] and activation in FUSED_GATES and has_own_kernel(*weight.shape):
+        return own_linear(x, weight, bias, activation, just_written)
+    return activate(linear(x, weight, bias, just_written), activation, gated=True)
 
 
-def has_own_kernel(weight: Tensor) -> bool:
-    outputs, inputs = weight.shape
+def has_own_kernel(outputs: int, inputs: int) -> bool:
     return has_hopper_kernels() and inputs % 64 == 0 and outputs % 8 == 0
 
 
-def own_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gate: Activation | None) -> Tensor:
+def own_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, gate: Activation | None, just_written: bool
+) -> Tensor:
     tokens, (width, inputs), gated = x.shape[0], weight.shape, gate is not None
     out = x.new_empty(tokens, width // 2 if gated else width)
-    kernels().linear(out, x, weight, bias, int(gate or 0), *choose_tiling(tokens, width, inputs, gated))
+    tiling = choose_tiling(tokens, width, inputs, gated)
+    kernels().linear(out, x, weight, bias, int(gate or 0), just_written, *tiling)
     return out

@@ -7,6 +7,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rayllm.engine.ops.extension import kernels, uses_kernels
+from rayllm.engine.ops.fp8 import empty_quantized, quantize
 
 
 @dataclass(frozen=True)
@@ -16,13 +17,15 @@ class Norm:
     eps: float
     centered: bool  # LayerNorm if set, else RMSNorm
     weight_offset: float = 0.0  # added to the weight in float32
+    fp8_scale: float | None = None  # if set, the result is quantized as `fp8.quantize` would
 
 
 def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     """Normalizes x [tokens, size]. With a residual, adds x to it in place and normalizes the sum."""
     if not uses_kernels(x):
-        return normalize_reference(x if residual is None else residual.add_(x), norm)
-    out = torch.empty_like(x)
+        out = normalize_reference(x if residual is None else residual.add_(x), norm)
+        return out if norm.fp8_scale is None else quantize(out, norm.fp8_scale)
+    out = torch.empty_like(x) if norm.fp8_scale is None else empty_quantized(x)
     launch(out, x, residual, norm)
     return out
 
@@ -36,7 +39,8 @@ def normalize_heads(x: Tensor, norm: Norm) -> None:
 
 
 def launch(out: Tensor, x: Tensor, residual: Tensor | None, norm: Norm) -> None:
-    kernels().normalize(out, x, residual, norm.weight, norm.bias, norm.eps, norm.centered, norm.weight_offset)
+    style = norm.eps, norm.centered, norm.weight_offset, -1.0 if norm.fp8_scale is None else norm.fp8_scale
+    kernels().normalize(out, x, residual, norm.weight, norm.bias, *style)
 
 
 def normalize_reference(x: Tensor, norm: Norm) -> Tensor:

@@ -18,15 +18,16 @@ class AttentionPlan:
     ) -> None:
         if block_size not in BLOCK_SIZES:
             raise SetupError(f"On a GPU, block_size must be one of {BLOCK_SIZES}, not {block_size}.")
-        if head_size % 8 or head_size > 256 or heads > 64 * kv_heads:
+        self.hopper = has_hopper_kernels() and head_size in (64, 128)
+        rows, group = 128 if self.hopper else 64, heads // kv_heads
+        if head_size % 8 or head_size > 256 or group > rows:
             raise SetupError(
-                f"The CUDA kernels take heads whose size is a multiple of 8 up to 256, and up to 64 heads "
-                f"to a key; this model has size {head_size} and {heads // kv_heads} to a key. "
+                f"On this GPU the kernels take heads whose size is a multiple of 8 up to 256, and up to "
+                f"{rows} heads to a key; this model has size {head_size} and {group} to a key. "
                 'Run it with dtype="float32".'
             )
-        self.hopper = has_hopper_kernels() and head_size in (64, 128)
         self.kv_heads = kv_heads
-        self.item_tokens = (128 if self.hopper else 64) // (heads // kv_heads)
+        self.item_tokens = rows // group
         self.counts = torch.zeros(3, dtype=torch.int32, device=device)
         self.items = torch.empty(tokens + PARTIALS, 8, dtype=torch.int32, device=device)
         self.merges = torch.empty(PARTIALS, 4, dtype=torch.int32, device=device)

@@ -1,12 +1,14 @@
-"""Chooses how `kernels/linear_hopper.cu` cuts a product. No choice changes a bit of the result."""
+"""Chooses how Hopper's products are cut; see `kernels/product.cuh`. No choice changes a bit of the result."""
 
 from functools import cache
 from typing import NamedTuple
 
 from rayllm.engine.ops.extension import kernels
 
-COLUMNS = {False: (32, 48, 64, 96, 128, 160, 192, 256), True: (32, 64, 96, 128, 224, 256)}  # by gated
-SHARED_BYTES = 225 << 10
+COLUMNS = {False: (32, 48, 64, 96, 128, 160, 192, 256), True: (32, 64, 128, 224, 256)}  # by gated
+THIN_COLUMNS = range(16, 257, 16)
+MOST_THIN_ROWS = 32
+SHARED_ROWS = 225 * 8  # of 128 bytes
 MOST_STAGES = 16
 
 
@@ -21,22 +23,28 @@ class Tiling(NamedTuple):
 
 
 @cache
-def choose_tiling(tokens: int, width: int, inputs: int, gated: bool) -> Tiling:
-    """`width` counts the rows of the weight."""
+def choose_tiling(tokens: int, width: int, inputs: int, gated: bool, thin: bool = True) -> Tiling:
+    """`width` counts the rows of the weight. `thin` says whether there is a kernel for few tokens."""
     processors = kernels().multiprocessors()
 
-    def cycles(shape: tuple[int, int]) -> float:
-        rows, columns = shape
-        waves = ceil_div(ceil_div(tokens, rows) * ceil_div(width, columns), processors)
-        warpgroups = ceil_div(rows, 64)
-        return waves * max(warpgroups * max(columns / 2, 16 + columns / 4), 0.6 * (rows + columns))
+    def waves(rows: int, columns: int) -> int:
+        return ceil_div(ceil_div(tokens, rows) * ceil_div(width, columns), processors)
 
-    heights = {8 * ceil_div(tokens, 8 * ceil_div(tokens, most)) for most in (64, 128)}
-    rows, columns = min(((rows, columns) for rows in heights for columns in COLUMNS[gated]), key=cycles)
-    depth = 2 if rows + columns <= 96 else 1
-    memory = SHARED_BYTES // 2 - 2048 if tokens <= 32 else SHARED_BYTES
-    stages = min(memory // (depth * (rows + columns) * 128), MOST_STAGES)
-    return Tiling(rows, columns, depth, stages, 2 if tokens > 16 else 1, tokens > rows, 0)
+    def cycles(shape: tuple[int, int]) -> float:
+        """For 16 inputs: the slowest of the tensor cores, shared memory, and the way in from L2."""
+        rows, columns = shape
+        return waves(*shape) * max(
+            ceil_div(rows, 64) * max(columns / 2, 16 + columns / 4), 0.7 * (rows + columns)
+        )
+
+    heights = sorted({8 * ceil_div(tokens, 8 * ceil_div(tokens, most)) for most in (64, 128)}, reverse=True)
+    widths = THIN_COLUMNS if thin and tokens <= MOST_THIN_ROWS else COLUMNS[gated]
+    rows, columns = min(((rows, columns) for rows in heights for columns in reversed(widths)), key=cycles)
+    depth = min(4 if rows + columns <= 64 else 2 if rows + columns <= 128 else 1, ceil_div(inputs, 64))
+    stages = min((SHARED_ROWS - -rows % 64) // (depth * (rows + columns)), MOST_STAGES)
+    # Sharing copies saves power, but the two tiles must then keep in step.
+    shares = tokens > 128 and (rows + columns <= 192 or waves(rows, columns) > 1)
+    return Tiling(rows, columns, depth, stages, 1 + shares, shares and tokens <= 512, 0)
 
 
 def ceil_div(a: int, b: int) -> int:

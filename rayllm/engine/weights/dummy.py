@@ -16,17 +16,25 @@ class Dummy(Source):
     """Each matrix is a view of one stretch of noise, chosen by its name, so all ranks agree on it."""
 
     def __init__(self, device: torch.device) -> None:
-        self.noise = torch.randn(2 * NOISE, generator=torch.Generator().manual_seed(0)).mul_(0.02).to(device)
+        generator = torch.Generator().manual_seed(0)
+        self.noise = torch.randn(2 * NOISE, generator=generator).mul_(0.02).to(device)
+        # For quantized formats.
+        self.bits = torch.randint(-(2**31), 2**31, (2 * NOISE,), generator=generator).int().to(device)
+        self.floats = (self.noise * 200).to(torch.float8_e4m3fn)
+        self.scales = self.noise.abs() * 0.1 + 0.001
 
     @property
     def names(self) -> Collection[str]:
         return ()
 
-    def get(self, name: str, shape: tuple[int, ...]) -> Tensor:
+    def get(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
         if len(shape) == 1 and name.endswith(".weight"):  # of a norm
             return self.noise.new_ones(shape)
-        rows, columns = math.prod(shape[:-1]), shape[-1]
+        noise = self.noise
+        if "scale" in name:
+            noise = self.scales
+        elif dtype:
+            noise = self.floats if dtype.is_floating_point else self.bits.view(dtype)
+        rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
         step = min(columns, (NOISE - columns) // rows)  # the rows of a large matrix overlap
-        return self.noise.as_strided((rows, columns), (step, 1), zlib.crc32(name.encode()) % NOISE).view(
-            shape
-        )
+        return noise.as_strided((rows, columns), (step, 1), zlib.crc32(name.encode()) % NOISE).view(shape)

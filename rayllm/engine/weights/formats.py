@@ -1,5 +1,6 @@
 """Chooses a checkpoint's weight files, and fetches no others."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -7,21 +8,33 @@ import torch
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint, fetch, read_json
 from rayllm.engine.weights.dummy import Dummy
+from rayllm.engine.weights.pickles import Pickles
 from rayllm.engine.weights.safetensors import Safetensors
 from rayllm.engine.weights.source import Source
+from rayllm.engine.weights.tensorized import Tensorized
 from rayllm.errors import SetupError
 
-FILES = {"safetensors": ("model.safetensors", Safetensors)}
+FILES: dict[str, tuple[str, str, Callable[[list[Path]], Source]]] = {
+    "safetensors": ("model.safetensors", "*.safetensors", Safetensors),
+    "pt": ("pytorch_model.bin", "*.pt", Pickles),
+}
 
 
 def open_source(checkpoint: Checkpoint, settings: EngineConfig, device: torch.device) -> Source:
     if settings.load_format == "dummy":
         return Dummy(device)
-    formats = FILES.values() if settings.load_format == "auto" else [FILES[settings.load_format]]
-    for name, source in formats:
+    if settings.load_format == "tensorizer":
+        extra = settings.model_loader_extra_config
+        return Tensorized(extra.tensorizer_uri or str(checkpoint.folder / "model.tensors"), extra)
+    formats = list(FILES.values()) if settings.load_format == "auto" else [FILES[settings.load_format]]
+    for name, _, source in formats:
         if paths := find_files(checkpoint, name, settings):
             return source(paths)
-    names = " or ".join(name for name, _ in formats)
+    for _, pattern, source in formats:  # quantizers name their one file as they please
+        folder = fetch(checkpoint.name, [pattern], settings.revision, settings.download_dir)
+        if len(paths := list(folder.glob(pattern))) == 1:
+            return source(paths)
+    names = " or ".join(name for name, *_ in formats)
     raise SetupError(f"{checkpoint.name} has no {names}, whole or sharded. Check `model` and `load_format`.")
 
 

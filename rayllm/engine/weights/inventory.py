@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 
+import torch
 from torch import Tensor
 
 from rayllm.engine.weights.source import Source
@@ -22,33 +23,63 @@ class Inventory:
         self.source = source
         self.stored_names = {re.sub(f"^({base})", "", name): name for name in source.names}
         self.untaken = {name for name in self.stored_names if not LEFTOVER_BUFFER.search(name)}
+        self.excused: set[str] = set()
+        self.prefix = next(
+            (stored.removesuffix(name) for name, stored in self.stored_names.items() if name != stored), ""
+        )
 
     def __contains__(self, name: str) -> bool:
         return name in self.stored_names
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        stored_name = self.stored_names.get(name, name)
-        tensor = self.source.get(stored_name, shape)
-        if tensor is None:
-            raise SetupError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
+    def offers(self, name: str) -> bool:
+        """A source that makes its tensors up offers any."""
+        return name in self.stored_names or not self.stored_names
+
+    def stored_name(self, module: str) -> str:
+        return self.prefix + module
+
+    def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        """Without a dtype, any ordinary floating-point one will do."""
+        tensor, stored_name = self.find(name, shape, dtype), self.stored_names.get(name, name)
         if tensor.shape != shape:
             raise SetupError(
                 f"The tensor {stored_name} is {list(tensor.shape)}, but config.json calls for {list(shape)}."
             )
-        if not tensor.is_floating_point() or tensor.itemsize == 1:
+        if tensor.dtype != dtype and (dtype or not tensor.is_floating_point() or tensor.itemsize == 1):
+            expected = dtype or "no quantization there"
             raise SetupError(
-                f"The tensor {stored_name} is {tensor.dtype}, but config.json names no quantization."
+                f"The tensor {stored_name} is {tensor.dtype}, but config.json calls for {expected}."
             )
+        return tensor
+
+    def take_scales(self, name: str, *shape: int) -> Tensor:
+        """Scales of this shape, or one for all. A last dimension of 1 may be left out."""
+        tensor = self.find(name, shape, None)
+        if tensor.numel() == 1:
+            return tensor.float().reshape([1] * len(shape))
+        return (tensor[:, None] if (*tensor.shape, 1) == shape else self.take(name, *shape)).float()
+
+    def take_indices(self, name: str, length: int, bound: int) -> Tensor:
+        indices = self.take(name, length, dtype=torch.int32).cpu()
+        if indices.min() < 0 or indices.max() >= bound:
+            raise SetupError(f"The tensor {self.stored_names[name]} holds numbers outside 0 to {bound - 1}.")
+        return indices
+
+    def find(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
+        tensor = self.source.get(self.stored_names.get(name, name), shape, dtype)
+        if tensor is None:
+            raise SetupError(f"The checkpoint lacks the tensor {name}, which its config.json calls for.")
         self.untaken.discard(name)
         return tensor
 
-    def excuse(self, modules: Iterable[str]) -> None:
-        """Lets the tensors of these modules go untaken."""
-        prefixes = tuple(f"{module}." for module in modules)
-        self.untaken = {name for name in self.untaken if not name.startswith(prefixes)}
+    def excuse(self, names: Iterable[str]) -> None:
+        """Lets these tensors, and those of these modules, go untaken."""
+        self.excused.update(names)
 
     def check_all_taken(self) -> None:
-        if self.untaken:
-            names = sorted(self.stored_names[name] for name in self.untaken)
+        def is_excused(name: str) -> bool:
+            return name in self.excused or ("." in name and is_excused(name.rpartition(".")[0]))
+
+        if names := sorted(self.stored_names[name] for name in self.untaken if not is_excused(name)):
             listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
             raise SetupError(f"The checkpoint has tensors that its config.json gives no use for: {listed}.")

@@ -6,14 +6,14 @@ The format's own library does not tell where a tensor lies in its file, which a 
 import json
 import mmap
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
 import torch
 from torch import Tensor
 
-from rayllm.engine.weights.source import Source
+from rayllm.engine.weights.source import Tensors
 from rayllm.errors import SetupError
 
 DTYPES = {
@@ -31,9 +31,9 @@ DTYPES = {
 }
 
 
-class Safetensors(Source):
+class Safetensors(Tensors):
     def __init__(self, paths: Sequence[Path]) -> None:
-        self.tensors: dict[str, Tensor] = {}
+        super().__init__()
         self.origins: dict[int, tuple[BinaryIO, int]] = {}  # by a storage's address: its file and offset
         self.files = [path.open("rb") for path in paths]
         for file in self.files:
@@ -58,13 +58,6 @@ class Safetensors(Source):
                 tensor = torch.frombuffer(memoryview(memory)[start:stop], dtype=DTYPES[entry["dtype"]])
                 self.tensors[name] = tensor.view(entry["shape"])
                 self.origins[tensor.data_ptr()] = file, start
-
-    @property
-    def names(self) -> Collection[str]:
-        return self.tensors.keys()
-
-    def get(self, name: str, shape: tuple[int, ...]) -> Tensor | None:
-        return self.tensors.get(name)
 
     def read(self, view: Tensor, out: Tensor) -> None:
         """One system call where it can be: going through the mapping would fault in page after page."""

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Collection
 
+import torch
 from torch import Tensor
 
 
@@ -12,10 +13,10 @@ class Source(ABC):
     def names(self) -> Collection[str]: ...
 
     @abstractmethod
-    def get(self, name: str, shape: tuple[int, ...]) -> Tensor | None:
+    def get(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor | None:
         """The tensor as it is stored, mapped rather than read where the format allows.
 
-        `shape` is what the caller expects, for a source that makes its tensors up.
+        The shape and the dtype are what the caller expects, for a source that makes its tensors up.
         """
 
     def read(self, view: Tensor, out: Tensor) -> None:
@@ -24,3 +25,17 @@ class Source(ABC):
 
     def close(self) -> None:  # noqa: B027 (most sources hold nothing open)
         pass
+
+
+class Tensors(Source):
+    """A source that has them all at hand, if only as mappings."""
+
+    def __init__(self) -> None:
+        self.tensors: dict[str, Tensor] = {}
+
+    @property
+    def names(self) -> Collection[str]:
+        return self.tensors.keys()
+
+    def get(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor | None:
+        return self.tensors.get(name)

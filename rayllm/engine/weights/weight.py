@@ -1,28 +1,38 @@
-"""A matrix [outputs, inputs] in some format. The loader shards and fuses through this interface alone."""
+"""A matrix [outputs, inputs] in some format. The loader shards and fuses through `Unread` alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Protocol, Self
+from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
 from rayllm.engine.ops.activation import Activation
+from rayllm.engine.ops.fp8 import fp8_linear, quantize
 from rayllm.engine.ops.linear import gated_linear, linear
+from rayllm.engine.ops.packed import Coding, Packed, packed_linear
 from rayllm.engine.weights.copier import Copier
 
 
 class Weight(Protocol):
-    def select_outputs(self, outputs: range) -> Self: ...
+    """On the device."""
 
-    def select_inputs(self, inputs: range) -> Self: ...
+    def multiply(self, x: Tensor, bias: Tensor | None, gate: Activation | None = None) -> Tensor:
+        """With a gate, the outputs are [gate; up], and this gives f(gate) * up."""
 
-    @classmethod
-    def concatenate(cls, pieces: Sequence[Self], copier: Copier) -> Self:
-        """Joins the pieces' outputs on the device. Selecting reads nothing; this does."""
 
-    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor: ...
+class Unread(Protocol):
+    """Still in the checkpoint. Selecting reads nothing."""
 
-    def multiply_gated(self, x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor: ...
+    def select_outputs(self, outputs: range) -> "Unread": ...
+
+    def select_inputs(self, inputs: range) -> "Unread": ...
+
+    def concatenate(self, pieces: Sequence[Any], copier: Copier) -> Weight:
+        """Reads pieces of this one's format, and joins their outputs on the device."""
+
+    def pack(self, pieces: Sequence[Any], copier: Copier) -> Packed:
+        """The same, in the form that the kernel for experts takes."""
 
 
 @dataclass(frozen=True)
@@ -35,12 +45,36 @@ class Dense:
     def select_inputs(self, inputs: range) -> "Dense":
         return Dense(self.matrix[:, inputs.start : inputs.stop])
 
-    @classmethod
-    def concatenate(cls, pieces: Sequence["Dense"], copier: Copier) -> "Dense":
-        return cls(copier.place([piece.matrix for piece in pieces]))
+    def concatenate(self, pieces: Sequence["Dense"], copier: Copier) -> "Dense":
+        return Dense(copier.place([piece.matrix for piece in pieces]))
 
-    def multiply(self, x: Tensor, bias: Tensor | None) -> Tensor:
-        return linear(x, self.matrix, bias)
+    def pack(self, pieces: Sequence["Dense"], copier: Copier) -> Packed:
+        return Packed(Coding.PLAIN, self.matrix.shape[1], self.concatenate(pieces, copier).matrix)
 
-    def multiply_gated(self, x: Tensor, bias: Tensor | None, activation: Activation) -> Tensor:
-        return gated_linear(x, self.matrix, bias, activation)
+    def multiply(self, x: Tensor, bias: Tensor | None, gate: Activation | None = None) -> Tensor:
+        return linear(x, self.matrix, bias) if gate is None else gated_linear(x, self.matrix, bias, gate)
+
+
+@dataclass(frozen=True)
+class PackedWeight:
+    packed: Packed
+    order: Tensor | None = None  # of the inputs, where they were sorted into their groups
+
+    def multiply(self, x: Tensor, bias: Tensor | None, gate: Activation | None = None) -> Tensor:
+        return packed_linear(
+            x if self.order is None else x.index_select(1, self.order), self.packed, bias, gate
+        )
+
+
+@dataclass(frozen=True)
+class Fp8Weight:
+    """Multiplies in FP8. It takes x quantized already, too."""
+
+    matrix: Tensor
+    scales: Tensor  # float32 [outputs]
+    input_scale: float
+    dtype: torch.dtype
+
+    def multiply(self, x: Tensor, bias: Tensor | None, gate: Activation | None = None) -> Tensor:
+        quantized = x if x.dtype == torch.uint8 else quantize(x, self.input_scale)
+        return fp8_linear(quantized, self.matrix, self.scales, bias, gate, self.dtype)

@@ -38,7 +38,11 @@ class Runner:
             heads = model.heads, model.kv_heads, model.head_size
             self.plan = AttentionPlan(*heads, tables.block_size, max(step_tokens, *SIZES), device)
         self.shape = BlockShape(
-            model.cached_layers, model.kv_heads, tables.block_size, model.head_size, dtype
+            model.cached_layers,
+            model.kv_heads,
+            tables.block_size,
+            model.head_size,
+            torch.uint8 if model.has_fp8_cache else dtype,
         )
         self.cache = self.shape.allocate(1, device)  # enough to rehearse with
         self.graphs: dict[bool, Graphs] = {}  # by whether they apply adapters

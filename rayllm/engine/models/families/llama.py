@@ -1,6 +1,9 @@
 """Llama, and the families that differ from it in a few settings."""
 
-from rayllm.engine.models.architecture import Architecture, NormStyle
+from collections.abc import Callable
+from dataclasses import replace
+
+from rayllm.engine.models.architecture import Architecture, Names, NormStyle, layer_norm
 from rayllm.engine.models.config import Config
 from rayllm.engine.models.positions import read_rope
 
@@ -23,4 +26,50 @@ def llama(config: Config) -> Architecture:
         activation=config.activation("hidden_act", "silu"),
         mlp_bias=config.get("mlp_bias", False),
         tied_head=config.get("tie_word_embeddings", False),
+    )
+
+
+def mistral(config: Config) -> Architecture:
+    return replace(llama(config), windows=read_windows(config.with_defaults(sliding_window=4096)))
+
+
+def read_windows(config: Config, slides: Callable[[int], bool] = lambda layer: True) -> tuple[int, ...]:
+    """`slides` tells which layers have the window, for a config without `layer_types`."""
+    layers, kinds = range(config["num_hidden_layers"]), config.get("layer_types")
+    if kinds and not set(kinds) <= {"full_attention", "sliding_attention"}:
+        raise config.refusal("layer_types")
+    sliding = [kind == "sliding_attention" for kind in kinds] if kinds else map(slides, layers)
+    return tuple(config.get("sliding_window", 0) * has_window for has_window in sliding)
+
+
+def granite(config: Config) -> Architecture:
+    return replace(
+        llama(config),
+        embedding_scale=config.get("embedding_multiplier", 1.0),
+        branch_scale=config.get("residual_multiplier", 1.0),
+        score_scale=config.get("attention_multiplier", 1.0),
+        logit_scale=1 / config.get("logits_scaling", 1.0),
+    )
+
+
+def olmo(config: Config) -> Architecture:
+    return replace(
+        llama(config), norm=NormStyle(1e-5, centered=True, weight=False), qkv_clip=config.get("clip_qkv")
+    )
+
+
+def phi3(config: Config) -> Architecture:
+    names = Names(qkv=("self_attn.qkv_proj",), up=("mlp.gate_up_proj",))
+    return replace(llama(config.with_defaults(rms_norm_eps=1e-5)), windows=read_windows(config), names=names)
+
+
+def starcoder2(config: Config) -> Architecture:
+    bias = config.get("use_bias", True)
+    config = config.with_defaults(hidden_act="gelu_pytorch_tanh", tie_word_embeddings=True)
+    return replace(
+        llama(config.with_defaults(attention_bias=bias, mlp_bias=bias)),
+        norm=layer_norm(config.get("norm_epsilon", 1e-5)),
+        windows=read_windows(config),
+        gated=False,
+        names=Names(up=("mlp.c_fc",), down="mlp.c_proj"),
     )

@@ -1,0 +1,134 @@
+"""What each feature costs or gains on a GPU, with made-up weights.
+
+python -m benchmarks.features [NAME ...]
+"""
+
+import sys
+import time
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+
+from benchmarks.offline import GREEDY, WORKLOADS, Workload, speed, warm_speed
+from benchmarks.shapes import LLAMA_1B, LLAMA_8B, QWEN3_30B_A3B, write_adapter, write_model
+from rayllm import LLM, LoRARequest
+from rayllm.engine.scheduling.appetite import Appetite
+
+scratch = TemporaryDirectory()
+FOLDER = Path(scratch.name)
+SCHEMA = {
+    "type": "array",
+    "minItems": 100,
+    "items": {
+        "type": "object",
+        "properties": {
+            "name": {"type": "string", "maxLength": 40},
+            "age": {"type": "integer", "minimum": 0, "maximum": 120},
+        },
+        "required": ["name", "age"],
+        "additionalProperties": False,
+    },
+}
+FORMATS = {
+    "4 bits in groups of 128": {"quant_method": "gptq", "bits": 4, "group_size": 128},
+    "8 bits in groups of 128": {"quant_method": "gptq", "bits": 8, "group_size": 128},
+    "FP8 in blocks": {"quant_method": "fp8", "weight_block_size": [128, 128]},
+    "SqueezeLLM": {"quant_method": "squeezellm", "wbits": 4},
+    "AQLM 1x16": {"quant_method": "aqlm", "num_codebooks": 1},
+    "AQLM 2x8": {"quant_method": "aqlm", "num_codebooks": 2},
+}
+
+
+def start(config: dict[str, Any] = LLAMA_8B, **settings: Any) -> LLM:
+    return LLM(
+        write_model(FOLDER / "model", config), **{"load_format": "dummy", "max_model_len": 16384} | settings
+    )
+
+
+def report(llm: LLM, label: str, *names: str, **options: Any) -> None:
+    print(
+        f"{label}:", *(f"{name} {warm_speed(llm, WORKLOADS[name], **options)}" for name in names), flush=True
+    )
+
+
+def plain() -> None:
+    with start() as llm:
+        report(llm, f"bf16, cache of {llm.stats().cache_tokens}", "batch1", "batch32", "prefill", "long")
+
+
+def controls() -> None:
+    chat, streams = WORKLOADS["chat"], [(128, 256)] * 64
+    extras = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.5, "logprobs": 5}
+    with start() as llm:
+        print("chat", warm_speed(llm, chat))
+        print(
+            "chat with penalties and logprobs",
+            warm_speed(llm, Workload(chat.lengths, chat.sampling | extras)),
+        )
+        print("64 streams", warm_speed(llm, Workload(streams, {})))
+        print("64 streams under a schema", warm_speed(llm, Workload(streams, {"guided_json": SCHEMA})))
+
+
+def drafts() -> None:
+    def step_ms(label: str, **settings: Any) -> None:
+        with start(**settings) as llm:
+            warm_speed(llm, Workload([(128, 32)]))
+            before, began = llm.stats().steps, time.perf_counter()
+            rate = speed(llm, Workload(WORKLOADS["batch1"].lengths, {"temperature": 1.0}))
+            each = (time.perf_counter() - began) * 1000 / (llm.stats().steps - before)
+            print(
+                f"{label}: {each:.2f} ms a step, {rate:.1f} tokens/s, {llm.stats().draft_acceptance_rate:.1%} accepted"
+            )
+
+    step_ms("no drafts")
+    step_ms("a draft model", speculative_model=write_model(FOLDER / "draft", LLAMA_1B))
+    learn, Appetite.learn = Appetite.learn, lambda *_: None  # never back off
+    step_ms("4 drafts in every step", speculative_model="ngram", num_speculative_tokens=4)
+    Appetite.learn = learn
+
+
+def adapters() -> None:
+    eight = [
+        LoRARequest(str(n), n, write_adapter(FOLDER / f"adapter{n}", LLAMA_8B, rank=16)) for n in range(8)
+    ]
+    with start(enable_lora=True) as llm:
+        report(llm, "adapters enabled, none used", "batch32")
+        report(llm, "8 adapters", "batch32", lora_request=eight * 4)
+
+
+def formats() -> None:
+    for label, quantization in FORMATS.items():
+        small = {"num_gpu_blocks_override": 4096, "max_num_seqs": 32}
+        with start(LLAMA_8B | {"quantization_config": quantization}, **small) as llm:
+            rig = llm.llm_engine.loop.executor.rig
+            held = torch.cuda.memory_allocated() - rig.runner.cache.nbytes - rig.runner.plan.partials.nbytes
+            report(llm, f"{label}, {held / 1e9:.2f} GB", "batch1", "batch32", "prefill")
+            del rig
+
+
+def fp8_cache() -> None:
+    with start(kv_cache_dtype="fp8") as llm:
+        report(llm, f"FP8 cache of {llm.stats().cache_tokens}", "long", "prefill")
+
+
+def experts() -> None:
+    with start(QWEN3_30B_A3B) as llm:
+        for streams in 1, 32, 256:
+            print(f"experts, {streams} streams", warm_speed(llm, Workload([(128, 256)] * streams, {})))
+
+
+def context() -> None:
+    with start(max_model_len=131072) as llm:
+        speed(llm, Workload([(1024, 1)]))
+        for length in 1024, 4096, 16384, 65536, 131071:
+            print(f"first token after {length}: {length / speed(llm, Workload([(length, 1)], GREEDY)):.3f} s")
+
+
+if __name__ == "__main__":
+    known = {
+        one.__name__: one for one in (plain, controls, drafts, adapters, formats, fp8_cache, experts, context)
+    }
+    for name in sys.argv[1:] or known:
+        known[name]()

@@ -1,0 +1,181 @@
+"""Reads a checkpoint's quantization settings, and gives the reader of its projections."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from rayllm.config import EngineConfig
+from rayllm.engine.checkpoint import Checkpoint, read_json
+from rayllm.engine.models.config import Config
+from rayllm.engine.weights.inventory import Inventory
+from rayllm.engine.weights.quantized import floats, integer_layouts, tables
+from rayllm.engine.weights.quantized.integer_layouts import Module
+from rayllm.engine.weights.weight import Unread
+from rayllm.errors import SetupError
+
+Shape = tuple[int, int]
+Reader = Callable[[Inventory, str, Shape], Unread | None]  # None for a module that is not quantized
+ALIASES = {"gptq_marlin": "gptq", "marlin": "gptq", "awq_marlin": "awq"}
+
+
+@dataclass(frozen=True)
+class Quantization:
+    read: Reader = lambda inventory, name, shape: None
+    converts: bool = False  # whether ordinary weights become FP8 as they load
+
+
+def find_quantization(checkpoint: Checkpoint, settings: EngineConfig) -> Quantization:
+    config, asked = find_settings(checkpoint), settings.quantization
+    if config is None:
+        if asked not in (None, "fp8"):
+            raise SetupError(
+                f"quantization is {asked!r}, but {checkpoint.name} is not quantized. Only `fp8` converts."
+            )
+        return Quantization(converts=asked == "fp8")
+    method = str(config["quant_method"]).lower()
+    if asked and ALIASES.get(asked, asked) != ALIASES.get(method, method):
+        raise SetupError(
+            f"quantization is {asked!r}, but {checkpoint.name} is {method!r}. Leave the setting out."
+        )
+    config.require(lm_head=False)
+    return Quantization(
+        Config({"quant_method": method}, 0, config.path).choose("quant_method", METHODS, None)(config)
+    )
+
+
+def find_settings(checkpoint: Checkpoint) -> Config | None:
+    """Older checkpoints keep them in a file of their own, which does not name the method."""
+    values = checkpoint.config.get("quantization_config") or checkpoint.config.get("compression_config")
+    for name in "quantize_config.json", "quant_config.json":
+        if not values and (checkpoint.folder / name).exists():
+            own = read_json(checkpoint.folder / name)
+            values = {
+                "quant_method": "squeezellm" if "wbits" in own else "awq" if "w_bit" in own else "gptq",
+                **own,
+            }
+    return Config(values, 0, "quantization_config.") if values else None
+
+
+def gptq(config: Config) -> Reader:
+    config.require(pack_dtype="int32")
+    config = config.with_defaults(checkpoint_format=config.get("format"))
+    layout = config.choose(
+        "checkpoint_format", {name: name for name in ("gptq", "gptq_v2", "marlin")}, "gptq"
+    )
+    is_marlin = layout == "marlin" or config.get("is_marlin_format") or config["quant_method"] == "marlin"
+    config.choose("bits", dict.fromkeys([4] if is_marlin else [2, 3, 4, 8]), 4)
+
+    def read(inventory: Inventory, name: str, shape: Shape) -> Unread | None:
+        if not inventory.offers(f"{name}.B" if is_marlin else f"{name}.qweight"):
+            return None
+        rules = config.get("dynamic", {}).items()
+        own = next(
+            (to for rule, to in rules if re.match(rule.removeprefix("+:"), inventory.stored_name(name))), {}
+        )
+        bits, group_size = (
+            own.get("bits", config.get("bits", 4)),
+            own.get("group_size", config.get("group_size", -1)),
+        )
+        module = Module(inventory, name, shape, bits, group_size)
+        return (
+            integer_layouts.marlin(module)
+            if is_marlin
+            else integer_layouts.gptq(module, int(layout == "gptq"))
+        )
+
+    return read
+
+
+def awq(config: Config) -> Reader:
+    config = config.with_defaults(bits=config.get("w_bit"), group_size=config.get("q_group_size"))
+    config.require(bits=4, zero_point=True)
+    if str(config.get("version", config.get("format", "gemm"))).lower() != "gemm":
+        raise config.refusal("version" if config.get("version") else "format", "It implements: gemm.")
+
+    def read(inventory: Inventory, name: str, shape: Shape) -> Unread | None:
+        module = Module(inventory, name, shape, 4, config["group_size"])
+        return integer_layouts.awq(module) if inventory.offers(f"{name}.qweight") else None
+
+    return read
+
+
+def fp8(config: Config) -> Reader:
+    activations = config.choose("activation_scheme", {"static": "static", "dynamic": "dynamic"}, "dynamic")
+    config.require(weight_block_size=[128, 128], fmt="e4m3")
+
+    def read(inventory: Inventory, name: str, shape: Shape) -> Unread | None:
+        if not (inventory.offers(f"{name}.weight_scale") or f"{name}.weight_scale_inv" in inventory):
+            return None
+        return floats.stored_fp8(inventory, name, shape, bool(config.get("weight_block_size")), activations)
+
+    return read
+
+
+def compressed_tensors(config: Config) -> Reader:
+    for key in "sparsity_config", "transform_config":
+        if config.get(key) and config.section(key).get("format") != "dense":
+            raise config.refusal(key)
+    groups = [config.section("config_groups").section(name) for name in config.get("config_groups", {})]
+
+    def read(inventory: Inventory, name: str, shape: Shape) -> Unread | None:
+        if not inventory.offers(f"{name}.weight_scale"):
+            return None
+        named = [
+            group
+            for group in groups
+            if any(is_target(t, inventory.stored_name(name)) for t in group["targets"])
+        ]
+        if not (matching := named + [group for group in groups if "Linear" in group["targets"]]):
+            raise SetupError(f"{name} is quantized, but no `targets` in config_groups name it.")
+        return compressed_module(
+            matching[0].with_defaults(format=config.get("format")), inventory, name, shape
+        )
+
+    return read
+
+
+def is_target(target: str, name: str) -> bool:
+    return bool(re.match(target[3:], name)) if target.startswith("re:") else target == name
+
+
+def compressed_module(group: Config, inventory: Inventory, name: str, shape: Shape) -> Unread:
+    weights, activations = group.section("weights"), group.section("input_activations")
+    if weights.choose("type", {"int": False, "float": True}, "int"):
+        weights.require(num_bits=8, symmetric=True, block_structure=[128, 128])
+        blocked = weights.choose("strategy", {"tensor": False, "channel": False, "block": True}, "tensor")
+        scheme = ("dynamic" if activations.get("dynamic") else "static") if activations.values else None
+        return floats.stored_fp8(inventory, name, shape, blocked, scheme)
+    strategy = weights.choose("strategy", {name: name for name in ("tensor", "channel", "group")}, "tensor")
+    bits = weights.choose("num_bits", {4: 4, 8: 8}, 8)
+    module = Module(inventory, name, shape, bits, weights["group_size"] if strategy == "group" else -1)
+    formats = {"pack-quantized": True, "int-quantized": False, "naive-quantized": False}
+    if group.choose("format", formats, "pack-quantized" if module.has("weight_packed") else "int-quantized"):
+        return integer_layouts.compressed(module, weights.get("symmetric", True))
+    weights.require(num_bits=8, symmetric=True)
+    return integer_layouts.signed_bytes(module, per_tensor=strategy == "tensor")
+
+
+def squeezellm(config: Config) -> Reader:
+    bits = config.choose("wbits", {3: 3, 4: 4}, 4)
+    return lambda inventory, name, shape: (
+        tables.squeezellm(inventory, name, shape, bits) if inventory.offers(f"{name}.qweight") else None
+    )
+
+
+def aqlm(config: Config) -> Reader:
+    books = config.choose("num_codebooks", {1: 1, 2: 2}, 1)
+    config.require(in_group_size=8, out_group_size=1, nbits_per_codebook=16 // books)
+    return lambda inventory, name, shape: (
+        tables.aqlm(inventory, name, shape, books) if inventory.offers(f"{name}.codes") else None
+    )
+
+
+METHODS: dict[str, Callable[[Config], Reader]] = {
+    "gptq": gptq,
+    "marlin": gptq,
+    "awq": awq,
+    "fp8": fp8,
+    "compressed-tensors": compressed_tensors,
+    "squeezellm": squeezellm,
+    "aqlm": aqlm,
+}

@@ -1,0 +1,128 @@
+"""Products with weights that stay packed. `kernels/decoders.cuh` describes the layouts."""
+
+from dataclasses import dataclass, replace
+from enum import IntEnum
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from rayllm.engine.ops.activation import Activation, activate
+from rayllm.engine.ops.extension import kernels, uses_kernels
+from rayllm.engine.ops.fp8 import FP8
+from rayllm.engine.ops.linear import FUSED_GATES, gated_linear, has_own_kernel, linear
+
+BLOCK_INPUTS = 128
+UNPACKED_FROM = 192  # with this many tokens, it pays to decode the whole matrix first
+
+
+class Coding(IntEnum):
+    PLAIN = 0
+    INTEGERS = 1
+    SCATTERED = 2
+    FLOATS = 3
+    LOOKED_UP = 4
+    ONE_BOOK = 5
+    TWO_BOOKS = 6
+
+
+@dataclass(frozen=True)
+class Packed:
+    coding: Coding
+    inputs: int
+    codes: Tensor  # [rows, ...]
+    side: Tensor | None = None  # [rows, groups, 2] of scales and zeros; for floats, float32 [rows, blocks]
+    of_rows: Tensor | None = None
+    tables: Tensor | None = None
+
+    @property
+    def arguments(self) -> tuple[object, ...]:
+        return int(self.coding), self.codes, self.side, self.of_rows, self.tables
+
+    def select(self, rows: slice) -> "Packed":
+        side, of_rows = (None if part is None else part[rows] for part in (self.side, self.of_rows))
+        return replace(self, codes=self.codes[rows], side=side, of_rows=of_rows)
+
+
+def pack_codes(codes: Tensor, bits: int) -> Tensor:
+    """From uint8 [rows, inputs] to the kernels' layout, for 2, 4 or 8 bits."""
+    blocks = F.pad(codes, (0, -codes.shape[1] % BLOCK_INPUTS)).view(len(codes), -1, bits, 16 // bits, 4, 2)
+    fields = blocks.permute(0, 1, 4, 2, 5, 3).reshape(len(codes), -1, 8 // bits)  # lane, word, half, pair
+    return (fields << torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)).sum(
+        2, dtype=torch.uint8
+    )
+
+
+def unpack_codes(packed: Packed) -> Tensor:
+    """The reverse, with the padding."""
+    rows, blocks = len(packed.codes), -(-packed.inputs // BLOCK_INPUTS)
+    bits = packed.codes.shape[1] * 8 // BLOCK_INPUTS // blocks
+    shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.codes.device)
+    fields = packed.codes[:, :, None] >> shifts & (1 << bits) - 1
+    return fields.view(rows, blocks, 4, bits, 2, 16 // bits).permute(0, 1, 3, 5, 2, 4).reshape(rows, -1)
+
+
+def unpack(packed: Packed, dtype: torch.dtype) -> Tensor:
+    if not packed.codes.is_cuda or dtype == torch.float32:
+        return unpack_reference(packed)[:, : packed.inputs].to(dtype)
+    out = packed.codes.new_empty(len(packed.codes), packed.inputs, dtype=dtype)
+    kernels().unpack_matrix(out, *packed.arguments)
+    return out
+
+
+def unpack_reference(packed: Packed) -> Tensor:
+    rows, side, of_rows, tables = len(packed.codes), packed.side, packed.of_rows, packed.tables
+    match packed.coding:
+        case Coding.PLAIN:
+            return packed.codes
+        case Coding.INTEGERS if side is not None:
+            scales, zeros = side.float().split(1, dim=2)
+            return ((unpack_codes(packed).view(rows, side.shape[1], -1) - zeros) * scales).flatten(1)
+        case Coding.SCATTERED if side is not None and tables is not None:
+            scales, zeros = (part.gather(1, tables[of_rows].long()) for part in side.float().unbind(2))
+            return (unpack_codes(packed) - zeros) * scales
+        case Coding.FLOATS if side is not None:
+            return (
+                unpack_codes(packed).view(FP8).float().view(rows, -1, BLOCK_INPUTS) * side[..., None]
+            ).flatten(1)
+        case Coding.LOOKED_UP if of_rows is not None:
+            return of_rows.gather(1, unpack_codes(packed).long())
+    assert of_rows is not None and tables is not None
+    books, entries = tables.shape[1:3]  # [sets, books, entries, 8]
+    codes, (scales, sets) = packed.codes.long() & 0xFFFF, of_rows.T[:, :, None]
+    vectors = [tables[sets.long(), book, codes // entries**book % entries].float() for book in range(books)]
+    return torch.stack(vectors).sum(0).flatten(1) * scales
+
+
+def packed_linear(x: Tensor, packed: Packed, bias: Tensor | None, gate: Activation | None) -> Tensor:
+    """With a gate, the rows are [gate; up]."""
+    # Only our own dense kernel is sure to give the same bits.
+    if (
+        uses_kernels(x)
+        and len(x)
+        and (len(x) < UNPACKED_FROM or not has_own_kernel(len(packed.codes), packed.inputs))
+    ):
+        return decoding_linear(x, packed, bias, gate, len(x), len(packed.codes), tile_tokens(len(x)))
+    matrix = unpack(packed, x.dtype)
+    return linear(x, matrix, bias, True) if gate is None else gated_linear(x, matrix, bias, gate, True)
+
+
+def tile_tokens(tokens: int) -> int:
+    return 8 if tokens <= 8 else 32
+
+
+def decoding_linear(
+    x: Tensor,
+    packed: Packed,
+    bias: Tensor | None,
+    gate: Activation | None,
+    results: int,
+    width: int,
+    tile: int,
+    expert_lists: tuple[Tensor | None, Tensor | None] = (None, None),
+) -> Tensor:
+    """Runs the kernel that decodes in registers. `width` counts the rows of one expert, or of the matrix."""
+    fused = gate in FUSED_GATES
+    out = x.new_empty(results, width // 2 if fused else width)
+    kernels().packed_linear(out, x, *packed.arguments, bias, fused, int(gate or 0), tile, *expert_lists)
+    return out if gate is None or fused else activate(out, gate, gated=True)

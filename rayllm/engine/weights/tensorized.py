@@ -1,0 +1,72 @@
+"""Files that CoreWeave's tensorizer wrote: local or in S3, plain or encrypted."""
+
+import os
+from collections.abc import Collection
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from rayllm.config import TensorizerSettings
+from rayllm.engine.weights.source import Source
+from rayllm.errors import SetupError
+
+
+class Tensorized(Source):
+    """Reads a tensor when it is asked for, and keeps none."""
+
+    def __init__(self, uri: str, settings: TensorizerSettings) -> None:
+        try:
+            import tensorizer
+        except ImportError:
+            raise SetupError("load_format is tensorizer, so run: pip install 'rayllm[tensorizer]'") from None
+        self.uri = uri
+        self.key_error = tensorizer.CryptographyError
+        try:
+            keyfile = settings.encryption_keyfile
+            key = tensorizer.DecryptionParams.from_key(Path(keyfile).read_bytes()) if keyfile else None
+            self.file: Any = tensorizer.TensorDeserializer(
+                open_stream(uri, "rb", settings), device="cpu", lazy_load=True, encryption=key
+            )
+        except Exception as error:  # it raises many kinds, none of them its own
+            raise self.refusal(error) from error
+
+    @property
+    def names(self) -> Collection[str]:
+        return list(self.file.keys())
+
+    def get(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor | None:
+        if name not in self.file:
+            return None
+        try:
+            tensor: Tensor = self.file[name].detach()
+        except Exception as error:
+            raise self.refusal(error) from error
+        self.file._cache.clear()  # it has no public way to let go of a tensor
+        return tensor
+
+    def refusal(self, error: Exception) -> SetupError:
+        if isinstance(error, self.key_error):
+            return SetupError(
+                f"The encryption key of {self.uri} is wrong or missing: check encryption_keyfile. ({error})"
+            )
+        return SetupError(f"{self.uri} cannot be read by tensorizer; it may be truncated. ({error})")
+
+    def close(self) -> None:
+        self.file.close()
+
+
+def open_stream(uri: str, mode: str, settings: TensorizerSettings) -> Any:
+    from tensorizer import stream_io
+
+    # Left to itself, tensorizer would ask CoreWeave's storage.
+    endpoint = settings.s3_endpoint or os.environ.get("AWS_ENDPOINT_URL", "https://s3.amazonaws.com")
+    return stream_io.open_stream(
+        uri,
+        mode,
+        s3_access_key_id=os.environ.get("AWS_ACCESS_KEY_ID"),
+        s3_secret_access_key=os.environ.get("AWS_SECRET_ACCESS_KEY"),
+        s3_endpoint=endpoint,
+        force_http=endpoint.startswith("http://"),
+    )

@@ -1,0 +1,205 @@
+"""A quantized checkpoint gives the logits of its own dequantized weights."""
+
+import json
+import re
+import shutil
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from rayllm import LLM, SamplingParams, SetupError
+from tests.checkpoints import VOCAB_SIZE, edit_config, make_checkpoint
+from tests.models.drive import (
+    DEVICES,
+    assert_same_logits,
+    load,
+    logits_of,
+    random_sequences,
+    reference_logits,
+)
+from tests.models.quantizers import FORMATS, FP8, STATIC_SCALE, WEIGHTS_ONLY, WITH_ACTIVATIONS
+
+SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 2}
+MIXTURE = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "num_hidden_layers": 1}
+SEQUENCES = random_sequences(VOCAB_SIZE)
+PROJECTION = re.compile(r"(.*_proj)\.weight")
+
+
+def quantize(folder, name, model_type="llama", **settings):
+    """Gives the quantized checkpoint, and transformers' model of its dequantized weights."""
+    torch.manual_seed(0)
+    plain = make_checkpoint(folder / "plain", model_type, **SIZES | settings)
+    quantized, (config, write) = shutil.copytree(plain, folder / "quantized"), FORMATS[name]
+    tensors = load_file(plain / "model.safetensors")
+    stored = dict(tensors)
+    for match in filter(None, map(PROJECTION.fullmatch, list(tensors))):
+        parts, tensors[match[0]] = write(*stored.pop(match[0]).shape)
+        stored |= {f"{match[1]}.{part}": tensor.contiguous() for part, tensor in parts.items()}
+    save_file({key: tensor.contiguous() for key, tensor in tensors.items()}, plain / "model.safetensors")
+    if "wbits" in config:
+        (quantized / "model.safetensors").unlink()
+        torch.save(stored, quantized / "sq-llama-w4-s0.pt")
+        (quantized / "quant_config.json").write_text(json.dumps(config))
+    else:
+        save_file(stored, quantized / "model.safetensors")
+        edit_config(quantized, quantization_config=config)
+    return quantized, AutoModelForCausalLM.from_pretrained(plain)
+
+
+def errors(actual, expected):
+    return (actual - expected).norm(dim=1) / expected.norm(dim=1)
+
+
+def check(folder, model, device):
+    expected = reference_logits(model, SEQUENCES)
+    for ranks in 1, 2:
+        if device == "cpu":
+            assert_same_logits(logits_of(folder, SEQUENCES, ranks=ranks), expected)
+        else:
+            actual = logits_of(folder, SEQUENCES, device, torch.float16, ranks, graphs=ranks == 1)
+            assert errors(actual, expected).quantile(0.9) < 0.01
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("name", WEIGHTS_ONLY)
+def test_weights(tmp_path, name, device):
+    check(*quantize(tmp_path, name), device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "name", ["gptq-4", "gptq-8-own-orders", "awq", "fp8-blocks", "fp8-static", "aqlm-2x8"]
+)
+def test_experts(tmp_path, name, device):
+    folder, model = quantize(tmp_path, name, "qwen3_moe", **MIXTURE)
+    if name == "fp8-static":  # of which experts keep only the weights' quantization
+        round_activations(model.model.layers[0].self_attn, STATIC_SCALE, ranks=1)
+        actual = logits_of(folder, SEQUENCES, device, torch.float32 if device == "cpu" else torch.float16)
+        assert errors(actual, reference_logits(model, SEQUENCES)).median() < (
+            1e-4 if device == "cpu" else 0.03
+        )
+    else:
+        check(folder, model, device)
+
+
+def round_activations(model, scale, ranks):
+    """Each rank finds the scales of its own share of a row."""
+
+    def rounded(x, shares):
+        x = x.unflatten(-1, (shares, -1))
+        scales = scale or x.abs().amax(-1, keepdim=True) / 448
+        return ((x / scales).clamp(-448, 448).to(FP8).float() * scales).flatten(-2)
+
+    for name, module in model.named_modules():
+        if name.endswith("_proj"):
+            shares = ranks if name.endswith(("o_proj", "down_proj")) else 1
+            module.register_forward_pre_hook(lambda _, inputs, shares=shares: rounded(inputs[0], shares))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("name", WITH_ACTIVATIONS)
+def test_weights_and_activations(tmp_path, name, ranks, device):
+    folder, model = quantize(tmp_path, name, num_hidden_layers=1)
+    unrounded = reference_logits(model, SEQUENCES)
+    round_activations(model, STATIC_SCALE if name == "fp8-static" else None, ranks)
+    expected = reference_logits(model, SEQUENCES)
+    if device == "cpu":  # a last bit may tip one rounding, and so the positions after it
+        assert errors(logits_of(folder, SEQUENCES, ranks=ranks), expected).median() < 1e-3
+    else:  # in a half type many roundings tip, so only the size of the noise can be held
+        actual = logits_of(folder, SEQUENCES, device, torch.float16, ranks, graphs=ranks == 1)
+        assert errors(actual, unrounded).mean() < 1.2 * errors(expected, unrounded).mean()
+
+
+def test_conversion_while_loading(tmp_path):
+    folder = make_checkpoint(tmp_path, **SIZES, num_hidden_layers=1)
+    model = AutoModelForCausalLM.from_pretrained(folder).requires_grad_(False)
+    for name, weight in model.named_parameters():
+        if PROJECTION.fullmatch(name):
+            scales = weight.abs().amax(1, keepdim=True) / 448
+            weight.copy_((weight / scales).to(FP8).float() * scales)
+    round_activations(model, None, ranks=1)
+    actual = logits_of(folder, SEQUENCES, quantization="fp8")
+    assert errors(actual, reference_logits(model, SEQUENCES)).median() < 1e-3
+    assert load(folder, quantization="fp8").layers[0].mlp.down.weight.matrix.dtype == FP8
+
+
+def test_weights_stay_packed_on_a_cpu(tmp_path):
+    packed = load(quantize(tmp_path, "gptq-4")[0]).layers[0].mlp.down.weight.packed
+    assert packed.codes.nbytes == 256 * 512 // 2
+
+
+def test_awq_scales_of_the_activation(tmp_path):
+    folder, model = quantize(tmp_path, "awq", num_hidden_layers=1)
+    scales, weights = 1 + torch.rand(512), folder / "model.safetensors"
+    save_file(load_file(weights) | {"model.layers.0.mlp.act.scales": scales}, weights)
+    model.model.layers[0].mlp.down_proj.weight.data /= scales
+    check(folder, model, "cpu")
+
+
+@pytest.mark.parametrize("source", ["checkpoint", "file"])
+def test_the_scales_of_an_fp8_cache(tmp_path, source):
+    """Values of 3,000 times the usual size saturate FP8, unless their scale is heeded."""
+    folder = make_checkpoint(tmp_path, num_hidden_layers=1)
+    weights, attention = folder / "model.safetensors", "model.layers.0.self_attn"
+    tensors = load_file(weights)
+    tensors[f"{attention}.v_proj.weight"] *= 3000
+    tensors[f"{attention}.o_proj.weight"] /= 3000
+    save_file(tensors, weights)
+
+    def logprobs(**settings):
+        (output,) = LLM(folder, **settings).generate(
+            SEQUENCES[0], SamplingParams(prompt_logprobs=0, max_tokens=0)
+        )
+        return torch.tensor([next(iter(one.values())).logprob for one in output.prompt_logprobs[1:]])
+
+    exact, unscaled, settings = logprobs(), logprobs(kv_cache_dtype="fp8"), {}
+    if source == "checkpoint":
+        scales = {f"{attention}.k_scale": torch.tensor(0.1), f"{attention}.v_scale": torch.tensor(30.0)}
+        save_file(tensors | scales, weights)
+        assert logprobs().equal(exact)
+    else:
+        settings["quantization_param_path"] = path = folder / "kv_cache_scales.json"
+        path.write_text(
+            json.dumps({"kv_cache": {"dtype": "float8_e4m3fn", "scaling_factor": {"0": {"0": 30}}}})
+        )
+    assert (
+        (logprobs(kv_cache_dtype="fp8", **settings) - exact).abs().mean()
+        < 0.05
+        < (unscaled - exact).abs().mean()
+    )
+
+
+def test_an_fp8_cache_holds_twice_the_tokens(tmp_path):
+    folder = make_checkpoint(tmp_path)
+    plain, fp8 = (LLM(folder, dtype="half", device="cpu", kv_cache_dtype=kind) for kind in ("auto", "fp8"))
+    assert fp8.stats().cache_tokens == 2 * plain.stats().cache_tokens
+
+
+@pytest.mark.parametrize(
+    ("changes", "settings", "message"),
+    [
+        ({"checkpoint_format": "bitblas"}, {}, "checkpoint_format.*bitblas"),
+        ({"bits": 5}, {}, "bits.*5"),
+        ({"pack_dtype": "int16"}, {}, "pack_dtype"),
+        ({"lm_head": True}, {}, "lm_head"),
+        ({"quant_method": "bitsandbytes"}, {}, "quant_method.*bitsandbytes.*gptq"),
+        ({"quant_method": "awq", "version": "gemv"}, {}, "version.*gemv"),
+        ({"quant_method": "fp8", "weight_block_size": [64, 64]}, {}, "weight_block_size"),
+        ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, {}, "transform_config"),
+        ({"group_size": 64}, {}, r"qzeros is \[2, 32\]"),
+        ({}, {"quantization": "awq"}, "quantization is 'awq', but .* is 'gptq'"),
+    ],
+)
+def test_refusals(tmp_path, changes, settings, message):
+    folder, _ = quantize(tmp_path, "gptq-4", num_hidden_layers=1)
+    edit_config(folder, quantization_config=FORMATS["gptq-4"][0] | changes)
+    with pytest.raises(SetupError, match=message):
+        load(folder, **settings)
+
+
+def test_a_split_that_cuts_a_group_is_refused(tmp_path):
+    with pytest.raises(SetupError, match=r"tensor_parallel_size.*64 inputs.*groups of 128.*group_size"):
+        logits_of(quantize(tmp_path, "gptq-4")[0], SEQUENCES, ranks=4)

@@ -1,0 +1,106 @@
+"""The kernels for quantized weights, for FP8 and for experts."""
+
+import pytest
+import torch
+
+from rayllm.config import EngineConfig
+from rayllm.engine.checkpoint import Checkpoint
+from rayllm.engine.models.quantization import find_quantization
+from rayllm.engine.ops import fp8
+from rayllm.engine.ops.activation import Activation, activate
+from rayllm.engine.ops.experts import Experts, mix_experts, mix_experts_reference
+from rayllm.engine.ops.extension import has_hopper_kernels
+from rayllm.engine.ops.norm import Norm, normalize
+from rayllm.engine.ops.packed import Coding, Packed, unpack, unpack_reference
+from rayllm.engine.weights.copier import Copier
+from rayllm.engine.weights.inventory import Inventory
+from rayllm.engine.weights.source import Tensors
+from tests.models.quantizers import WEIGHTS_ONLY
+from tests.ops.compare import assert_rounded, noise
+
+pytestmark = pytest.mark.gpu
+TOKENS = (1, 5, 8, 9, 33, 100, 300)
+FORMATS = [name for name in WEIGHTS_ONLY if name.startswith(("gptq", "fp8-weights", "squeezellm-4", "aqlm"))]
+
+
+def load_weight(name, shape, dtype, folder):
+    (config, write), source = WEIGHTS_ONLY[name], Tensors()
+    stored, matrix = write(*shape)
+    source.tensors = {f"m.{key}": tensor for key, tensor in stored.items()}
+    config = {"quantization_config": {"quant_method": "squeezellm", **config}}
+    quantization = find_quantization(Checkpoint("", folder, config, {}, 0, 0, ()), EngineConfig())
+    unread = quantization.read(Inventory(source, ""), "m", shape)
+    with Copier(source, torch.device("cuda", 0), dtype) as copier:
+        return unread.concatenate([unread], copier), matrix.cuda()
+
+
+@pytest.mark.parametrize("shape", [(96, 128), (4448, 1408)], ids=str)
+@pytest.mark.parametrize("name", FORMATS)
+def test_a_row_is_right_and_the_same_in_any_batch(tmp_path, name, shape, dtype):
+    weight, matrix = load_weight(name, shape, dtype, tmp_path)
+    assert unpack(weight.packed, dtype).equal(unpack_reference(weight.packed).to(dtype))
+    x, bias = noise(max(TOKENS), shape[1], dtype=dtype), noise(shape[0], dtype=dtype)
+    whole = weight.multiply(x, bias)
+    assert_rounded(whole, x.double() @ matrix.double().T + bias, roundings=4)
+    gated = activate(whole, Activation.SILU, gated=True)
+    for tokens in TOKENS:
+        assert weight.multiply(x[-tokens:], bias).equal(whole[-tokens:]), tokens
+        assert weight.multiply(x[-tokens:], bias, Activation.SILU).equal(gated[-tokens:]), tokens
+
+
+def test_inputs_that_end_within_a_block(tmp_path, dtype):
+    weight, matrix = load_weight("gptq-v2-4", (72, 672), dtype, tmp_path)
+    for tokens in TOKENS:
+        x = noise(tokens, 672, dtype=dtype)
+        assert_rounded(weight.multiply(x, None), x.double() @ matrix.double().T, roundings=4)
+
+
+@pytest.mark.parametrize(("count", "top_k", "renormalized"), [(4, 2, True), (60, 4, False), (128, 8, True)])
+def test_experts_are_right_and_the_same_in_any_batch(dtype, count, top_k, renormalized):
+    up, down = (
+        noise(count * 2 * 72, 328, dtype=dtype, scale=0.05),
+        noise(count * 328, 72, dtype=dtype, scale=0.1),
+    )
+
+    def experts(kind):
+        matrices = Packed(Coding.PLAIN, 328, up.to(kind)), Packed(Coding.PLAIN, 72, down.to(kind))
+        return Experts(*matrices, Activation.SILU, top_k, renormalized)
+
+    x, logits = noise(max(TOKENS), 328, dtype=dtype), noise(max(TOKENS), count + 4, dtype=dtype)[:, :count]
+    whole = mix_experts(x, logits, experts(dtype))
+    assert_rounded(whole, mix_experts_reference(x.float(), logits, experts(torch.float32)), roundings=10)
+    for tokens in TOKENS:
+        assert mix_experts(x[-tokens:], logits[-tokens:], experts(dtype)).equal(whole[-tokens:]), tokens
+    logits[0] = torch.nan
+    assert mix_experts(x, logits, experts(dtype))[1:].equal(whole[1:])
+
+
+@pytest.mark.parametrize("scale", [fp8.DYNAMIC, 0.004])
+def test_quantizing_alone_and_in_the_norm(dtype, scale):
+    x, norm = noise(7, 4104, dtype=dtype), Norm(noise(4104, dtype=dtype), None, 1e-5, False)
+    normed = normalize(x, norm)
+    expected = fp8.split(fp8.quantize_reference(normed, scale))
+    for quantized in (
+        fp8.quantize(normed, scale),
+        normalize(x, Norm(norm.weight, None, 1e-5, False, 0.0, scale)),
+    ):
+        values, scales = fp8.split(quantized)
+        assert scales.equal(expected[1]) and values.float().equal(expected[0].float())
+
+
+def test_the_fp8_product_is_right_and_the_same_in_any_batch(dtype):
+    if not has_hopper_kernels():
+        pytest.skip("other GPUs keep only the weights in FP8")
+    x, bias = fp8.quantize(noise(max(TOKENS), 640, dtype=dtype), fp8.DYNAMIC), noise(2416, dtype=dtype)
+    weight = fp8.to_fp8(noise(2416, 640, scale=50)), noise(2416).abs() / 1000
+    whole = fp8.fp8_linear(x, *weight, bias, None, dtype)
+    # FP8 tensor cores keep about 14 bits of each sum.
+    torch.testing.assert_close(
+        whole.float(), fp8.fp8_linear_reference(x, *weight, bias), rtol=0.01, atol=0.03
+    )
+    gated = activate(whole, Activation.SILU, gated=True)
+    for tokens in TOKENS:
+        assert fp8.fp8_linear(x[-tokens:], *weight, bias, None, dtype).equal(whole[-tokens:]), tokens
+        assert fp8.fp8_linear(x[-tokens:], *weight, bias, Activation.SILU, dtype).equal(gated[-tokens:]), (
+            tokens
+        )
