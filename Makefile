@@ -5,7 +5,7 @@ BIN := .venv/bin
 .PHONY: serve test test-all lint kernels
 
 serve: .venv/installed
-	$(BIN)/python -m rayllm.deployments.local configs/smollm2.yaml
+	$(BIN)/rayllm serve configs/smollm2.yaml
 
 test: kernels
 	$(BIN)/pytest -m "not slow"

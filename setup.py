@@ -3,6 +3,7 @@
 import hashlib
 import importlib.util
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -15,7 +16,13 @@ from setuptools.command.build_ext import build_ext
 
 SOURCES = sorted(Path("kernels").glob("*.cu*"))
 NVCC = shutil.which("nvcc")
-FLAGS = ["-std=c++20", "-O3", "-lineinfo", "-Xcompiler=-fPIC,-fvisibility=hidden,-Wno-narrowing"]
+FLAGS = [
+    "-std=c++20",
+    "-O3",
+    "-lineinfo",
+    "--threads=2",
+    "-Xcompiler=-fPIC,-fvisibility=hidden,-Wno-narrowing",
+]
 FLAGS += ["-Xfatbin=-compress-all", "-diag-suppress=2361"]  # narrowing, as when a size becomes a dim3
 HOPPER = ["-gencode=arch=compute_90a,code=sm_90a"]
 AMPERE = ["-gencode=arch=compute_80,code=[sm_80,compute_80]"]  # the PTX serves later GPUs
@@ -23,6 +30,11 @@ AMPERE = ["-gencode=arch=compute_80,code=[sm_80,compute_80]"]  # the PTX serves 
 
 def digest(paths: list[Path]) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()
+
+
+def with_headers(source: Path) -> list[Path]:
+    names = re.findall(r'#include "(.+)"', source.read_text())
+    return [source, *(path for name in names for path in with_headers(source.with_name(name)))]
 
 
 class BuildKernels(build_ext):
@@ -49,7 +61,7 @@ class BuildKernels(build_ext):
         flags = FLAGS + (HOPPER if source.stem.endswith("_hopper") else portable)
         if source.name == "library.cu":
             flags += [f'-DSOURCE_DIGEST="{digest(SOURCES)}"']
-        key = digest([source, *(path for path in SOURCES if path.suffix == ".cuh")]) + " ".join(flags)
+        key = digest(with_headers(source)) + " ".join(flags)
         built = Path(self.build_temp, f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.o")
         if not built.exists():
             built.parent.mkdir(parents=True, exist_ok=True)

@@ -78,9 +78,8 @@ def drafts() -> None:
             before, began = llm.stats().steps, time.perf_counter()
             rate = speed(llm, Workload(WORKLOADS["batch1"].lengths, {"temperature": 1.0}))
             each = (time.perf_counter() - began) * 1000 / (llm.stats().steps - before)
-            print(
-                f"{label}: {each:.2f} ms a step, {rate:.1f} tokens/s, {llm.stats().draft_acceptance_rate:.1%} accepted"
-            )
+            accepted = llm.stats().draft_acceptance_rate
+            print(f"{label}: {each:.2f} ms a step, {rate:.1f} tokens/s, {accepted:.1%} accepted")
 
     step_ms("no drafts")
     step_ms("a draft model", speculative_model=write_model(FOLDER / "draft", LLAMA_1B))

@@ -1,41 +1,31 @@
 // Routes tokens to experts, lists each expert's share, and mixes the results. No host waits for any of it.
 #include "experts.cuh"
-#include "logits.cuh"
+#include "reduce.cuh"
 
 namespace {
 
 constexpr int MOST_EXPERTS = 512, MIX_THREADS = 128;
 
-// A warp a token. The weights are a softmax over all the experts, or over the chosen if `renormalized`.
+// A block a token, and a thread an expert, whose place is the number of those that beat it.
+// The weights are a softmax over all the experts, or over the chosen if `renormalized`.
 template <class T>
 __global__ void route_tokens(int* ids, float* weights, const T* logits, int64_t stride, int experts,
                              int top_k, bool renormalized) {
+  __shared__ __align__(16) float values[MOST_EXPERTS];
   allow_next();
   await_previous();
-  int lane = threadIdx.x, token = blockIdx.x;
-  float values[MOST_EXPERTS / 32], greatest, mass = 0;
-#pragma unroll
-  for (int i = 0; i < MOST_EXPERTS / 32; i++)  // padding may not be numbers, and must still choose experts
-    values[i] = i * 32 + lane < experts ? fminf(fmaxf(logits[token * stride + i * 32 + lane], -1e30f), 1e30f)
-                                        : -INFINITY;
-  Candidate own = Candidate::none();
-  for (int place = 0; place < top_k; place++) {
-    Candidate best = Candidate::none();
-#pragma unroll
-    for (int i = 0; i < MOST_EXPERTS / 32; i++) best.keep_better({values[i], i * 32 + lane});
-    for (int lanes = 16; lanes; lanes /= 2) best.keep_better(shuffle_xor(best, lanes));
-#pragma unroll
-    for (int i = 0; i < MOST_EXPERTS / 32; i++)
-      if (i * 32 + lane == best.id) values[i] = -INFINITY;
-    if (place == 0) greatest = best.value;
-    if (place == lane) own = best;
+  int expert = threadIdx.x, token = blockIdx.x, place = 0;
+  // A graph's padding may not be numbers, and must still choose experts.
+  float own = expert < experts ? fminf(fmaxf(logits[token * stride + expert], -1e30f), 1e30f) : -INFINITY;
+  float greatest = values[expert] = own;
+  __syncthreads();
+#pragma unroll 32
+  for (int other = 0; other < blockDim.x; other++) {
+    place += (values[other] > own) | ((values[other] == own) & (other < expert));
+    greatest = fmaxf(greatest, values[other]);
   }
-  float weight = __expf(own.value - greatest);
-#pragma unroll
-  for (float value : values) mass += renormalized ? 0 : __expf(value - greatest);
-  mass += weight;
-  for (int lanes = 16; lanes; lanes /= 2) mass += shuffle_xor(mass, lanes);
-  if (lane < top_k) ids[token * top_k + lane] = own.id, weights[token * top_k + lane] = weight / mass;
+  float weight = renormalized && place >= top_k ? 0 : __expf(own - greatest), mass = block_sum(weight);
+  if (place < top_k) ids[token * top_k + place] = expert, weights[token * top_k + place] = weight / mass;
 }
 
 // A counting sort, by one block. The order within an expert varies, and no result depends on it.
@@ -77,10 +67,11 @@ __global__ void mix_choices(T* out, const T* results, const float* weights, int 
 void route(Tensor ids, Tensor weights, Tensor tiles, Tensor order, Tensor logits, bool renormalized,
            int tile_tokens) {
   int experts = logits.size(1), top_k = ids.size(1);
-  REQUIRE(experts <= MOST_EXPERTS && top_k <= std::min(experts, 32));
+  REQUIRE(experts <= MOST_EXPERTS && top_k <= experts);
   with_half_type(logits, [&]<class T>(T) {
-    launch(route_tokens<T>, ids, {.grid = ids.size(0), .block = 32, .early = true}, data<int>(ids),
-           data<float>(weights), data<T>(logits), logits.stride(0), experts, top_k, renormalized);
+    launch(route_tokens<T>, ids, {.grid = ids.size(0), .block = round_up(experts, 32), .early = true},
+           data<int>(ids), data<float>(weights), data<T>(logits), logits.stride(0), experts, top_k,
+           renormalized);
   });
   launch(group_choices, ids, {.grid = 1, .block = MOST_EXPERTS, .early = true}, data<ExpertTile>(tiles),
          tiles.size(0), data<int>(order), data<int>(ids), ids.numel(), tile_tokens);

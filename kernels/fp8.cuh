@@ -20,14 +20,13 @@ DEVICE float2 from_fp8(uint32_t word) {
 // Eight numbers, exactly. Their bits go into T's fields, and a product mends the exponent's bias.
 template <class T>
 DEVICE uint4 widen(uint2 bytes) {
-  constexpr int SHIFT = std::is_same_v<T, bf16> ? 4 : 1;
+  constexpr int SHIFT = std::is_same_v<T, bf16> ? 4 : 7;
   constexpr uint32_t MEND = std::is_same_v<T, bf16> ? 0x7b807b80 : 0x5c005c00;
   auto two = [](uint32_t word, int places) {
-    uint32_t high = __byte_perm(word, 0, places);
-    return as_word(
-        __hmul2(as_two<T>((high & 0x80008000) | (high >> SHIFT & 0x7f007f00 >> SHIFT)), as_two<T>(MEND)));
+    asm("prmt.b32 %0, %0, 0, %1;" : "+r"(word) : "r"(places));  // each byte with its sign before it
+    return as_word(__hmul2(as_two<T>(word << SHIFT & (0x80008000 | 0x007f007f << SHIFT)), as_two<T>(MEND)));
   };
-  return {two(bytes.x, 0x1404), two(bytes.x, 0x3424), two(bytes.y, 0x1404), two(bytes.y, 0x3424)};
+  return {two(bytes.x, 0x9180), two(bytes.x, 0xb3a2), two(bytes.y, 0x9180), two(bytes.y, 0xb3a2)};
 }
 
 template <class T>

@@ -1,5 +1,5 @@
-// Low-rank adapters, gathered: a block takes 16 tokens and one adapter slot, and leaves at once
-// unless one of those tokens uses that slot. The others' rows count as zeros and are not stored.
+// Low-rank adapters, gathered: a block takes 16 tokens, and some of the adapter slots that they use.
+// For each slot, the rows of the other tokens count as zeros and are not stored.
 //
 // A sum may take its terms in any fixed order, so lanes load runs of neighbouring inputs straight
 // from memory as mma's operands. No order depends on the number of tokens, or on a token's place.
@@ -9,62 +9,82 @@ namespace {
 
 constexpr int SHRINK_WARPS = 16, EXPAND_WARPS = 4, GROUPS_EACH = 2;  // a group is 32 outputs
 
-// A lane's two tokens, as in `mma.cuh`, and whether they use the block's slot.
+// A lane's two tokens, as in `mma.cuh`, and whether they use a slot.
 struct Tokens {
+  int slot;
   int64_t index[2];
   bool mine[2];
-
-  DEVICE Tokens(const int* adapters, int count) {
-    for (int h = 0; h < 2; h++) {
-      index[h] = blockIdx.x * 16 + threadIdx.x % 32 / 4 + 8 * h;
-      mine[h] = index[h] < count && adapters[index[h]] == blockIdx.z;
-    }
-  }
-  DEVICE bool any() const { return __any_sync(ALL_LANES, mine[0] || mine[1]); }
 };
 
+// The blocks of a tile take its slots in turn.
+template <class Body>
+DEVICE void each_slot(const int* adapters, int count, Body body) {
+  int lane = threadIdx.x % 32, first = blockIdx.x * 16;
+  int own = lane < 16 && first + lane < count ? adapters[first + lane] : -1;
+  unsigned left = __ballot_sync(ALL_LANES, own >= 0);
+  for (int turn = blockIdx.z; left; turn = (turn ? turn : gridDim.z) - 1) {
+    int slot = __shfl_sync(ALL_LANES, own, __ffs(left) - 1);
+    unsigned users = __ballot_sync(ALL_LANES, own == slot), mine = users >> lane / 4;
+    if (!turn)
+      body(Tokens{slot, {first + lane / 4, first + lane / 4 + 8}, {bool(mine & 1), bool(mine & 256)}});
+    left &= ~users;
+  }
+}
+
+// Many tokens fill the card anyway, and most of their tiles have one slot.
+int turns(int count, int slots) { return std::min({count, slots, 16, ceil_div(512, std::max(count, 1))}); }
+
+// Past the L1 cache, which a kernel that starts early may find stale.
 template <class Words, class T>
 DEVICE Words load_if(bool valid, const T* from) {
-  return valid ? *reinterpret_cast<const Words*>(from) : Words{};
+  return valid ? __ldcg(reinterpret_cast<const Words*>(from)) : Words{};
 }
 
 // A block makes eight columns. Its warps share the inputs, and their sums are added in their order.
+// It follows a product that has read x already, so it runs beside that one, and waits only to store.
 template <class T>
-__global__ void __launch_bounds__(SHRINK_WARPS * 32)
+__global__ void __launch_bounds__(SHRINK_WARPS * 32, 2)
     shrink_tiles(T* out, const T* x, const T* down, const int* ranks, const int* adapters, int count,
                  int inputs, int64_t x_stride, int rank) {
   __shared__ float4 of_warps[SHRINK_WARPS][32];
   allow_next();
-  Tokens tokens(adapters, count);
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32, columns = gridDim.y * 8;
-  bool idle = !tokens.any() || blockIdx.y * 8 % rank >= ranks[blockIdx.z];
-  down += (int64_t(blockIdx.z) * columns + blockIdx.y * 8 + lane / 4) * inputs;
-  for (int at = warp * 256 + lane % 4 * 64; at < inputs && !idle; at += SHRINK_WARPS * 256)
-    prefetch(down + at);
-  await_previous();
-  if (idle) return;
-
-  float sums[4] = {};
-#pragma unroll 4
-  for (int first = warp * 32; first < inputs; first += SHRINK_WARPS * 32) {
-    int at = first + lane % 4 * 8;
-    uint4 b = load_if<uint4>(at < inputs, down + at), a[2];
+  each_slot(adapters, count, [&](Tokens tokens) {
+    if (blockIdx.y * 8 % rank >= ranks[tokens.slot]) return;
+    const T* row = down + (int64_t(tokens.slot) * columns + blockIdx.y * 8 + lane / 4) * inputs;
+    for (int at = warp * 256 + lane % 4 * 64; at < inputs && gridDim.z > 1; at += SHRINK_WARPS * 256)
+      prefetch(row + at);
+    float sums[4] = {};
+    for (int first = warp * 32; first < inputs; first += 4 * SHRINK_WARPS * 32) {
+      uint4 a[4][2], b[4];
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        int at = first + i * SHRINK_WARPS * 32 + lane % 4 * 8;
+        b[i] = load_if<uint4>(at < inputs, row + at);
+        for (int h = 0; h < 2; h++)
+          a[i][h] = load_if<uint4>(tokens.mine[h] && at < inputs, x + tokens.index[h] * x_stride + at);
+      }
+#pragma unroll
+      for (int i = 0; i < 4; i++) {
+        mma<T>(sums, {a[i][0].x, a[i][1].x, a[i][0].y, a[i][1].y}, b[i].x, b[i].y);
+        mma<T>(sums, {a[i][0].z, a[i][1].z, a[i][0].w, a[i][1].w}, b[i].z, b[i].w);
+      }
+    }
+    __syncthreads();
+    of_warps[warp][lane] = {sums[0], sums[1], sums[2], sums[3]};
+    __syncthreads();
+    if (warp) return;
+    for (int other = 1; other < SHRINK_WARPS; other++) {
+      float4 more = of_warps[other][lane];
+      sums[0] += more.x, sums[1] += more.y, sums[2] += more.z, sums[3] += more.w;
+    }
+    await_previous();
     for (int h = 0; h < 2; h++)
-      a[h] = load_if<uint4>(tokens.mine[h] && at < inputs, x + tokens.index[h] * x_stride + at);
-    mma<T>(sums, {a[0].x, a[1].x, a[0].y, a[1].y}, b.x, b.y);
-    mma<T>(sums, {a[0].z, a[1].z, a[0].w, a[1].w}, b.z, b.w);
-  }
-  of_warps[warp][lane] = {sums[0], sums[1], sums[2], sums[3]};
-  __syncthreads();
-  if (warp) return;
-  for (int other = 1; other < SHRINK_WARPS; other++) {
-    float4 more = of_warps[other][lane];
-    sums[0] += more.x, sums[1] += more.y, sums[2] += more.z, sums[3] += more.w;
-  }
-  for (int h = 0; h < 2; h++)
-    if (tokens.mine[h])
-      *reinterpret_cast<uint32_t*>(out + tokens.index[h] * columns + blockIdx.y * 8 + lane % 4 * 2) =
-          pack<T>(sums[2 * h], sums[2 * h + 1]);
+      if (tokens.mine[h])
+        *reinterpret_cast<uint32_t*>(out + tokens.index[h] * columns + blockIdx.y * 8 + lane % 4 * 2) =
+            pack<T>(sums[2 * h], sums[2 * h + 1]);
+  });
+  if (!warp) await_previous();  // the next kernel waits only for this one
 }
 
 struct Expansion {
@@ -73,18 +93,10 @@ struct Expansion {
 
 // A group is four products, whose columns are dealt out so that a lane ends with eight neighbours.
 template <class T>
-__global__ void __launch_bounds__(EXPAND_WARPS * 32)
-    expand_tiles(T* out, const T* shrunk, const T* up, const int* ranks, const int* adapters,
-                 const Expansion e) {
-  allow_next();
-  Tokens tokens(adapters, e.count);
-  int lane = threadIdx.x % 32, used = tokens.any() ? ranks[blockIdx.z] : 0;
-  int start = (blockIdx.y * EXPAND_WARPS + threadIdx.x / 32) * GROUPS_EACH * 32;
-  up += int64_t(blockIdx.z) * e.outputs * e.rank;
-  if (int row = start + lane * GROUPS_EACH; used && row < e.outputs) prefetch(up + int64_t(row) * e.rank);
+DEVICE void expand_tile(T* out, const T* shrunk, const T* up, Tokens tokens, int used, const Expansion& e) {
+  int lane = threadIdx.x % 32, start = (blockIdx.y * EXPAND_WARPS + threadIdx.x / 32) * GROUPS_EACH * 32;
+  if (int row = start + lane * GROUPS_EACH; row < e.outputs) prefetch(up + int64_t(row) * e.rank);
   await_previous();
-  if (!used) return;
-
 #pragma unroll
   for (int group = 0; group < GROUPS_EACH; group++) {
     int first = start + group * 32, own = first + lane % 4 * 8;
@@ -117,9 +129,21 @@ __global__ void __launch_bounds__(EXPAND_WARPS * 32)
   }
 }
 
+template <class T>
+__global__ void __launch_bounds__(EXPAND_WARPS * 32)
+    expand_tiles(T* out, const T* shrunk, const T* up, const int* ranks, const int* adapters,
+                 const Expansion e) {
+  allow_next();
+  each_slot(adapters, e.count, [&](Tokens tokens) {
+    if (int used = ranks[tokens.slot])
+      expand_tile(out, shrunk, up + int64_t(tokens.slot) * e.outputs * e.rank, tokens, used, e);
+  });
+  await_previous();  // the next kernel waits only for this one
+}
+
 void shrink(Tensor out, Tensor x, Tensor down, Tensor ranks, Tensor adapters, int rank) {
   REQUIRE(x.size(1) % 8 == 0 && x.stride(1) == 1 && rank % 16 == 0);
-  dim3 grid(ceil_div(x.size(0), 16), down.size(1) / 8, down.size(0));
+  dim3 grid(ceil_div(x.size(0), 16), down.size(1) / 8, turns(x.size(0), down.size(0)));
   with_half_type(x, [&]<class T>(T) {
     launch(shrink_tiles<T>, x, {.grid = grid, .block = SHRINK_WARPS * 32, .early = true}, data<T>(out),
            data<T>(x), data<T>(down), data<int>(ranks), data<int>(adapters), x.size(0), x.size(1),
@@ -132,7 +156,8 @@ void expand(Tensor out, Tensor shrunk, Tensor up, Tensor ranks, Tensor adapters,
   int count = out.size(0), outputs = out.size(1), rank = up.size(2);
   REQUIRE(outputs % 8 == 0 && out.is_contiguous() && shrunk.is_contiguous());
   Expansion e = {count, outputs, rank, int(shrunk.size(1)) / rank, {0, first_end, second_end, outputs}};
-  dim3 grid(ceil_div(count, 16), ceil_div(outputs, EXPAND_WARPS * GROUPS_EACH * 32), up.size(0));
+  dim3 grid(ceil_div(count, 16), ceil_div(outputs, EXPAND_WARPS * GROUPS_EACH * 32),
+            turns(count, up.size(0)));
   with_half_type(out, [&]<class T>(T) {
     launch(expand_tiles<T>, out, {.grid = grid, .block = EXPAND_WARPS * 32, .early = true}, data<T>(out),
            data<T>(shrunk), data<T>(up), data<int>(ranks), data<int>(adapters), e);

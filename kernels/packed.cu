@@ -1,8 +1,8 @@
 // The product with packed weights, which are decoded in registers, and with the weights of experts.
 //
 // It walks the inputs in order, so it gives the bits of a plain product with the decoded matrix.
-// A block's last four warps copy, and each of the others multiplies 16 rows as in `thin.cuh`.
-// A stage is [codes, side words, x] for `depth` blocks of inputs, with rows padded to spread the banks.
+// A warp copies and multiplies its own 16 rows, as in `thin.cuh`, and the block's last four copy x.
+// A stage is [codes, side words, x] for `depth` blocks of inputs. The first two are [block, row].
 #include "decoders.cuh"
 #include "experts.cuh"
 #include "thin.cuh"
@@ -27,13 +27,13 @@ struct Problem {
 
 template <class Decoder>
 struct Stage {
-  int code_stride, side_stride, x_stride, side, x, bytes;
+  static constexpr int CELL = Decoder::BYTES + (Decoder::BYTES > 64 ? 16 : 0);  // padding spreads the banks
+  int x_stride, side, x, bytes;
 
   __host__ __device__ Stage(const Problem& p) {
-    code_stride = (p.depth * Decoder::BYTES | (Decoder::BYTES == 64 ? 64 : 16)),
-    side_stride = (p.depth * Decoder::SIDE_WORDS | 1) * 4;
     x_stride = p.depth * BLOCK_INPUTS * 2 + 16;
-    side = p.rows * code_stride, x = side + p.rows * side_stride, bytes = x + p.x_rows * x_stride;
+    side = p.depth * p.rows * CELL, x = side + p.depth * p.rows * Decoder::SIDE_WORDS * 4;
+    bytes = x + p.x_rows * x_stride;
   }
 };
 
@@ -50,75 +50,105 @@ struct Share {
   }
 };
 
-// Copies `rows` stretches of `length` bytes, a power of two, from `offset` on. Past `end` come zeros.
-template <int UNIT, class Source>
-DEVICE void copy_rows(char* to, int stride, int rows, int length, int offset, int end, Source source) {
-  int copier = threadIdx.x + COPIERS - blockDim.x, units = length / UNIT, shift = 31 - __clz(min(units, 8));
-  for (int row = copier >> shift; row < rows; row += COPIERS >> shift) {
-    const char* from = reinterpret_cast<const char*>(source(row));
-    for (int at = (copier & ((1 << shift) - 1)) * UNIT; at < length; at += UNIT << shift)
-      copy_async<UNIT>(to + row * stride + at, from + min(offset + at, end - UNIT), offset + at < end);
-  }
-}
-
-template <class T, class Decoder>
-DEVICE void copy(const Share& share, char* memory, int steps) {
+template <class T, class Decoder, int TOKENS>
+DEVICE void copy_x(const Share& share, char* memory, int steps) {
+  constexpr int EACH = COPIERS / TOKENS;  // threads for a token
   const Problem& p = share.p;
-  const Matrix& m = p.matrix;
   Stage<Decoder> stage(p);
-  auto copy_weights = [&](int step) {
-    char* to = memory + step % STAGES * stage.bytes;
-    int codes = p.depth * Decoder::BYTES, side = p.depth * Decoder::SIDE_WORDS * 4;
-    copy_rows<16>(to, stage.code_stride, p.rows, codes, step * codes, m.row_bytes,
-                  [&](int row) { return m.codes + share.weight_row(row) * m.row_bytes; });
-    if (side)
-      copy_rows<4>(to + stage.side, stage.side_stride, p.rows, side, step * side, m.side_words * 4,
-                   [&](int row) { return m.side + share.weight_row(row) * m.side_words; });
-  };
-  auto copy_x = [&](int step) {
-    int length = p.depth * BLOCK_INPUTS * 2;
-    copy_rows<16>(memory + step % STAGES * stage.bytes + stage.x, stage.x_stride, share.tile.count, length,
-                  step * length, p.inputs * 2,
-                  [&](int i) { return static_cast<const T*>(p.x) + share.token(i) / p.spread * p.x_stride; });
-  };
-#pragma unroll 1
-  for (int step = 0; step < min(STAGES - 1, steps); step++) copy_weights(step);
+  int copier = threadIdx.x - 2 * p.rows, i = copier / EACH, length = p.depth * BLOCK_INPUTS;
+  bool copies = i < share.tile.count;
+  const T* from = static_cast<const T*>(p.x) + (copies ? share.token(i) / p.spread * p.x_stride : 0);
   await_previous();
 #pragma unroll 1
-  for (int step = 0; step < steps + STAGES - 1; step++) {
+  for (int step = 0; step < steps + STAGES - 1; step++, from += length) {
     if (step >= STAGES - 1) await_copies<STAGES - 2>(), sync_roles();
-    if (step >= STAGES - 1 && step < steps) copy_weights(step);
-    if (step < steps) copy_x(step);
     if (step == steps) allow_next();
+    T* to = reinterpret_cast<T*>(memory + step % STAGES * stage.bytes + stage.x + i * stage.x_stride);
+    int left = p.inputs - step * length;
+    if (copies && step < steps)
+#pragma unroll 8
+      for (int at = copier % EACH * 8; at < length; at += EACH * 8) copy_async(to + at, from + at, at < left);
     commit_copies();
   }
 }
 
-template <class T, class Decoder, int TOKENS>
-DEVICE void multiply(const Share& share, const char* memory, int steps) {
-  const Problem& p = share.p;
-  Stage<Decoder> stage(p);
-  int lane = threadIdx.x % 32, row = threadIdx.x / 32 * 16 + lane / 4;
-  int64_t weight_rows[2] = {share.weight_row(row), share.weight_row(row + 8)};
-  ThinSums<T, TOKENS> sums;
-  for (int step = 0; step < steps; step++) {
-    const char* at = memory + step % STAGES * stage.bytes;
-    int first = step * p.depth, count = min(p.depth, p.matrix.blocks - first);
-    auto block = [&](int i, int h) -> Block {
-      auto* side = reinterpret_cast<const uint32_t*>(at + stage.side + (row + 8 * h) * stage.side_stride);
-      return {p.matrix, at + (row + 8 * h) * stage.code_stride + i * Decoder::BYTES,
-              side + i * Decoder::SIDE_WORDS, weight_rows[h], first + i};
-    };
-    sync_roles();
+// The two rows that a lane's quad copies and decodes.
+template <class Decoder>
+struct Rows {
+  const Problem& p;
+  Stage<Decoder> stage;
+  char* memory;
+  int first = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+  int64_t in_matrix[2];
+
+  DEVICE Rows(const Share& share, char* memory)
+      : p(share.p),
+        stage(p),
+        memory(memory),
+        in_matrix{share.weight_row(first), share.weight_row(first + 8)} {}
+
+  DEVICE Block block(int step, int i, int h) const {
+    char* at = memory + step % STAGES * stage.bytes;
+    int cell = i * p.rows + first + 8 * h;
+    return {p.matrix, at + cell * stage.CELL,
+            reinterpret_cast<uint32_t*>(at + stage.side) + cell * Decoder::SIDE_WORDS, in_matrix[h],
+            step * p.depth + i};
+  }
+
+  DEVICE void copy(int step) const {
+    const Matrix& m = p.matrix;
+    int lane = threadIdx.x % 4, count = min(p.depth, m.blocks - step * p.depth);
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+      Block to = block(step, 0, h);
+      int offset = to.index * Decoder::BYTES + lane * 16;
+      const char* codes = m.codes + in_matrix[h] * m.row_bytes + offset;
+#pragma unroll 2
+      for (int i = 0; i < count; i++)
+#pragma unroll
+        for (int at = 0; at < Decoder::BYTES; at += 64)
+          if (lane * 16 < Decoder::BYTES)
+            copy_async(const_cast<char*>(to.codes) + i * p.rows * stage.CELL + at + lane * 16,
+                       codes + i * Decoder::BYTES + at, offset + i * Decoder::BYTES + at < m.row_bytes);
+      if constexpr (constexpr int WORDS = Decoder::SIDE_WORDS; WORDS > 0) {
+        const uint32_t* side = m.side + in_matrix[h] * m.side_words + to.index * WORDS;
 #pragma unroll 1
-    for (int i = 0; i < count; i++) {
-      Decoder upper(block(i, 0)), lower(block(i, 1));
-      uint32_t x = shared_address(at + stage.x) + i * BLOCK_INPUTS * 2 + lane / 8 * 16;
+        for (int word = lane; word < count * WORDS; word += 4)
+          copy_async<4>(const_cast<uint32_t*>(to.side) + word / WORDS * p.rows * WORDS + word % WORDS,
+                        side + word, true);
+      }
+    }
+    commit_copies();
+  }
+};
+
+template <class T, class Decoder, int TOKENS>
+DEVICE void multiply(const Share& share, char* memory, int steps) {
+  const Problem& p = share.p;
+  Rows<Decoder> rows(share, memory);
+  ThinSums<T, TOKENS> sums;
+#pragma unroll 1
+  for (int step = 1 - STAGES; step < steps; step++) {
+    __syncwarp();
+    rows.copy(step + STAGES - 1);
+    if (step < 0) continue;
+    await_copies<STAGES - 1>(), sync_roles();
+    uint32_t x =
+        shared_address(memory) + step % STAGES * rows.stage.bytes + rows.stage.x + threadIdx.x % 32 / 8 * 16;
+    int count = min(p.depth, p.matrix.blocks - step * p.depth);
+    Decoder upper(rows.block(step, 0, 0)), lower(rows.block(step, 0, 1));
+#pragma unroll 1
+    for (int i = 1; i <= count; i++, x += BLOCK_INPUTS * 2) {
+      // Read ahead, so that the chain of products does not wait for shared memory.
+      Decoder next_upper(rows.block(step, min(i, count - 1), 0)),
+          next_lower(rows.block(step, min(i, count - 1), 1));
 #pragma unroll
       for (int q = 0; q < 16; q += 4)
-        sums.add({upper.pair(q), lower.pair(q), upper.pair(q + 1), lower.pair(q + 1)},
-                 {upper.pair(q + 2), lower.pair(q + 2), upper.pair(q + 3), lower.pair(q + 3)},
-                 [&](int token) { return x + min(token, share.tile.count - 1) * stage.x_stride + q * 16; });
+        sums.add(
+            {upper.pair(q), lower.pair(q), upper.pair(q + 1), lower.pair(q + 1)},
+            {upper.pair(q + 2), lower.pair(q + 2), upper.pair(q + 3), lower.pair(q + 3)},
+            [&](int token) { return x + min(token, share.tile.count - 1) * rows.stage.x_stride + q * 16; });
+      upper = next_upper, lower = next_lower;
     }
   }
   auto out_row = [&](int i) { return static_cast<T*>(p.out) + int64_t(share.token(i)) * p.outputs; };
@@ -127,7 +157,7 @@ DEVICE void multiply(const Share& share, const char* memory, int steps) {
 }
 
 template <class T, class Decoder, int TOKENS>
-__global__ void __launch_bounds__(MOST_WARPS * 32 + COPIERS)
+__global__ void __launch_bounds__(MOST_WARPS * 32 + COPIERS, 1)
     packed_product(const __grid_constant__ Problem p) {
   extern __shared__ __align__(128) char stages[];
   int first = blockIdx.y * TOKENS, steps = ceil_div(p.matrix.blocks, p.depth);
@@ -135,17 +165,20 @@ __global__ void __launch_bounds__(MOST_WARPS * 32 + COPIERS)
   Share share = {p, p.tiles ? p.tiles[blockIdx.y] : ExpertTile{0, first, min(TOKENS, p.tokens - first)}};
   if (!share.tile.count) return;
   if (threadIdx.x < 2 * p.rows) multiply<T, Decoder, TOKENS>(share, stages, steps);
-  else copy<T, Decoder>(share, stages, steps);
+  else copy_x<T, Decoder, TOKENS>(share, stages, steps);
 }
 
 // The deepest stages that fit, with as many rows as keep every multiprocessor at work.
 template <class Decoder>
 int choose_stage(Problem& p, int tiles_down) {
-  int row_tiles = ceil_div(p.outputs * p.parts, 16), budget = (runs_hopper_code() ? 112 : 99) * 1024;
-  p.rows =
-      16 * std::min(ceil_div(row_tiles * tiles_down, multiprocessors()), std::min(row_tiles, MOST_WARPS));
+  int row_tiles = ceil_div(p.outputs * p.parts, 16), processors = multiprocessors();
+  // In one round if that can be, and then with all of shared memory; else two blocks share it.
+  int warps = ceil_div(row_tiles, std::max(processors / tiles_down, 1));
+  bool one_round = warps <= MOST_WARPS && tiles_down <= processors;
+  int budget = (!runs_hopper_code() ? 99 : one_round ? 200 : 112) * 1024;
+  p.rows = 16 * (one_round ? warps : std::min(row_tiles, p.x_rows > 8 ? MOST_WARPS : 4));
   for (p.depth = 16;
-       STAGES * Stage<Decoder>(p).bytes > budget || (p.depth > 1 && p.depth * 2 > p.matrix.blocks);)
+       STAGES * Stage<Decoder>(p).bytes > budget || (p.depth > 1 && p.depth * 4 > p.matrix.blocks);)
     p.depth > 1 ? p.depth /= 2 : p.rows = round_up(p.rows / 2, 16);
   return STAGES * Stage<Decoder>(p).bytes;
 }

@@ -19,7 +19,6 @@ struct Tiling {
   int depth, stages;
   int cluster;         // neighbouring tiles that share one operand's copies
   bool share_weights;  // else they share x
-  int prefetch_steps;
 };
 
 struct Product : Tiling {
@@ -104,9 +103,6 @@ DEVICE void feed(const Product& p, Ring ring) {
   prefetch_map(p.x);
 #pragma unroll 1
   for (Ring ahead = ring; step < lead; step++, ahead.next()) copy_weights(corner, step, ahead);
-#pragma unroll 1
-  for (; step < min(lead + p.prefetch_steps, p.steps); step++)
-    prefetch_box(p.weights, {corner.y, 0, step * p.depth});
   await_previous();
 #pragma unroll 1
   for (step = 0; step < lead; step++, ring.next()) copy_x(corner, step, ring);

@@ -88,18 +88,25 @@ DEVICE void feed(const Attention& a, const CUtensorMap& cache, Tiles to) {
 template <class T, int SIZE>
 DEVICE void widen_tiles(Tiles from, Tiles to, int thread) {
   constexpr int THREADS = WIDENING_WARPS * 32, PIECES = SIZE / 8;  // of eight numbers, in a key
+  unsigned lane = threadIdx.x % 32;
   for (int left = 0, ended = false; !ended; left--, from.ring.next(), to.ring.next()) {
     from.ring.await_full(), to.ring.await_empty();
     if (!left) {
       left = tiles_of(from.item()), ended = !from.item().tokens;
       if (thread == 0) to.item() = from.item();
     }
-    auto* narrow = static_cast<const uint2*>(__cvta_shared_to_generic(from.tile()));
+    auto* narrow = static_cast<const uint2*>(__cvta_shared_to_generic(from.tile())) + lane;
     auto* wide = static_cast<uint4*>(__cvta_shared_to_generic(to.tile()));
-#pragma unroll 4
-    for (unsigned i = thread; i < (ended ? 0 : KEYS * PIECES); i += THREADS) {
-      unsigned key = i / PIECES, piece = i % PIECES;
-      wide[key / 8 * 8 * PIECES + piece / 8 * 64 + key % 8 * 8 + ((piece ^ key) & 7)] = widen<T>(narrow[i]);
+#pragma unroll 2
+    for (int group = thread / 32; group < KEYS / 8; group += WIDENING_WARPS) {
+      uint2 bytes[PIECES / 4];
+#pragma unroll
+      for (int i = 0; i < PIECES / 4; i++) bytes[i] = narrow[group * 8 * PIECES + i * 32];
+#pragma unroll
+      for (int i = 0; i < PIECES / 4; i++) {
+        unsigned key = (i * 32 + lane) / PIECES, piece = lane % PIECES;
+        wide[group * 8 * PIECES + piece / 8 * 64 + key * 8 + ((piece ^ key) & 7)] = widen<T>(bytes[i]);
+      }
     }
     from.ring.release();
     asm volatile("fence.proxy.async.shared::cta; bar.sync 3, %0;" ::"n"(THREADS) : "memory");

@@ -13,26 +13,48 @@ struct Scales {
   int64_t token_stride;
 };
 
-template <class T, class In, int COLUMNS, bool GATED>
-DEVICE void store_tile(const float (&sums)[COLUMNS / 2], const T* bias, int2 corner, const Product& p,
-                       Scales scales) {
+// A warp reads a tile's scales between its lanes while the products run, and deals them out afterwards.
+template <int COLUMNS, bool GATED>
+struct TileScales {
+  float of_tokens[2], of_columns[ceil_div(COLUMNS, 32)];
+
+  DEVICE void read(Scales scales, int2 corner, const Product& p) {
+    int lane = threadIdx.x % 32, token = corner.x + threadIdx.x / 32 * 16 + lane / 4;
+    for (int h = 0; h < 2; h++)
+      of_tokens[h] = scales.tokens[min(token + 8 * h, p.tokens - 1) * scales.token_stride];
+#pragma unroll
+    for (int column = lane, i = 0; i < ceil_div(COLUMNS, 32); i++, column += 32) {
+      bool is_up = GATED && column >= COLUMNS / 2;
+      of_columns[i] =
+          scales.weights[is_up * p.outputs + min(corner.y + column - is_up * COLUMNS / 2, p.outputs - 1)];
+    }
+  }
+
+  DEVICE void apply(float (&sums)[COLUMNS / 2]) const {
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 4; i++) {
+      float scale = __shfl_sync(ALL_LANES, of_columns[i / 8], i / 2 % 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
+      for (int h = 0; h < 2; h++) {
+        float& sum = sums[i / 2 * 4 + 2 * h + i % 2];
+        sum = __fmul_rn(sum, __fmul_rn(of_tokens[h], scale));
+      }
+    }
+  }
+};
+
+template <class T, int COLUMNS, bool GATED>
+DEVICE void store_tile(const float (&sums)[COLUMNS / 2], const T* bias, int2 corner, const Product& p) {
   constexpr int BLOCKS = COLUMNS / (GATED ? 16 : 8);
 #pragma unroll
   for (int half = 0; half < 2; half++) {
     int first = corner.x + threadIdx.x / 32 * 16 + half * 8, token = first + threadIdx.x % 32 / 4;
     if (first >= min(p.tokens, corner.x + p.rows)) break;
-    float token_scale = sizeof(In) == 1 ? scales.tokens[min(token, p.tokens - 1) * scales.token_stride] : 1;
     auto rounded = [&](int block, int part) {
       int at = (part * BLOCKS + block) * 4 + half * 2;
       int row = part * p.outputs + min(corner.y + block * 8 + int(threadIdx.x) % 4 * 2, p.outputs - 2);
-      float2 sum = {sums[at], sums[at + 1]};
-      if constexpr (sizeof(In) == 1) {
-        float2 scale = __ldg(reinterpret_cast<const float2*>(scales.weights + row));
-        sum = {__fmul_rn(sum.x, __fmul_rn(token_scale, scale.x)),
-               __fmul_rn(sum.y, __fmul_rn(token_scale, scale.y))};
-      }
-      float2 shift = bias ? unpack<T>(__ldg(reinterpret_cast<const uint32_t*>(bias + row))) : float2{};
-      return pack<T>(sum.x + shift.x, sum.y + shift.y);
+      if (!bias) return pack<T>(sums[at], sums[at + 1]);
+      float2 shift = unpack<T>(__ldg(reinterpret_cast<const uint32_t*>(bias + row)));
+      return pack<T>(sums[at] + shift.x, sums[at + 1] + shift.y);
     };
     auto result = [&](int block) {
       return GATED ? p.gate.template times<T>(rounded(block, 0), rounded(block, GATED)) : rounded(block, 0);
@@ -53,9 +75,8 @@ __global__ void __launch_bounds__(2 * 128 + 32, 1)
     float sums[COLUMNS / 2];
     for (int tile = p.first_tile(); tile < p.tiles(); tile += p.tile_stride()) {
       int2 corner = p.corner(tile);
-      if (int row = corner.y + threadIdx.x % 8 * 32;
-          sizeof(In) == 1 && threadIdx.x < 8 * p.parts && row < p.outputs)
-        asm volatile("prefetch.global.L1 [%0];" ::"l"(scales.weights + threadIdx.x / 8 * p.outputs + row));
+      TileScales<COLUMNS, GATED> tile_scales;
+      if constexpr (sizeof(In) == 1) await_previous(), tile_scales.read(scales, corner, p);
       Ring behind = ring;
       for (int step = 0; step < p.steps; step++, behind = ring, ring.next()) {
         ring.await_full();
@@ -74,8 +95,10 @@ __global__ void __launch_bounds__(2 * 128 + 32, 1)
       await_wgmmas<0>();
       pin(sums);
       behind.release(p.cluster);
-      if (p.bias) store_tile<T, In, COLUMNS, GATED>(sums, static_cast<const T*>(p.bias), corner, p, scales);
-      else store_tile<T, In, COLUMNS, GATED>(sums, static_cast<const T*>(nullptr), corner, p, scales);
+      if constexpr (sizeof(In) == 1) tile_scales.apply(sums);
+      // Two copies, so that the one without a bias has no branches.
+      if (p.bias) store_tile<T, COLUMNS, GATED>(sums, static_cast<const T*>(p.bias), corner, p);
+      else store_tile<T, COLUMNS, GATED>(sums, static_cast<const T*>(nullptr), corner, p);
     }
   });
 }

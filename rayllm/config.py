@@ -12,7 +12,9 @@ from rayllm.errors import SetupError
 class Settings(BaseModel):
     """A group of settings in which an unknown key is an error."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, use_attribute_docstrings=True)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, hide_input_in_errors=True, use_attribute_docstrings=True
+    )
 
     @classmethod
     def parse(cls, values: Any) -> Self:

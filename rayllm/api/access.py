@@ -1,14 +1,12 @@
 """API keys."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Collection, Sequence
 from hmac import compare_digest
 
-from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from rayllm.api.errors import Fault
+from rayllm.api.errors import Fault, error_response
 
-OPEN_PATHS = {"/health"}
 REFUSAL = Fault(
     401,
     "The API key is missing or wrong. Send it as `Authorization: Bearer KEY`.",
@@ -20,17 +18,21 @@ REFUSAL = Fault(
 class RequireKey:
     """Middleware that refuses a request without a key, before its body is read."""
 
-    def __init__(self, app: ASGIApp, keys: Sequence[str], respond: Callable[[Fault], Response]) -> None:
+    def __init__(self, app: ASGIApp, keys: Sequence[str], open_paths: Collection[str]) -> None:
         self.app = app
         self.keys = [key.encode() for key in keys]
-        self.respond = respond
+        self.open_paths = open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = self.app if scope["type"] == "lifespan" or self.admits(scope) else self.respond(REFUSAL)
+        app = (
+            self.app
+            if scope["type"] == "lifespan" or self.admits(scope)
+            else error_response(REFUSAL, scope["path"])
+        )
         await app(scope, receive, send)
 
     def admits(self, scope: Scope) -> bool:
-        if scope["path"].removeprefix(scope.get("root_path", "")) in OPEN_PATHS:
+        if (scope["path"].removeprefix(scope.get("root_path", "")) or "/") in self.open_paths:
             return True
         headers = dict(scope["headers"])
         scheme, _, token = headers.get(b"authorization", b"").partition(b" ")

@@ -2,38 +2,39 @@
 
 from collections.abc import Sequence
 
-from fastapi import APIRouter, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
+from fastapi.middleware.cors import CORSMiddleware
 
-from rayllm.api import errors
+from rayllm import __version__
+from rayllm.api import anthropic, errors, operations, vllm
 from rayllm.api.access import RequireKey
-from rayllm.api.model import Catalog, Model, Models
-from rayllm.api.openai import chat, completions, listing
-from rayllm.api.openai.shapes import error_response
-from rayllm.api.wire import JsonResponse
-
-router = APIRouter()
+from rayllm.api.metrics import Metrics
+from rayllm.api.model import Catalog, Model
+from rayllm.api.openai import chat, completions, listing, responses
 
 
-def create_app(models: Sequence[Model], api_keys: Sequence[str] = ()) -> FastAPI:
+def create_app(
+    models: Sequence[Model],
+    metrics: Metrics,
+    api_keys: Sequence[str] = (),
+    cors_origins: Sequence[str] = (),
+    log_prompts: bool = False,
+) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts.
-    app = FastAPI(title="rayllm", docs_url=None, redoc_url=None)
-    app.state.catalog = Catalog(models)
-    for routes in (completions.router, chat.router, listing.router, router):
-        app.include_router(routes)
+    app = FastAPI(title="rayllm", version=__version__, docs_url=None, redoc_url=None)
+    app.state.catalog, app.state.metrics = Catalog(models, log_prompts), metrics
+    for routes in completions, chat, responses, listing, anthropic, vllm, operations:
+        app.include_router(routes.router)
     for kind in (*errors.EXPECTED, Exception):
         app.add_exception_handler(kind, handle_error)
     if api_keys:
-        app.add_middleware(RequireKey, keys=api_keys, respond=error_response)
+        app.add_middleware(RequireKey, keys=api_keys, open_paths={"/health", *operations.PAGE_FILES})
+    if cors_origins:  # added last, so that it comes first: a browser asks without the key
+        app.add_middleware(
+            CORSMiddleware, allow_origins=cors_origins, allow_methods=["*"], allow_headers=["*"]
+        )
     return app
 
 
 async def handle_error(request: Request, error: Exception) -> Response:
-    return error_response(errors.describe(error))
-
-
-@router.get("/health")
-async def health(models: Models) -> Response:
-    """200 once requests can be served. It needs no key, so it does not say what is wrong."""
-    if any(model.problem() for model in models):
-        return JsonResponse({"status": "unavailable"}, 503)
-    return JsonResponse({"status": "ok"})
+    return errors.error_response(errors.describe(error), request.scope["path"])

@@ -7,9 +7,23 @@ from typing import Any
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from rayllm.api.wire import JsonResponse
 from rayllm.errors import EngineError, RequestError
 
-logger = logging.getLogger(__name__)
+logger = logging.getLogger("ray.serve.rayllm")
+
+OPENAI_TYPES = {
+    401: "authentication_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
+ANTHROPIC_TYPES = OPENAI_TYPES | {
+    404: "not_found_error",
+    413: "request_too_large",
+    500: "api_error",
+    503: "api_error",
+}
 
 
 class UnknownModelError(RequestError):
@@ -53,7 +67,27 @@ def describe(error: Exception) -> Fault:
 
 
 def describe_invalid_body(problem: dict[str, Any]) -> Fault:
-    path = ".".join(map(str, problem["loc"][1:]))
+    path = ".".join(map(str, (part for part in problem["loc"][1:] if not is_union_member(part))))
     if not path:
         return Fault(400, "The body must be a JSON object, sent with `Content-Type: application/json`.")
     return Fault(400, f"{path}: {problem['msg'].removeprefix('Value error, ')}", path)
+
+
+def is_union_member(part: str | int) -> bool:
+    """pydantic puts the type that it tried into the path."""
+    return isinstance(part, str) and ("[" in part or part in ("str", "bool") or part[:1].isupper())
+
+
+def openai_error(fault: Fault) -> dict[str, Any]:
+    kind = OPENAI_TYPES.get(fault.status, "invalid_request_error")
+    return {"error": {"message": fault.message, "type": kind, "param": fault.param, "code": fault.code}}
+
+
+def anthropic_error(fault: Fault) -> dict[str, Any]:
+    kind = ANTHROPIC_TYPES.get(fault.status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": fault.message}}
+
+
+def error_response(fault: Fault, path: str) -> JsonResponse:
+    shape = anthropic_error if "/v1/messages" in path else openai_error
+    return JsonResponse(shape(fault), fault.status, fault.headers)

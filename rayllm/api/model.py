@@ -1,45 +1,72 @@
 """What the API needs of a model, wherever it runs."""
 
-from collections.abc import AsyncGenerator, Iterator, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Annotated, Protocol
 
 import fastapi
 
 from rayllm.api.errors import UnknownModelError
+from rayllm.api.metrics import ModelMetrics
+from rayllm.engine.adapters import open_adapter
 from rayllm.engine.generation.prompts import Prompter
 from rayllm.engine.request import Delta, Request
+from rayllm.engine.step import Adapter
 
 
 class Model(Protocol):
     name: str
     prompter: Prompter
+    metrics: ModelMetrics
+
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        """Their paths, by name."""
 
     def generate(self, requests: list[Request]) -> AsyncGenerator[list[Delta], None]:
         """Yields what is new until every choice has finished. Closing the generator aborts the work."""
 
+    # Neither of these may wake the model.
+
     def problem(self) -> str | None:
-        """Says why the model cannot serve, if it cannot. This must not wake it."""
+        """Says why the model cannot serve, if it cannot."""
+
+    def replicas(self) -> dict[str, int]:
+        """How many are in each state."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a client names: a model, or one of its adapters."""
+
+    name: str
+    model: Model
+    logs_prompts: bool
+
+    @property
+    def prompter(self) -> Prompter:
+        return self.model.prompter
+
+    def open_adapter(self) -> Adapter | None:
+        path = self.model.adapters.get(self.name)
+        return open_adapter(self.name, path, self.prompter.download_dir) if path else None
 
 
 class Catalog:
-    """The models that are served."""
+    def __init__(self, models: Sequence[Model], log_prompts: bool) -> None:
+        self.models = models
+        self.targets = {
+            name: Target(name, model, log_prompts)
+            for model in models
+            for name in (model.name, *model.adapters)
+        }
 
-    def __init__(self, models: Sequence[Model]) -> None:
-        self.models = {model.name: model for model in models}
-
-    def __iter__(self) -> Iterator[Model]:
-        return iter(self.models.values())
-
-    def find(self, name: str | None) -> Model:
+    def find(self, name: str | None) -> Target:
         """A request that names no model gets the first."""
-        if not name:
-            return next(iter(self))
-        if name not in self.models:
-            served = ", ".join(map(repr, self.models))
-            raise UnknownModelError(
-                f"The model {name[:200]!r} does not exist. Served here: {served}.", "model"
-            )
-        return self.models[name]
+        if target := self.targets.get(name or self.models[0].name):
+            return target
+        served = ", ".join(map(repr, self.targets))
+        raise UnknownModelError(f"The model {name!r:.200} does not exist. Served here: {served}.", "model")
 
 
 async def get_catalog(request: fastapi.Request) -> Catalog:

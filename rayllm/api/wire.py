@@ -1,5 +1,6 @@
 """JSON bodies in; JSON and server-sent events out."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
 from typing import Any
@@ -9,7 +10,9 @@ from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from starlette.types import Receive, Scope, Send
 
-MAX_BODY_BYTES = 32 << 20
+MAX_BODY_BYTES = 8 << 20
+MAX_DEPTH = 100
+MAX_CONTAINERS = 200_000  # each takes far longer to check than to send
 
 
 class JsonRequest(Request):
@@ -24,9 +27,28 @@ class JsonRequest(Request):
     async def json(self) -> Any:
         # Unlike the standard library, msgspec refuses NaN and halves of surrogate pairs.
         try:
-            return msgspec.json.decode(await self.body())
-        except (ValueError, RecursionError) as error:
+            value = msgspec.json.decode(body := await self.body())
+        except RecursionError:
+            raise HTTPException(400, f"The body nests deeper than the limit of {MAX_DEPTH}.") from None
+        except ValueError as error:
             raise HTTPException(400, f"The body is not valid JSON: {error}") from None
+        if body.count(b"[") + body.count(b"{") > MAX_DEPTH:
+            await asyncio.to_thread(check_nesting, value)
+        return value
+
+
+def check_nesting(value: Any) -> None:
+    level: list[Any] = [[value]]
+    seen = 0
+    for _ in range(MAX_DEPTH + 1):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+        if (seen := seen + len(level)) > MAX_CONTAINERS:
+            raise HTTPException(
+                400, f"The body has more than the limit of {MAX_CONTAINERS} arrays and objects."
+            )
+    if level:
+        raise HTTPException(400, f"The body nests deeper than the limit of {MAX_DEPTH}.")
 
 
 class JsonRoute(APIRoute):
@@ -52,18 +74,27 @@ def event(data: Any) -> bytes:
     return b"data: %b\n\n" % msgspec.json.encode(data)
 
 
+def named_event(data: dict[str, Any]) -> bytes:
+    return b"event: %b\n%b" % (data["type"].encode(), event(data))
+
+
 class EventStream(Response):
     """Sends the status only with the first event, so that an error before it is an HTTP error.
 
     It does not listen for a hang-up: Serve cancels the task, and that closes `events`.
     """
 
-    def __init__(self, events: AsyncGenerator[bytes, None], on_error: Callable[[Exception], bytes]) -> None:
+    def __init__(
+        self,
+        events: AsyncGenerator[bytes, None],
+        on_error: Callable[[Exception], bytes],
+        media_type: bytes = b"text/event-stream; charset=utf-8",
+    ) -> None:
         self.events = events
         self.on_error = on_error
         self.background = None
         self.raw_headers = [
-            (b"content-type", b"text/event-stream; charset=utf-8"),
+            (b"content-type", media_type),
             (b"cache-control", b"no-cache"),
         ]
 

@@ -5,6 +5,10 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ray.serve import Application
 
+__all__ = ["build_app"]
+
+IMPORT_PATH = "rayllm.deployments:build_app"
+
 
 def build_app(args: dict[str, Any]) -> "Application":
     """What a Serve config names as its `import_path`."""

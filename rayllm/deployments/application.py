@@ -10,8 +10,9 @@ from ray.serve.exceptions import RayServeException
 
 from rayllm.deployments.autoscaling import PressurePolicy
 from rayllm.deployments.ingress import Ingress
-from rayllm.deployments.placement import DEFAULT_CPUS, place
+from rayllm.deployments.placement import DEFAULT_CPUS, Placement, place
 from rayllm.deployments.replica import ModelReplica
+from rayllm.deployments.reporting import INGRESS
 from rayllm.deployments.routing import PrefixRouter
 from rayllm.deployments.settings import AppSettings, Autoscaling, ModelSettings
 from rayllm.engine.checkpoint import open_checkpoint
@@ -34,21 +35,21 @@ def build_application(args: dict[str, Any]) -> serve.Application:
     try:
         settings = AppSettings.parse(args)
         has_gpus = ray.is_initialized() and "GPU" in ray.cluster_resources()
-        models = [bind_model(model, has_gpus) for model in settings.models]
+        placements = [place(model, has_gpus) for model in settings.models]
+        models = [bind_model(*pair) for pair in zip(settings.models, placements, strict=True)]
     except SetupError as error:
         # Serve reports this kind at once, as it is. Any other it retries, then buries in tracebacks.
         raise RayServeException(str(error)) from None
     ingress = serve.deployment(
-        name="Ingress",
+        name=INGRESS,
         max_ongoing_requests=1_000_000,  # each model bounds its own queue
         graceful_shutdown_timeout_s=max(model.drain_timeout_s for model in settings.models),
         **COMMON,
     )
-    return ingress(Ingress).bind(settings, models)
+    return ingress(Ingress).bind(settings, models, placements)
 
 
-def bind_model(model: ModelSettings, cluster_has_gpus: bool) -> serve.Application:
-    placement = place(model, cluster_has_gpus)
+def bind_model(model: ModelSettings, placement: Placement) -> serve.Application:
     open_checkpoint(model.model, model.engine)  # a wrong name fails now, even if no replica starts yet
     slots = model.engine.max_num_seqs or (1024 if placement.engine.device == "cuda" else 64)
     deployment = serve.deployment(

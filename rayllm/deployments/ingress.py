@@ -5,17 +5,36 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from rayllm.api.app import create_app
+from rayllm.api.metrics import Metrics
+from rayllm.deployments.placement import Placement
 from rayllm.deployments.remote_model import RemoteModel
 from rayllm.deployments.settings import AppSettings
 from rayllm.deployments.status import Monitor
+from rayllm.engine.loop import Stats
 
 
 @serve.ingress()
 class Ingress:
-    def __init__(self, settings: AppSettings, handles: list[DeploymentHandle]) -> None:
-        monitor = Monitor()
-        pairs = zip(settings.models, handles, strict=True)
-        self.api = create_app([RemoteModel(*pair, monitor) for pair in pairs], settings.read_api_keys())
+    def __init__(
+        self, settings: AppSettings, handles: list[DeploymentHandle], placements: list[Placement]
+    ) -> None:
+        monitor = Monitor({h.deployment_name: p.bundles for h, p in zip(handles, placements, strict=True)})
+        metrics = Metrics()
+        self.models = {
+            model.served_name: RemoteModel(model, handle, monitor, metrics.of(model.served_name))
+            for model, handle in zip(settings.models, handles, strict=True)
+        }
+        self.api = create_app(
+            list(self.models.values()),
+            metrics,
+            settings.read_api_keys(),
+            settings.cors_origins,
+            settings.log_prompts,
+        )
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         return self.api
+
+    async def hear(self, model: str, replica: str, stats: Stats) -> None:
+        if model in self.models:  # a replica that drains may be of a model that the config has dropped
+            self.models[model].metrics.hear(replica, stats)

@@ -1,14 +1,14 @@
-"""`python -m rayllm.deployments.local CONFIG`: `serve run` on a private Ray that stays on loopback."""
+"""A private Ray, which stays on loopback and calls no other host."""
 
 import os
 import secrets
-import signal
 import site
+import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
+from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
 LOOPBACK = {
@@ -24,44 +24,57 @@ LOOPBACK = {
 }
 
 
-@contextmanager
-def loopback_environment() -> Iterator[dict[str, Any]]:
-    """Enter this before Ray is imported, and start Ray inside it, with the runtime environment it gives.
+def is_ray_running() -> bool:
+    """Whether the program has joined a cluster, has been pointed to one, or `ray start` runs here."""
+    if "RAY_ADDRESS" in os.environ or ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+        return True
+    try:
+        address = Path(os.environ.get("RAY_TMPDIR", gettempdir()), "ray", "ray_current_cluster").read_text()
+        host, _, port = address.strip().rpartition(":")
+        socket.create_connection((host, int(port)), timeout=1).close()  # the file outlives a crash
+    except (OSError, ValueError):
+        return False
+    return True
 
-    Ray asks the cloud metadata addresses where it is, unless it finds a cluster config in the home
-    folder. So its daemons get a home of their own, and the runtime environment gives actors the real one.
-    """
-    home = str(Path.home())
+
+def stay_on_loopback() -> None:
+    """Call this before Ray is imported."""
     os.environ.update(LOOPBACK, PYTHONUSERBASE=site.getuserbase())
     os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex())  # or Ray would write one to a file
+
+
+@contextmanager
+def loopback_environment(stand_in: str) -> Iterator[dict[str, Any]]:
+    """Start Ray inside this, with the runtime environment it gives.
+
+    Ray asks the cloud metadata addresses where it is, unless it finds a cluster config in the home
+    folder. So its daemons get the stand-in as their home, and actors get the real one back.
+    """
+    home = str(Path.home())
+    stay_on_loopback()
+    Path(stand_in, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+    os.environ["HOME"] = stand_in
+    try:
+        yield {"env_vars": {"HOME": home}}
+    finally:
+        os.environ["HOME"] = home
+
+
+@contextmanager
+def private_ray(**options: Any) -> Iterator[None]:
     with TemporaryDirectory(prefix="rayllm-home-") as stand_in:
-        Path(stand_in, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-        os.environ["HOME"] = stand_in
+        with loopback_environment(stand_in) as runtime_env:
+            import ray
+
+            # The program may have imported Ray before the environment was set.
+            ray.init(
+                "local",
+                include_dashboard=False,
+                runtime_env=runtime_env,
+                _node_ip_address="127.0.0.1",
+                **options,
+            )
         try:
-            yield {"env_vars": {"HOME": home}}
-        finally:
-            os.environ["HOME"] = home
-
-
-def main(config: str) -> None:
-    with loopback_environment() as runtime_env:
-        import ray
-        from ray.serve.scripts import run
-
-        from rayllm.deployments.status import wait_for_failure
-
-        ray.init("local", include_dashboard=False, namespace="serve", runtime_env=runtime_env)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray's own handler prints a stack
-        try:
-            run.main([config, "--non-blocking"], standalone_mode=False)
-            sys.exit(wait_for_failure())
-        except KeyboardInterrupt:
-            pass
+            yield
         finally:
             ray.shutdown()
-
-
-if __name__ == "__main__":
-    if len(sys.argv) != 2 or not Path(sys.argv[1]).is_file():
-        sys.exit("Usage: python -m rayllm.deployments.local CONFIG, where CONFIG is a Ray Serve YAML file")
-    main(sys.argv[1])

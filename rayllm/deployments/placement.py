@@ -1,7 +1,12 @@
-"""What one replica of a model reserves: a placement group, whose first bundle holds the replica too."""
+"""What one replica of a model reserves: a placement group, with a bundle for each stage.
+
+So a stage is on one node, and stages may be on several. The first bundle holds the replica too.
+"""
 
 from dataclasses import dataclass
 from typing import Any
+
+import ray
 
 from rayllm.config import EngineConfig
 from rayllm.deployments.settings import ModelSettings
@@ -14,7 +19,7 @@ DEFAULT_CPUS = 0.1
 @dataclass(frozen=True)
 class Placement:
     engine: EngineConfig  # with the device decided
-    worker_options: dict[str, Any]  # for the worker's actor
+    worker_options: dict[str, Any]  # for each rank's actor
     threads: int | None
     bundles: list[dict[str, float]]
 
@@ -35,10 +40,35 @@ def place(model: ModelSettings, cluster_has_gpus: bool) -> Placement:
     cpus, custom = resources.num_cpus or DEFAULT_CPUS, dict(resources.custom)
     if resources.accelerator_type:
         custom[f"accelerator_type:{resources.accelerator_type}"] = 0.001  # Ray's own spelling and amount
-    bundle = {"CPU": DEFAULT_CPUS + cpus, **({"GPU": gpus} if gpus else {}), **custom}
+    size = engine.tensor_parallel_size
+    if gpus < 1 < round(gpus * size, 4):
+        raise SetupError(
+            f"{size} ranks with num_gpus: {gpus} do not fit on one GPU. Give each 1, or at most 1/{size}."
+        )
+    of_rank = {"CPU": cpus, **({"GPU": gpus} if gpus else {}), **custom}
+    bundles = [
+        {name: round(amount * size, 4) for name, amount in of_rank.items()}
+        for _ in range(engine.pipeline_parallel_size)
+    ]
+    bundles[0]["CPU"] = round(bundles[0]["CPU"] + DEFAULT_CPUS, 4)
     return Placement(
         engine=engine.model_copy(update=decided),
         worker_options={"num_cpus": cpus, "num_gpus": gpus, "resources": custom},
         threads=max(1, int(cpus)) if resources.num_cpus else None,
-        bundles=[bundle],
+        bundles=bundles,
     )
+
+
+def fits(bundles: list[dict[str, float]], resources: dict[str, float]) -> bool:
+    return all(
+        sum(bundle[name] for bundle in bundles) <= resources.get(name, 0) + 1e-6 for name in bundles[0]
+    )
+
+
+def shortfall(model: str, bundles: list[dict[str, float]]) -> str:
+    def listed(amounts: dict[str, float]) -> str:
+        return ", ".join(f"{amounts.get(name, 0):g} {name}" for name in bundles[0])
+
+    needed = " and ".join(f"a node with {listed(bundle)}" for bundle in bundles)
+    free = listed(ray.available_resources())
+    return f"A replica of {model} cannot be placed. It needs {needed}. Free in the cluster: {free}."

@@ -12,6 +12,7 @@ from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle, DeploymentResponseGenerator
 
 from rayllm.api.errors import OverloadedError
+from rayllm.api.metrics import ModelMetrics
 from rayllm.deployments.messages import Call, Chunk
 from rayllm.deployments.settings import ModelSettings
 from rayllm.deployments.status import Monitor
@@ -58,17 +59,24 @@ class Ledger:
 class RemoteModel:
     """An `api.model.Model`."""
 
-    def __init__(self, settings: ModelSettings, handle: DeploymentHandle, monitor: Monitor) -> None:
+    def __init__(
+        self, settings: ModelSettings, handle: DeploymentHandle, monitor: Monitor, metrics: ModelMetrics
+    ) -> None:
         self.name = settings.served_name
         self.settings = settings
         self.handle = handle.options(method_name="generate", stream=True)
         self.monitor = monitor
+        self.metrics = metrics
+        self.adapters = settings.adapters
         model, engine = settings.model, settings.engine
         self.prompter = Prompter(open_checkpoint(model, engine), load_tokenizer(model, engine), engine)
         self.prompter.chat_template()  # takes seconds the first time: spend them while the worker loads
 
     def problem(self) -> str | None:
         return self.monitor.problem(self.handle.deployment_name)
+
+    def replicas(self) -> dict[str, int]:
+        return self.monitor.replicas(self.handle.deployment_name)
 
     async def generate(self, requests: list[Request]) -> AsyncGenerator[list[Delta], None]:
         ledger = Ledger(requests, self.settings.model)
@@ -86,6 +94,7 @@ class RemoteModel:
             call = ledger.remainder()
             if not call.requests:
                 return
+            self.metrics.resumed.inc(deaths < SURVIVED_DEATHS)
         raise EngineError(f"{SURVIVED_DEATHS + 1} replicas of {self.name} died while running this request.")
 
     async def attempt(self, call: Call, admitted: bool) -> AsyncGenerator[Chunk, None]:

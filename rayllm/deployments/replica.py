@@ -15,6 +15,7 @@ from rayllm.deployments.messages import Call, Chunk
 from rayllm.deployments.pacing import Pacer
 from rayllm.deployments.placement import Placement
 from rayllm.deployments.remote_loop import RemoteLoop
+from rayllm.deployments.reporting import log_throughput, report_to_ingress
 from rayllm.deployments.settings import ModelSettings
 from rayllm.engine.checkpoint import Checkpoint, open_checkpoint
 from rayllm.engine.generation.generator import Generator
@@ -23,6 +24,7 @@ from rayllm.errors import EngineError
 
 logger = logging.getLogger("ray.serve")
 
+WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.pt", "*.tensors")
 SAMPLED_BYTES = 1 << 16
 
 
@@ -36,7 +38,13 @@ class ModelReplica:
         self.encode = msgpack.Encoder().encode
         await self.loop.connect()
         self.fingerprint = fingerprint(checkpoint, placement.engine)
-        self.task = asyncio.create_task(self.live_with_worker())
+        reporters = (
+            [report_to_ingress] if settings.engine.disable_log_stats else [report_to_ingress, log_throughput]
+        )
+        self.tasks = [
+            asyncio.create_task(report(settings.served_name, lambda: self.loop.stats)) for report in reporters
+        ]
+        self.tasks.append(asyncio.create_task(self.live_with_worker()))
 
     async def live_with_worker(self) -> None:
         """Dies with the worker. It would take Serve three failed health checks to stop sending requests."""
@@ -60,7 +68,7 @@ class ModelReplica:
 def fingerprint(checkpoint: Checkpoint, settings: EngineConfig) -> int:
     """Tells apart engines that would continue a reply differently, without reading all of the weights."""
     digest = blake2b(msgpack.encode([checkpoint.config, settings.model_dump(mode="json")]), digest_size=7)
-    for path in sorted(checkpoint.folder.glob("*.safetensors")):
+    for path in sorted(path for pattern in WEIGHT_FILES for path in checkpoint.folder.glob(pattern)):
         with path.open("rb") as file:
             for sixteenth in range(16):
                 digest.update(os.pread(file.fileno(), SAMPLED_BYTES, path.stat().st_size * sixteenth // 16))

@@ -1,4 +1,4 @@
-"""Sends a call to the replica that probably holds its prefix, unless that one is clearly busier."""
+"""Sends a call to the replica that probably holds its prefix or its adapter, unless that is far busier."""
 
 from collections import OrderedDict
 from collections.abc import Hashable, Mapping, Sequence
@@ -16,9 +16,9 @@ BUSIER_FACTOR, BUSIER_MARGIN = 1.25, 4
 Replica = TypeVar("Replica", bound=Hashable)
 
 
-def prefix_keys(tokens: Sequence[int]) -> list[int]:
+def prefix_keys(tokens: Sequence[int], root: int) -> list[int]:
     """One key for each whole piece of a prompt, which stands for all tokens up to the piece's end."""
-    keys, key = [], 0
+    keys, key = [], root
     for end in range(PIECE_TOKENS, len(tokens) + 1, PIECE_TOKENS):
         key = hash((key, *tokens[end - PIECE_TOKENS : end]))
         keys.append(key)
@@ -32,17 +32,21 @@ class PrefixMemory(Generic[Replica]):
         # In the order in which the replicas last got a new prefix, so that ties go round.
         self.held: dict[Replica, OrderedDict[int, None]] = {}
 
-    def choose(self, tokens: Sequence[int], loads: Mapping[Replica, int]) -> Replica:
+    def choose(
+        self, tokens: Sequence[int], loads: Mapping[Replica, int], adapter: str | None = None
+    ) -> Replica:
         if self.held.keys() != loads.keys():
             kept = {replica: pieces for replica, pieces in self.held.items() if replica in loads}
             self.held = {replica: OrderedDict() for replica in loads if replica not in kept} | kept
-        keys = prefix_keys(tokens)
+        root = hash(adapter)
+        keys = prefix_keys(tokens, root)
         busy = min(loads.values()) * BUSIER_FACTOR + BUSIER_MARGIN
         matches = {replica: self.match(replica, keys) for replica in self.held if loads[replica] <= busy}
-        chosen = min(matches, key=lambda replica: (-matches[replica], loads[replica]))
+        lacking = {replica for replica in matches if adapter and root not in self.held[replica]}
+        chosen = min(matches, key=lambda replica: (-matches[replica], replica in lacking, loads[replica]))
         if not matches[chosen]:
             self.held[chosen] = self.held.pop(chosen)
-        self.remember(chosen, keys)
+        self.remember(chosen, [root, *keys])
         return chosen
 
     def match(self, replica: Replica, keys: list[int]) -> int:
@@ -74,5 +78,8 @@ class PrefixRouter(RequestRouter):
         replicas = {replica.replica_id: replica for replica in candidate_replicas}
         # A load that is out of date counts as none; choosing that replica makes Serve ask it again.
         loads = {replica: self.replica_queue_len_cache.get(replica) or 0 for replica in replicas}
-        chosen = self.memory.choose(pending_request.args[0].requests[0].prompt_token_ids, loads)
+        request = pending_request.args[0].requests[0]
+        chosen = self.memory.choose(
+            request.prompt_token_ids, loads, request.adapter and request.adapter.digest
+        )
         return [[replicas[chosen]], candidate_replicas]

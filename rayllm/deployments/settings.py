@@ -1,7 +1,7 @@
 """The `args` of the application in a Serve config."""
 
 import os
-from typing import Annotated, Self
+from typing import Annotated, Any, Self
 
 from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 from ray.serve.config import AutoscalingConfig
@@ -44,6 +44,8 @@ class ModelSettings(Settings):
     engine: EngineConfig = EngineConfig.parse({})
     resources: Resources = Resources()
     autoscaling: Autoscaling = Field(default_factory=Autoscaling)
+    adapters: dict[str, str] = Field(default_factory=dict)
+    """LoRA adapters: the name that clients ask for, and its folder or hub name. Any turn `enable_lora` on."""
     max_ongoing_requests: PositiveInt | None = None
     """Most requests in one replica. Default: `max_num_seqs`, or 1,024 on a GPU and 64 on a CPU."""
     max_queued_requests: PositiveInt = 1024
@@ -57,6 +59,13 @@ class ModelSettings(Settings):
     chunks_per_second: PositiveFloat = 1100
     """Most chunks that one replica streams in a second. Past it, a chunk holds several tokens."""
 
+    @model_validator(mode="before")
+    @classmethod
+    def enable_adapters(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("adapters") and isinstance(values.get("engine", {}), dict):
+            return values | {"engine": {"enable_lora": True} | values.get("engine", {})}
+        return values
+
     @property
     def served_name(self) -> str:
         return self.name or self.model
@@ -64,17 +73,25 @@ class ModelSettings(Settings):
 
 class AppSettings(Settings):
     models: list[ModelSettings] = Field(min_length=1)
-    api_keys: list[Annotated[str, Field(min_length=1)]] = Field(default=[], repr=False)
-    """With any key here, every route but `/health` needs one. Ray logs its config, these keys included."""
+    api_keys: list[Annotated[str, Field(pattern=r"^[^\s,]+$")]] = Field(default=[], repr=False)
+    """With any key here, every route but `/health` and the page needs one. Ray may log these."""
     api_keys_env: str | None = None
     """An environment variable of the ingress that holds more keys, with commas between them."""
+    cors_origins: list[str] = Field(default_factory=list)
+    """The origins whose pages may call the API from a browser, or `*`. Default: none."""
+    log_prompts: bool = False
+    """Whether the log line of a request holds its prompt."""
 
     @model_validator(mode="after")
     def check_names(self) -> Self:
-        names = [model.served_name for model in self.models]
-        for index, name in enumerate(names):
-            if name in names[:index]:
-                raise ValueError(f"models[{index}] repeats the name {name!r}. Give it a `name` of its own")
+        names = set()
+        for index, model in enumerate(self.models):
+            for name in (model.served_name, *model.adapters):
+                if name in names:
+                    raise ValueError(
+                        f"models[{index}] repeats the name {name!r}. Give it a `name` of its own"
+                    )
+                names.add(name)
         return self
 
     def read_api_keys(self) -> list[str]:

@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
-import time
 
+import ray
 from ray import serve
 from ray.serve.context import _get_global_client
 from ray.serve.schema import ApplicationStatus, DeploymentStatusOverview
+
+from rayllm.deployments.placement import fits, shortfall
 
 logger = logging.getLogger("ray.serve")
 
@@ -17,7 +19,9 @@ POLL_WHILE_STARTING_S = 0.2
 class Monitor:
     """Keeps the status of the models' deployments at hand, and logs when the endpoint is ready."""
 
-    def __init__(self) -> None:
+    def __init__(self, bundles: dict[str, list[dict[str, float]]]) -> None:
+        self.bundles = bundles  # of one replica, by deployment
+        self.unplaced: dict[str, str] = {}  # by deployment: what its next replica lacks
         self.context = serve.get_replica_context()
         self.deployments: dict[str, DeploymentStatusOverview] = {}
         self.task = asyncio.create_task(self.watch())
@@ -37,14 +41,39 @@ class Monitor:
             logger.warning("Serve's controller gave no status: %r", error)
             return None
         self.deployments = application.deployments
+        await asyncio.to_thread(self.find_unplaced)
         return application.status
+
+    def find_unplaced(self) -> None:
+        """Serve would let a replica wait for resources for ever, and say little."""
+        starting = [name for name in self.bundles if "STARTING" in self.replicas(name)]
+        groups = ray.util.placement_group_table().values() if starting else []
+        pending = [group["name"] for group in groups if group["state"] == "PENDING"]
+        unplaced = {
+            name: shortfall(name, self.bundles[name])
+            for name in starting
+            if any(f"#{name}#" in group for group in pending)
+            and not fits(self.bundles[name], ray.available_resources())
+        }
+        for name in unplaced.keys() - self.unplaced.keys():
+            logger.warning("%s It waits for a node that has room.", unplaced[name])
+        self.unplaced = unplaced
+
+    def replicas(self, deployment: str) -> dict[str, int]:
+        """How many are in each of Serve's states."""
+        status = self.deployments.get(deployment)
+        return {state.value: count for state, count in status.replica_states.items()} if status else {}
 
     def problem(self, deployment: str) -> str | None:
         """Says why a deployment cannot serve, if it cannot. One that is scaled to zero can."""
         status = self.deployments.get(deployment)
         if status is None:
             return "It is starting."
-        if "RUNNING" in status.replica_states or status.status in ("HEALTHY", "UPSCALING", "DOWNSCALING"):
+        if "RUNNING" in status.replica_states:
+            return None
+        if deployment in self.unplaced:
+            return self.unplaced[deployment]
+        if status.status in ("HEALTHY", "UPSCALING", "DOWNSCALING"):
             return None
         return last_line(status.message) or "It is starting."
 
@@ -57,18 +86,6 @@ def find_url(application: str) -> str:
     scheme = "https" if http.get("ssl_certfile") else "http"
     host = f"[{http['host']}]" if ":" in http["host"] else http["host"]
     return f"{scheme}://{host}:{http['port']}{prefix.rstrip('/')}/v1"
-
-
-def wait_for_failure() -> str:
-    """Returns the cause once one of the present applications has failed. `serve run` would wait on."""
-    names = set(serve.status().applications)
-    while True:
-        for name, application in serve.status().applications.items():
-            if name in names and application.status == ApplicationStatus.DEPLOY_FAILED:
-                failed = [one for one in application.deployments.values() if one.status == "DEPLOY_FAILED"]
-                cause = last_line(failed[0].message) if failed else application.message
-                return f"The application {name!r} failed. {cause}"
-        time.sleep(POLL_S)
 
 
 def last_line(message: str) -> str:

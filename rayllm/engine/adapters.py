@@ -2,7 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 from rayllm.engine.checkpoint import fetch
@@ -23,10 +23,16 @@ class LoRARequest:
 
 def open_adapter(name: str, path: str | Path, download_dir: str | None = None) -> Adapter:
     try:
-        folder = fetch(str(path), FILES, None, download_dir)
+        folder = locate(str(path), download_dir)
         return Adapter(name, str(Path(path).absolute() if Path(path).is_dir() else path), digest_of(folder))
     except (SetupError, OSError) as error:
         raise RequestError(f"The adapter {name!r} cannot be read: {error}", "lora_request") from None
+
+
+@cache
+def locate(path: str, download_dir: str | None) -> Path:
+    """Asks the hub once, not for every request."""
+    return fetch(path, FILES, None, download_dir)
 
 
 def digest_of(folder: Path) -> str:

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from tqdm import tqdm
+
 from rayllm.config import EngineConfig
 from rayllm.errors import SetupError
 
@@ -23,6 +25,14 @@ class Checkpoint:
     vocab_size: int
     max_model_len: int
     eos_token_ids: tuple[int, ...]
+
+
+class PatientBar(tqdm):
+    """Shows itself only for a real download, not for files that are in the cache."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        options.pop("name", None)  # the hub's own addition
+        super().__init__(*args, **options | {"delay": 2})
 
 
 def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
@@ -60,7 +70,13 @@ def fetch(name: str, patterns: list[str], revision: str | None, download_dir: st
 
     try:
         return Path(
-            snapshot_download(name, allow_patterns=patterns, revision=revision, cache_dir=download_dir)
+            snapshot_download(
+                name,
+                allow_patterns=patterns,
+                revision=revision,
+                cache_dir=download_dir,
+                tqdm_class=PatientBar,
+            )
         )
     except errors.HFValidationError as error:
         raise SetupError(f"{name} is neither a folder nor the name of a model on the hub.") from error

@@ -96,7 +96,8 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True):
     def __post_init__(self) -> None:
         for field, (kind, least, most) in RANGES.items():
             value = getattr(self, field)
-            if (value.__class__ == kind and least <= value <= most) or (value is None and field in OPTIONAL):
+            is_plain = type(value) is kind
+            if (is_plain and least <= value <= most) or (value is None and field in OPTIONAL):
                 continue
             setattr(self, field, check_number(value, field, kind, least, most))
         for field in FLAGS:

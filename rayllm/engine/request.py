@@ -47,6 +47,7 @@ class Delta(Struct, array_like=True, gc=False):
     offsets: list[int] | None = None  # with logprobs: where each token begins in the choice's text
     prompt_logprobs: list[Score] | None = None  # in a choice's first delta; from the second token on
     error: str | None = None  # why the request failed; the reason is then "abort"
+    queued_s: float = 0.0  # how long the request waited in the engine before it ran
 
 
 class SequenceRequest(Struct):
@@ -68,3 +69,4 @@ class SequenceUpdate(Struct, array_like=True, gc=False):
     logprobs: list[Score] | None = None
     prompt_logprobs: list[Score] | None = None  # all of them, in the first update
     error: str | None = None
+    queued_s: float = 0.0

@@ -45,7 +45,7 @@ def test_no_tiling_changes_a_bit(monkeypatch, gated, cluster, share_weights):
     expected = products.own_linear(x, weight, None, gate, False)
     for columns in COLUMNS[gated]:
         for rows, depth, stages in (8, 2, 3), (24, 1, 3), (40, 1, 5), (104, 2, 2), (128, 1, 4):
-            tiling = Tiling(rows, columns, depth, stages, cluster, share_weights, 2)
+            tiling = Tiling(rows, columns, depth, stages, cluster, share_weights)
             monkeypatch.setattr(products, "choose_tiling", lambda *_, chosen=tiling: chosen)
             assert products.own_linear(x, weight, None, gate, False).equal(expected), tiling
 

@@ -4,14 +4,19 @@ import asyncio
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
-from pydantic import BeforeValidator, StrictInt
+from pydantic import BeforeValidator, SkipValidation
 
-from rayllm.api.model import Model, Models
-from rayllm.api.openai.body import GenerationBody
-from rayllm.api.openai.shapes import Json, choice, envelope, streamed_response, whole_response
+from rayllm.api.body import Json
+from rayllm.api.chat.conversation import renamed
+from rayllm.api.model import Models, Target
+from rayllm.api.openai.logprobs import Speller
+from rayllm.api.openai.shapes import OpenAIBody, choice, envelope, streamed_response, whole_response
 from rayllm.api.reply import Reply
 from rayllm.api.wire import JsonRoute
+from rayllm.engine.generation.text import decode_with_offsets
+from rayllm.engine.params import require
 from rayllm.engine.request import Delta
+from rayllm.engine.step import Score
 from rayllm.errors import RequestError
 
 DEFAULT_MAX_TOKENS = 16
@@ -21,49 +26,79 @@ router = APIRouter(route_class=JsonRoute)
 
 
 def as_prompts(value: Any) -> list[Any]:
-    """One prompt or several, as a list of prompts."""
+    """One prompt or several, as a list of prompts. The ids are checked later, off the event loop."""
     several = isinstance(value, list) and value and isinstance(value[0], str | list)
     prompts = value if several else [value]
     if len(prompts) > MAX_CHOICES_IN_ALL:
         raise ValueError(f"must hold at most {MAX_CHOICES_IN_ALL} prompts")
-    for prompt in prompts:
-        if not (isinstance(prompt, str) or (isinstance(prompt, list) and set(map(type, prompt)) <= {int})):
-            raise ValueError("must be text, a list of token ids, or a list of either")
-        if not prompt:
-            raise ValueError("must not be empty")
+    if not all(isinstance(prompt, str | list) for prompt in prompts):
+        raise ValueError("must be text, a list of token ids, or a list of either")
+    if not all(prompts):
+        raise ValueError("must not be empty")
     return prompts
 
 
-class CompletionBody(GenerationBody):
+class CompletionBody(OpenAIBody):
     prompt: Annotated[
-        list[str | list[StrictInt]], BeforeValidator(as_prompts, str | list[int] | list[str | list[int]])
+        SkipValidation[list[str | list[int]]],
+        BeforeValidator(as_prompts, str | list[int] | list[str | list[int]]),
     ]
     max_tokens: int | None = DEFAULT_MAX_TOKENS
     add_special_tokens: bool = True
+    echo: bool = False
+    logprobs: int | None = None
+    detokenize: bool | None = None
 
-    UNSUPPORTED = GenerationBody.UNSUPPORTED | {"logprobs": (), "suffix": ("",)}
+
+class Shaper:
+    def __init__(self, reply: Reply, body: CompletionBody) -> None:
+        self.reply = reply
+        self.body = body
+        self.speller = Speller(reply.target.prompter.tokenizer, body.return_tokens_as_token_ids)
+        self.echoed: dict[int, int] = {}  # by choice: the length of the prompt's text
+
+    def __call__(self, delta: Delta) -> Json:
+        text, tokens = delta.text, delta.token_ids
+        scores: list[Score | None] = [*(delta.logprobs or ())]
+        offsets: list[int] = []
+        if self.body.echo and delta.index not in self.echoed:
+            prompt, tokenizer = self.reply.prompt_of(delta), self.speller.tokenizer
+            echo, offsets = decode_with_offsets(tokenizer, prompt) if tokenizer else ("", [0] * len(prompt))
+            text, tokens, scores = (
+                echo + text,
+                prompt + tokens,
+                [None, *(delta.prompt_logprobs or ()), *scores],
+            )
+            self.echoed[delta.index] = len(echo)
+        shaped = choice(delta, self.body, self.speller) | {"text": text}
+        if delta.offsets is not None:
+            offsets += [self.echoed.get(delta.index, 0) + offset for offset in delta.offsets]
+            shaped["logprobs"] = self.speller.for_completion(tokens, scores, offsets)
+        return shaped
 
 
 @router.post("/v1/completions")
 async def create_completion(body: CompletionBody, models: Models) -> Response:
     reply = await asyncio.to_thread(prepare, body, models.find(body.model))
-    head = envelope("text_completion", reply)
+    head, shape = envelope("text_completion", reply), Shaper(reply, body)
     if body.stream:
         return streamed_response(reply, head, shape, body.stream_options)
     return await whole_response(reply, head, shape)
 
 
-def prepare(body: CompletionBody, model: Model) -> Reply:
+def prepare(body: CompletionBody, target: Target) -> Reply:
     """Runs in a thread, so that a long prompt stalls no stream."""
-    params = body.sampling_params(model.prompter)
-    if len(body.prompt) * params.candidates > MAX_CHOICES_IN_ALL:
-        raise RequestError(f"n times the number of prompts must be at most {MAX_CHOICES_IN_ALL}.", "n")
+    require(not (body.model_extra or {}).get("suffix"), "suffix", "is not supported")
+    constraint = body.response_format.constraint("response_format")
+    scores_echo = {"prompt_logprobs": body.logprobs} if body.echo and body.prompt_logprobs is None else {}
+    params = body.sampling_params(target.prompter, guided_decoding=constraint, **scores_echo)
+    fits = len(body.prompt) * params.candidates <= MAX_CHOICES_IN_ALL
+    require(fits, "n", f"times the number of prompts must be at most {MAX_CHOICES_IN_ALL}")
     prompts = [
-        model.prompter.encode(prompt, body.add_special_tokens) if isinstance(prompt, str) else prompt
-        for prompt in body.prompt
+        target.prompter.encode(one, body.add_special_tokens) if isinstance(one, str) else one
+        for one in body.prompt
     ]
-    return Reply(model, "cmpl-", prompts, params, body.stream)
-
-
-def shape(delta: Delta) -> Json:
-    return choice(delta, text=delta.text)
+    try:
+        return Reply(target, "cmpl-", prompts, params, body.stream)
+    except RequestError as error:
+        raise renamed(error, {"guided_json": "response_format"} if constraint else {}) from None

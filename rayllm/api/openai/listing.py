@@ -4,8 +4,8 @@ import time
 
 from fastapi import APIRouter, Response
 
-from rayllm.api.model import Model, Models
-from rayllm.api.openai.shapes import Json
+from rayllm.api.body import Json
+from rayllm.api.model import Models, Target
 from rayllm.api.wire import JsonResponse
 
 STARTED = int(time.time())
@@ -15,7 +15,7 @@ router = APIRouter()
 
 @router.get("/v1/models")
 async def list_models(models: Models) -> Response:
-    return JsonResponse({"object": "list", "data": [card(model) for model in models]})
+    return JsonResponse({"object": "list", "data": [*map(card, models.targets.values())]})
 
 
 @router.get("/v1/models/{name:path}")
@@ -23,11 +23,12 @@ async def get_model(name: str, models: Models) -> Response:
     return JsonResponse(card(models.find(name)))
 
 
-def card(model: Model) -> Json:
+def card(target: Target) -> Json:
     return {
-        "id": model.name,
+        "id": target.name,
         "object": "model",
         "created": STARTED,
         "owned_by": "rayllm",
-        "max_model_len": model.prompter.checkpoint.max_model_len,
+        "max_model_len": target.prompter.checkpoint.max_model_len,
+        "parent": None if target.name == target.model.name else target.model.name,
     }

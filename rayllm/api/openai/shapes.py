@@ -1,32 +1,52 @@
-"""What replies of chat and completions have in common: the envelope, usage, events and errors."""
+"""What chat and completions have in common: some fields, the envelope, usage and events."""
 
+import asyncio
 import time
 from collections.abc import AsyncGenerator, Callable
 from contextlib import aclosing
-from typing import Any
 
 from fastapi import Response
 
-from rayllm.api.errors import Fault, describe
-from rayllm.api.openai.body import StreamOptions
+from rayllm.api.body import ChoicesBody, Fields, Format, Json
+from rayllm.api.errors import describe, openai_error
+from rayllm.api.openai.logprobs import Speller
 from rayllm.api.reply import Reply
 from rayllm.api.wire import EventStream, JsonResponse, event
 from rayllm.engine.request import Delta
 
-Json = dict[str, Any]
 ShapeChoice = Callable[[Delta], Json]
 
 DONE = b"data: [DONE]\n\n"
-ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+
+
+class StreamOptions(Fields):
+    include_usage: bool = False
+    continuous_usage_stats: bool = False
+
+
+class OpenAIBody(ChoicesBody):
+    stream_options: StreamOptions = StreamOptions()
+    response_format: Format = Format()
+    return_token_ids: bool = False
+    return_tokens_as_token_ids: bool = False
 
 
 def envelope(kind: str, reply: Reply) -> Json:
-    return {"id": reply.id, "object": kind, "created": int(time.time()), "model": reply.model.name}
+    return {"id": reply.id, "object": kind, "created": int(time.time()), "model": reply.target.name}
 
 
-def choice(delta: Delta, /, **content: Any) -> Json:
-    ending = {"finish_reason": delta.finish_reason, "stop_reason": delta.stop_reason}
-    return {"index": delta.index, **content, "logprobs": None, **ending}
+def choice(delta: Delta, body: OpenAIBody, speller: Speller) -> Json:
+    shaped: Json = {
+        "index": delta.index,
+        "logprobs": None,
+        "finish_reason": delta.finish_reason,
+        "stop_reason": delta.stop_reason,
+    }
+    if body.return_token_ids or not speller.tokenizer:
+        shaped["token_ids"] = delta.token_ids
+    if body.prompt_logprobs is not None and delta.prompt_logprobs is not None:
+        shaped["prompt_logprobs"] = speller.for_prompt(delta.prompt_logprobs)
+    return shaped
 
 
 def usage(reply: Reply) -> Json:
@@ -39,7 +59,10 @@ def usage(reply: Reply) -> Json:
 
 
 async def whole_response(reply: Reply, head: Json, shape: ShapeChoice) -> Response:
-    choices = [shape(delta) for delta in await reply.whole()]
+    deltas = await reply.whole()
+    # Many logprobs take long to spell.
+    scored = deltas[0].logprobs is not None or deltas[0].prompt_logprobs is not None
+    choices = await asyncio.to_thread(list, map(shape, deltas)) if scored else [*map(shape, deltas)]
     return JsonResponse(head | {"choices": choices, "usage": usage(reply)})
 
 
@@ -51,13 +74,4 @@ def streamed_response(reply: Reply, head: Json, shape: ShapeChoice, options: Str
                 yield b"".join([event({**head, "choices": [shape(delta)], **counts}) for delta in batch])
         yield event(head | {"choices": [], "usage": usage(reply)}) + DONE if options.include_usage else DONE
 
-    return EventStream(events(), on_error=lambda error: event(error_body(describe(error))) + DONE)
-
-
-def error_body(fault: Fault) -> Json:
-    kind = ERROR_TYPES.get(fault.status, "invalid_request_error")
-    return {"error": {"message": fault.message, "type": kind, "param": fault.param, "code": fault.code}}
-
-
-def error_response(fault: Fault) -> Response:
-    return JsonResponse(error_body(fault), fault.status, fault.headers)
+    return EventStream(events(), on_error=lambda error: event(openai_error(describe(error))) + DONE)

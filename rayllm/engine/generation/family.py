@@ -47,6 +47,7 @@ class Family(ABC, Generic[Member]):
         eos = () if params.ignore_eos and not request.grammar else roster.eos_token_ids
         self.end_token_ids = [*(params.stop_token_ids or ()), *eos]
         self.cached_tokens: int | None = None
+        self.queued_s = 0.0
         self.prompt_scores: list[Score] | None = None
 
     @abstractmethod
@@ -87,12 +88,13 @@ class Family(ABC, Generic[Member]):
         """Keeps the first word on the prompt: later sequences find it cached by their sibling."""
         if self.cached_tokens is None:
             self.cached_tokens, self.prompt_scores = update.cached_tokens, update.prompt_logprobs
+            self.queued_s = update.queued_s
 
     def take(self, choice: Choice) -> Delta:
         is_first = choice.token_count == len(choice.token_ids)
         delta = choice.take(self.cached_tokens or 0)
         if is_first:
-            delta.prompt_logprobs = self.prompt_scores
+            delta.prompt_logprobs, delta.queued_s = self.prompt_scores, self.queued_s
         return delta
 
     def take_ranked(self, choices: list[Choice]) -> list[Delta]:

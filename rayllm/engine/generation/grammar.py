@@ -45,13 +45,17 @@ class Vocabulary:
             raise RequestError(f"Structured output cannot use this model's tokenizer: {error}") from None
 
 
-def compile_grammar(params: SamplingParams) -> str | None:
-    """Gives the checked grammar of the one constraint in the parameters, if there is one."""
+def constraints_of(params: SamplingParams) -> list[tuple[str, Any]]:
     given = [(kind, getattr(params, f"guided_{kind}")) for kind in KINDS]
     for group in filter(None, (params.structured_outputs, params.guided_decoding)):
         given += [(kind, getattr(group, kind)) for kind in KINDS]
         given.append(("json", {"type": "object"} if group.json_object else None))
-    constraints = [(kind, value) for kind, value in given if value is not None]
+    return [(kind, value) for kind, value in given if value is not None]
+
+
+def compile_grammar(params: SamplingParams) -> str | None:
+    """Gives the checked grammar of the one constraint in the parameters, if there is one."""
+    constraints = constraints_of(params)
     if not constraints:
         return None
     kind, value = constraints[-1]

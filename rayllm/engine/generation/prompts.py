@@ -33,6 +33,7 @@ class Prompter:
         self.checkpoint = checkpoint
         self.tokenizer = tokenizer
         self.max_logprobs = min(settings.max_logprobs, checkpoint.vocab_size)
+        self.download_dir = settings.download_dir
         self.takes_adapters = settings.enable_lora
         self.seeds = random.Random(settings.seed)
         self.own_template = read_template(settings.chat_template)

@@ -20,11 +20,9 @@ class Linear:
     summed_over: Group = ALONE  # the ranks that split the inputs; only the first has the bias
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        if adapters is None or self.bank is None:
-            return self.summed_over.all_reduce(self.weight.multiply(x, self.bias))
-        shrunk = shrink(x, self.bank, adapters)
         out = self.weight.multiply(x, self.bias)
-        expand(out, shrunk, self.bank, adapters)
+        if adapters is not None and self.bank:
+            expand(out, shrink(x, self.bank, adapters), self.bank, adapters)
         return self.summed_over.all_reduce(out)
 
     def gated(self, x: Tensor, activation: Activation, adapters: Tensor | None) -> Tensor:

@@ -69,7 +69,7 @@ def gptq(config: Config) -> Reader:
         if not inventory.offers(f"{name}.B" if is_marlin else f"{name}.qweight"):
             return None
         rules = config.get("dynamic", {}).items()
-        own = next(
+        own: dict[str, int] = next(
             (to for rule, to in rules if re.match(rule.removeprefix("+:"), inventory.stored_name(name))), {}
         )
         bits, group_size = (

@@ -38,5 +38,17 @@ def has_hopper_kernels() -> bool:
     return bool(kernels().runs_hopper_code())
 
 
+def describe_extension() -> str:
+    try:
+        digest = kernels().source_digest()[:12]
+    except SetupError:
+        return f"{'stale' if LIBRARY.exists() else 'not built'}. {REBUILD}"
+    if not torch.cuda.is_available():
+        return f"built from sources {digest}"
+    return (
+        f"built from sources {digest}; this GPU runs the code for {'9.0a' if has_hopper_kernels() else '8.0'}"
+    )
+
+
 def source_digest() -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.glob("*.cu*")))).hexdigest()

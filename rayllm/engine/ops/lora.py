@@ -21,7 +21,10 @@ class Bank:
 
 
 def shrink(x: Tensor, bank: Bank, adapters: Tensor) -> Tensor:
-    """Gives [tokens, parts * rank]. adapters is int32 [tokens], and negative for none."""
+    """Gives [tokens, parts * rank]. adapters is int32 [tokens], and negative for none.
+
+    The kernel does not wait for the one before it, so that must be the product with this x.
+    """
     if not uses_kernels(x):
         return shrink_reference(x, bank, adapters)
     out = x.new_empty(len(x), bank.down.shape[1])

@@ -8,7 +8,6 @@ from rayllm.engine.ops.extension import kernels
 COLUMNS = {False: (32, 48, 64, 96, 128, 160, 192, 256), True: (32, 64, 128, 224, 256)}  # by gated
 THIN_COLUMNS = range(16, 257, 16)
 MOST_THIN_ROWS = 32
-SHARED_ROWS = 225 * 8  # of 128 bytes
 MOST_STAGES = 16
 
 
@@ -19,7 +18,6 @@ class Tiling(NamedTuple):
     stages: int
     cluster: int  # neighbouring tiles that share the copies of one operand
     share_weights: bool  # else they share x
-    prefetch_steps: int
 
 
 @cache
@@ -37,14 +35,17 @@ def choose_tiling(tokens: int, width: int, inputs: int, gated: bool, thin: bool 
             ceil_div(rows, 64) * max(columns / 2, 16 + columns / 4), 0.7 * (rows + columns)
         )
 
-    heights = sorted({8 * ceil_div(tokens, 8 * ceil_div(tokens, most)) for most in (64, 128)}, reverse=True)
+    heights = sorted({8 * ceil_div(tokens, 8 * ceil_div(tokens, most)) for most in (64, 128)})
     widths = THIN_COLUMNS if thin and tokens <= MOST_THIN_ROWS else COLUMNS[gated]
     rows, columns = min(((rows, columns) for rows in heights for columns in reversed(widths)), key=cycles)
-    depth = min(4 if rows + columns <= 64 else 2 if rows + columns <= 128 else 1, ceil_div(inputs, 64))
-    stages = min((SHARED_ROWS - -rows % 64) // (depth * (rows + columns)), MOST_STAGES)
-    # Sharing copies saves power, but the two tiles must then keep in step.
-    shares = tokens > 128 and (rows + columns <= 192 or waves(rows, columns) > 1)
-    return Tiling(rows, columns, depth, stages, 1 + shares, shares and tokens <= 512, 0)
+    height = rows + columns
+    depth = min(4 if height <= 64 else 2 if height <= 192 else 1, ceil_div(inputs, 64))
+    # Narrow tiles gain nothing from all of shared memory, and leave some to the small kernels around them.
+    kibibytes = 160 if height <= 96 else 208 if tokens <= 64 else 225
+    stages = min((kibibytes * 8 - -rows % 64) // (depth * height), MOST_STAGES)
+    # Sharing copies saves power, but two tiles must then keep in step.
+    shares = tokens > 128 and waves(rows, columns) > 1
+    return Tiling(rows, columns, depth, stages, 1 + shares, shares and tokens <= 2 * rows)
 
 
 def ceil_div(a: int, b: int) -> int:

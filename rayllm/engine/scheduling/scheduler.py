@@ -1,5 +1,6 @@
 """Fills each step with rows under one token budget: first the running sequences, then new ones."""
 
+import time
 from collections import OrderedDict
 from dataclasses import dataclass, field
 
@@ -173,6 +174,7 @@ class Scheduler:
         slot, computed = self.free_slots.pop(), len(hits) * self.block_size
         if sequence.cached_tokens is None:
             sequence.cached_tokens = min(computed, sequence.request.prompt_length)
+            sequence.queued_s = time.monotonic() - sequence.arrived
             self.totals.prompt_tokens += sequence.request.prompt_length
             self.totals.cached_tokens += sequence.cached_tokens
         step.admissions.append(sequence.admission(slot, computed, adapter_slot))

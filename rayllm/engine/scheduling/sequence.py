@@ -1,5 +1,6 @@
 """What the host knows of a sequence, and of its stay on the device."""
 
+import time
 from array import array
 from dataclasses import dataclass
 from hashlib import sha256
@@ -27,6 +28,8 @@ class Sequence:
         self.block_size = block_size
         self.chain = [sha256(namespace.encode()).digest()]  # the root, then the key of each block
         self.cached_tokens: int | None = None  # set by the first admission
+        self.arrived = time.monotonic()
+        self.queued_s = 0.0
         # None unless the prompt's scores are wanted and have not been handed over.
         self.prompt_scores: list[Score] | None = None if request.params.prompt_logprobs is None else []
 
@@ -75,6 +78,7 @@ class Sequence:
             self.cached_tokens or 0,
             scores and scores[: len(tokens)],
             self.prompt_scores,
+            queued_s=self.queued_s,
         )
         self.prompt_scores = None
         return update

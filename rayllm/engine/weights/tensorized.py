@@ -17,10 +17,7 @@ class Tensorized(Source):
     """Reads a tensor when it is asked for, and keeps none."""
 
     def __init__(self, uri: str, settings: TensorizerSettings) -> None:
-        try:
-            import tensorizer
-        except ImportError:
-            raise SetupError("load_format is tensorizer, so run: pip install 'rayllm[tensorizer]'") from None
+        tensorizer = import_tensorizer()
         self.uri = uri
         self.key_error = tensorizer.CryptographyError
         try:
@@ -57,12 +54,18 @@ class Tensorized(Source):
         self.file.close()
 
 
-def open_stream(uri: str, mode: str, settings: TensorizerSettings) -> Any:
-    from tensorizer import stream_io
+def import_tensorizer() -> Any:
+    try:
+        import tensorizer
+    except ImportError:
+        raise SetupError("tensorizer is not installed. Run: pip install 'rayllm[tensorizer]'") from None
+    return tensorizer
 
+
+def open_stream(uri: str, mode: str, settings: TensorizerSettings) -> Any:
     # Left to itself, tensorizer would ask CoreWeave's storage.
     endpoint = settings.s3_endpoint or os.environ.get("AWS_ENDPOINT_URL", "https://s3.amazonaws.com")
-    return stream_io.open_stream(
+    return import_tensorizer().stream_io.open_stream(
         uri,
         mode,
         s3_access_key_id=os.environ.get("AWS_ACCESS_KEY_ID"),

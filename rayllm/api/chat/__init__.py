@@ -1,0 +1,1 @@
+"""Conversations, in no dialect: their prompts, and the reasoning and tool calls in their replies."""

@@ -1,0 +1,112 @@
+"""Finds the tool calls in a reply as its text arrives. How the text is cut changes nothing."""
+
+import json
+import re
+from collections.abc import Collection
+from secrets import token_hex
+
+from rayllm.api.chat.parts import Call, Content, Part
+from rayllm.api.chat.tools import CallFormat
+from rayllm.engine.generation.text import unfinished_start
+
+HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
+FILLER = re.compile(r"(?:\s|[\[\],;](?!TOOL)|</tool_call>)*")  # around and between calls
+
+
+class JsonScanner:
+    """Follows how deep the text so far is within brackets."""
+
+    def __init__(self) -> None:
+        self.depth = 0
+        self.in_string = self.escaped = False
+
+    def feed(self, character: str) -> None:
+        if self.in_string:
+            self.in_string = self.escaped or character != '"'
+            self.escaped = not self.escaped and character == "\\"
+        else:
+            self.in_string = character == '"'
+            self.depth += (character in "{[") - (character in "}]")
+
+
+class CallParser:
+    def __init__(self, style: CallFormat, names: Collection[str], several: bool) -> None:
+        self.style = style
+        self.names = names
+        self.several = several
+        self.calls = 0
+        self.held = ""  # text whose meaning is not known yet
+        self.after_tag = False  # so a brace begins a call
+        self.at_start = style.untagged
+        self.scanner: JsonScanner | None = None  # set within an object
+        self.object: list[str] | None = []  # its characters; None once it is known to be a call
+        self.in_arguments = False
+
+    def feed(self, text: str, last: bool) -> list[Part]:
+        parts: list[Part] = []
+        for character in text:
+            parts += self.read_object(character) if self.scanner else self.read_text(character)
+        if last and (self.object or not self.after_tag):
+            parts.append(Content(self.held + "".join(self.object or ())))
+        return [part for part in parts if not isinstance(part, Call) or self.several or part.index == 0]
+
+    def read_text(self, character: str) -> list[Part]:
+        if character == "{" and (
+            FILLER.fullmatch(self.held) if self.after_tag else self.at_start and not self.held.strip()
+        ):
+            self.scanner, self.object, self.at_start = JsonScanner(), [], False
+            self.held = "" if self.after_tag else self.held
+            return self.read_object(character)
+        held = self.held = self.held + character
+        if held.endswith(self.style.tag):
+            before, self.held = held.removesuffix(self.style.tag), ""
+            filler, self.after_tag = self.after_tag and FILLER.fullmatch(before), True
+            return [] if filler else [Content(before.rstrip())]
+        certain = held[: min(unfinished_start(held, tag) for tag in (self.style.tag, "</tool_call>"))]
+        if self.after_tag and FILLER.fullmatch(certain):
+            return []
+        if self.after_tag:  # words follow the calls
+            self.after_tag, self.held = False, FILLER.sub("", held, count=1)
+            return self.read_text("")
+        certain = certain.rstrip()  # space before a tag is no content
+        self.held, self.at_start = held[len(certain) :], self.at_start and not certain
+        return [Content(certain)]
+
+    def read_object(self, character: str) -> list[Part]:
+        assert self.scanner
+        self.scanner.feed(character)
+        depth, parts = self.scanner.depth, []
+        if self.in_arguments:
+            parts.append(Call(character, self.calls - 1))
+            self.in_arguments = depth > 1
+        elif self.object is not None:
+            self.object.append(character)
+            head = character == "{" and depth == 2 and HEAD.fullmatch("".join(self.object))
+            if head and self.is_call(head[1]):
+                self.object, self.in_arguments = None, True
+                parts.append(self.begin(head[1], "{"))
+        if depth:
+            return [*parts]
+        text, self.scanner, self.object = self.object, None, []
+        return [] if text is None else [self.read_whole("".join(text))]
+
+    def read_whole(self, text: str) -> Part:
+        """For an object that did not begin as calls usually do."""
+        try:
+            call = json.loads(text)
+            arguments = call.get("arguments", call.get("parameters")) or {}
+            if isinstance(call["name"], str) and self.is_call(call["name"]):
+                return self.begin(
+                    call["name"], arguments if isinstance(arguments, str) else json.dumps(arguments)
+                )
+        except (ValueError, KeyError, RecursionError):
+            pass
+        before, self.held = self.held, ""
+        return Content(before + text)
+
+    def is_call(self, name: str) -> bool:
+        return self.after_tag or name in self.names
+
+    def begin(self, name: str, arguments: str) -> Call:
+        self.calls, self.after_tag, self.held = self.calls + 1, True, ""
+        return Call(arguments, self.calls - 1, f"call_{token_hex(12)}", name)

@@ -1,0 +1,41 @@
+"""What a reply to a conversation is made of."""
+
+from dataclasses import dataclass
+
+
+@dataclass
+class Content:
+    text: str
+
+
+@dataclass
+class Reasoning:
+    text: str
+
+
+@dataclass
+class Call:
+    """A stretch of a tool call's arguments. The first stretch has the id and the name."""
+
+    text: str
+    index: int
+    id: str | None = None
+    name: str | None = None
+
+
+Part = Content | Reasoning | Call
+
+
+def continues(earlier: Part, later: Part) -> bool:
+    return type(earlier) is type(later) and not (isinstance(later, Call) and later.id)
+
+
+def joined(parts: list[Part]) -> list[Part]:
+    """Merges each part into the one that it continues."""
+    whole: list[Part] = []
+    for part in parts:
+        if whole and continues(whole[-1], part):
+            whole[-1].text += part.text
+        elif part.text or isinstance(part, Call):
+            whole.append(part)
+    return whole

@@ -1,0 +1,54 @@
+"""The three shapes in which logprobs are sent."""
+
+from rayllm.api.body import Json
+from rayllm.engine.generation.tokenizer import Tokenizer
+from rayllm.engine.step import Score
+
+
+class Speller:
+    def __init__(self, tokenizer: Tokenizer | None, as_ids: bool) -> None:
+        self.tokenizer = tokenizer
+        self.as_ids = as_ids
+
+    def text(self, token: int) -> str:
+        return f"token_id:{token}" if self.as_ids or not self.tokenizer else self.tokenizer.token_text(token)
+
+    def entry(self, token: int, logprob: float) -> Json:
+        raw = self.tokenizer.token_bytes(token) if self.tokenizer else b""
+        return {"token": self.text(token), "logprob": logprob, "bytes": list(raw)}
+
+    def for_chat(self, scores: list[Score]) -> list[Json]:
+        return [
+            self.entry(score.token_id, score.logprob)
+            | {"top_logprobs": [*map(self.entry, score.top_ids, score.top_logprobs)]}
+            for score in scores
+        ]
+
+    def for_completion(self, tokens: list[int], scores: list[Score | None], offsets: list[int]) -> Json:
+        return {
+            "tokens": [*map(self.text, tokens)],
+            "token_logprobs": [score and score.logprob for score in scores],
+            "top_logprobs": [score and self.by_text(score) for score in scores],
+            "text_offset": offsets,
+        }
+
+    def by_text(self, score: Score) -> dict[str, float]:
+        """Of two ids that are spelt alike, the likelier stays."""
+        best: dict[str, float] = {}
+        for token, logprob in zip(
+            [*score.top_ids, score.token_id], [*score.top_logprobs, score.logprob], strict=True
+        ):
+            best.setdefault(self.text(token), logprob)
+        return best
+
+    def for_prompt(self, scores: list[Score]) -> list[Json | None]:
+        """vLLM's `prompt_logprobs`."""
+
+        def by_id(score: Score) -> Json:
+            ranked = zip(score.top_ids, score.top_logprobs, range(1, len(score.top_ids) + 1), strict=True)
+            return {
+                str(token): {"logprob": logprob, "rank": rank, "decoded_token": self.text(token)}
+                for token, logprob, rank in [(score.token_id, score.logprob, score.rank), *ranked]
+            }
+
+        return [None, *map(by_id, scores)]

@@ -1,0 +1,64 @@
+"""The routes for operators, and the page. None of them wakes a model."""
+
+from importlib.resources import files
+
+from fastapi import APIRouter, Request, Response
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
+
+from rayllm import __version__
+from rayllm.api.model import Models
+from rayllm.api.wire import JsonResponse
+
+PAGE_FILES = {
+    "/": ("index.html", "text/html"),
+    "/page.css": ("page.css", "text/css"),
+    "/page.js": ("page.js", "text/javascript"),
+}
+PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
+
+router = APIRouter()
+
+
+@router.get("/health")
+async def health(models: Models) -> Response:
+    """200 once requests can be served. It needs no key, so it does not say what is wrong."""
+    if any(model.problem() for model in models.models):
+        return JsonResponse({"status": "unavailable"}, 503)
+    return JsonResponse({"status": "ok"})
+
+
+@router.get("/status")
+async def status(models: Models) -> Response:
+    """Each model's replicas and load, and why it cannot serve if it cannot."""
+    return JsonResponse(
+        {
+            "models": [
+                {
+                    "name": model.name,
+                    "problem": model.problem(),
+                    "replicas": model.replicas(),
+                    **model.metrics.load(),
+                }
+                for model in models.models
+            ]
+        }
+    )
+
+
+@router.get("/metrics")
+async def metrics(request: Request) -> Response:
+    return Response(request.app.state.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+
+@router.get("/version")
+async def version() -> Response:
+    return JsonResponse({"version": __version__})
+
+
+async def page(request: Request) -> Response:
+    name, media_type = PAGE_FILES[request.scope["route"].path]
+    return Response(files("rayllm.api").joinpath("page", name).read_bytes(), 200, PAGE_HEADERS, media_type)
+
+
+for path in PAGE_FILES:
+    router.add_api_route(path, page, include_in_schema=False)

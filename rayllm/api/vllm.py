@@ -1,0 +1,114 @@
+"""The routes that vLLM added: tokenizing, and plain generation."""
+
+import asyncio
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
+
+import msgspec
+from fastapi import APIRouter, Response
+from pydantic import Field
+
+from rayllm.api.body import ChoicesBody, Fields, Many
+from rayllm.api.errors import describe, openai_error
+from rayllm.api.model import Models
+from rayllm.api.openai.chat import Message, Messages
+from rayllm.api.reply import Reply
+from rayllm.api.wire import EventStream, JsonResponse, JsonRoute
+from rayllm.engine.params import check_token_ids, require
+
+router = APIRouter(route_class=JsonRoute)
+
+
+class TokenizeBody(Messages):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Many[Message] = Field(default_factory=list)
+    add_special_tokens: bool = True
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Fields):
+    model: str | None = None
+    tokens: Many[int]
+
+
+class GenerateBody(ChoicesBody):
+    prompt: str = Field(min_length=1)
+    max_tokens: int | None = 16
+
+
+@router.post("/tokenize")
+def tokenize(body: TokenizeBody, models: Models) -> Response:
+    prompter = models.find(body.model).prompter
+    require((body.prompt is None) == bool(body.messages), "prompt", "or messages is needed, and not both")
+    tokens = (
+        body.conversation().encode(prompter)[0]
+        if body.prompt is None
+        else prompter.encode(body.prompt, body.add_special_tokens)
+    )
+    names = (
+        [*map(prompter.need_tokenizer("prompt").backend.id_to_token, tokens)]
+        if body.return_token_strs
+        else None
+    )
+    return JsonResponse(
+        {
+            "count": len(tokens),
+            "max_model_len": prompter.checkpoint.max_model_len,
+            "tokens": tokens,
+            "token_strs": names,
+        }
+    )
+
+
+@router.post("/detokenize")
+def detokenize(body: DetokenizeBody, models: Models) -> Response:
+    prompter = models.find(body.model).prompter
+    tokens = check_token_ids(body.tokens, "tokens", prompter.checkpoint.vocab_size)
+    return JsonResponse(
+        {"prompt": prompter.need_tokenizer("tokens").backend.decode_batch([tokens], False)[0]}
+    )
+
+
+@router.get("/tokenizer_info")
+def tokenizer_info(models: Models, model: str | None = None) -> Response:
+    prompter = models.find(model).prompter
+    templater = prompter.need_tokenizer("model").templater
+    tokens = {name: getattr(templater, name) for name in ("eos_token", "bos_token", "pad_token")}
+    return JsonResponse(
+        tokens | {"chat_template": prompter.chat_template(), "tokenizer_class": type(templater).__name__}
+    )
+
+
+@router.post("/generate")
+async def generate(body: GenerateBody, models: Models) -> Response:
+    """Each text begins with the prompt. A stream is lines of JSON, each with all the text so far."""
+    target = models.find(body.model)
+
+    def prepare() -> Reply:
+        return Reply(
+            target,
+            "gen-",
+            [target.prompter.encode(body.prompt)],
+            body.sampling_params(target.prompter),
+            body.stream,
+        )
+
+    async def lines() -> AsyncGenerator[bytes, None]:
+        texts = [body.prompt] * reply.choices
+        async with aclosing(reply.deltas()) as batches:
+            async for batch in batches:
+                for delta in batch:
+                    texts[delta.index] += delta.text
+                yield line({"text": texts})
+
+    reply = await asyncio.to_thread(prepare)
+    if body.stream:
+        return EventStream(
+            lines(), lambda error: line(openai_error(describe(error))), b"application/x-ndjson"
+        )
+    return JsonResponse({"text": [body.prompt + delta.text for delta in await reply.whole()]})
+
+
+def line(data: object) -> bytes:
+    return msgspec.json.encode(data) + b"\n"

@@ -1,0 +1,68 @@
+"""`rayllm check`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from rich.console import Console
+from typer import Argument, Option
+
+from rayllm.cli.config_file import read_config
+from rayllm.errors import SetupError
+
+if TYPE_CHECKING:
+    from rayllm.deployments.settings import ModelSettings
+
+GIB = 2**30
+
+
+def check(
+    file: Annotated[Path, Argument(help="A Ray Serve YAML file.")],
+    gpu_memory: Annotated[float, Option(help="GiB in each GPU, for the size of the cache.", min=1)] = 80,
+) -> None:
+    """Validate a config file and estimate what its models need. Starts nothing, and fetches no weights."""
+    from rayllm.deployments.serve_config import check_config
+
+    console, problems = Console(soft_wrap=True, markup=False, highlight=False), []
+    for model in (
+        model for application in check_config(read_config(file)).values() for model in application.models
+    ):
+        console.print(model.served_name, style="bold")
+        try:
+            console.print(*(f"  {line}" for line in estimate(model, gpu_memory)), sep="\n")
+        except SetupError as error:
+            problems.append(f"{model.served_name}: {error}")
+    if problems:
+        raise SetupError("\n".join(problems))
+    console.print("The config is valid.", style="green")
+
+
+def estimate(model: "ModelSettings", gpu_memory: float) -> list[str]:
+    from rayllm.deployments.placement import place
+    from rayllm.engine.adapters import open_adapter
+    from rayllm.engine.checkpoint import open_checkpoint
+    from rayllm.engine.generation.prompts import read_template
+    from rayllm.engine.worker.estimate import estimate_memory
+    from rayllm.errors import RequestError
+
+    placement, scaling = place(model, cluster_has_gpus=True), model.autoscaling
+    engine, gpus = placement.engine, sum(bundle.get("GPU", 0) for bundle in placement.bundles)
+    read_template(engine.chat_template)
+    checkpoint = open_checkpoint(model.model, engine)
+    weights, tokens = estimate_memory(checkpoint, engine, int(gpu_memory * GIB))
+    where = f"GPUs of {gpu_memory:g} GiB" if gpus else "a CPU"
+    if tokens < checkpoint.max_model_len:
+        raise SetupError(
+            f"Beside {weights / GIB:.1f} GiB of weights, the cache holds about {tokens:,} tokens on {where}, "
+            f"and max_model_len is {checkpoint.max_model_len:,}. Lower it, or use more GPUs."
+        )
+    try:
+        for name, path in model.adapters.items():
+            open_adapter(name, path, engine.download_dir)
+    except RequestError as error:
+        raise SetupError(str(error)) from None
+    return [
+        f"weights: {weights / GIB:.2f} GiB",
+        f"cache:   about {tokens:,} tokens on {where}, or {tokens // checkpoint.max_model_len:,} contexts",
+        f"GPUs:    {gpus * scaling.min_replicas:g} to {gpus * scaling.max_replicas:g}, "
+        f"for {scaling.min_replicas} to {scaling.max_replicas} replicas",
+    ]

@@ -1,0 +1,91 @@
+"""How the leading rank has the others run its steps: over ZeroMQ, at a tenth of an actor call's cost."""
+
+from collections import deque
+from typing import TYPE_CHECKING, Any
+
+import ray
+import zmq
+from msgspec import msgpack
+from msgspec.structs import replace
+from ray.exceptions import RayTaskError
+
+from rayllm.engine.params import SamplingParams
+from rayllm.engine.step import Adapter, Step, StepResult
+
+if TYPE_CHECKING:
+    from rayllm.engine.worker.worker import Worker
+
+Message = Step | list[list[int]]  # the second is an outcome, for the stages before the last
+ADDRESS_KEY = "steps"
+
+
+class Conductor:
+    """An `Executor` for all the ranks, around the leader's worker."""
+
+    def __init__(self, worker: "Worker", followers: list[Any], host: str) -> None:
+        self.worker = worker
+        self.followers = followers
+        self.capacity = worker.capacity
+        self.compile_grammar = worker.compile_grammar
+        self.encode = msgpack.Encoder().encode
+        self.taken_since: deque[set[int]] = deque()  # for each step in flight: slots that have a newer stay
+        self.socket: zmq.SyncSocket = zmq.Context.instance().socket(zmq.XPUB)
+        for option, value in (zmq.SNDHWM, 0), (zmq.XPUB_VERBOSE, 1), (zmq.IPV6, int(":" in host)):
+            self.socket.set(option, value)
+        self.socket.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
+        worker.peers.store.set(ADDRESS_KEY, self.socket.last_endpoint)
+        for _ in followers:
+            self.socket.recv()
+
+    def submit(self, step: Step) -> None:
+        # The others do not sample, so of the parameters they need only this one.
+        admissions = [
+            replace(one, params=SamplingParams(prompt_logprobs=one.params.prompt_logprobs), grammar=None)
+            for one in step.admissions
+        ]
+        self.socket.send(self.encode(replace(step, admissions=admissions)))
+        for slots in self.taken_since:
+            slots.update(admission.slot for admission in admissions)
+        self.taken_since.append(set())
+        self.worker.submit(step)
+
+    def collect(self) -> StepResult:
+        outcome, result, taken = (
+            self.worker.in_flight[0].outcome,
+            self.worker.collect(),
+            self.taken_since.popleft(),
+        )
+        if self.capacity.stages > 1 and outcome is not None:
+            self.socket.send(self.encode([row for row in outcome.tolist() if row[0] not in taken]))
+        return result
+
+    def drain(self) -> None:
+        self.worker.drain()
+        self.taken_since.clear()
+
+    def load_adapter(self, adapter: Adapter) -> None:
+        loads = [follower.load_adapter.remote(adapter) for follower in self.followers]
+        self.worker.load_adapter(adapter)
+        try:
+            ray.get(loads)
+        except RayTaskError as error:
+            raise error.cause from None
+
+    def drop_adapter(self, digest: str) -> None:
+        self.worker.drop_adapter(digest)
+        ray.get([follower.drop_adapter.remote(digest) for follower in self.followers])
+
+
+def follow(worker: "Worker") -> None:
+    leader: zmq.SyncSocket = zmq.Context.instance().socket(zmq.SUB)
+    leader.set(zmq.RCVHWM, 0)
+    leader.set(zmq.IPV6, 1)
+    leader.subscribe(b"")
+    leader.connect(worker.peers.store.get(ADDRESS_KEY).decode())
+    decode = msgpack.Decoder(Message).decode
+    while True:
+        message = decode(leader.recv())
+        if isinstance(message, Step):
+            worker.submit(message)
+        elif message and not worker.peers.ranks.is_last_stage:
+            worker.adopt(message)
