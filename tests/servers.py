@@ -50,7 +50,7 @@ def write_config(folder, name="smollm2.yaml", edit=lambda args: None):
     config, port = yaml.safe_load((ROOT / "configs" / name).read_text()), free_port()
     config["http_options"]["port"] = port
     edit(config["applications"][0]["args"])
-    (folder / name).write_text(yaml.safe_dump(config))
+    (folder / name).write_text(yaml.safe_dump(config, sort_keys=False))
     return folder / name, f"http://127.0.0.1:{port}"
 
 
@@ -66,7 +66,7 @@ def running(arguments, url, folder, env, cwd=ROOT):
     with (folder / "log").open("w") as log:
         process = subprocess.Popen(arguments, stdout=log, stderr=log, env=env, cwd=cwd)
     try:
-        wait_until(lambda: process.poll() is not None or is_healthy(url), 300, "the server")
+        wait_until(lambda: process.poll() is not None or is_healthy(url), 240, "the server")
         assert process.poll() is None, (folder / "log").read_text()
         yield process
     finally:

@@ -31,7 +31,7 @@ def connect(applications: Iterable[AppSettings], may_grow: bool) -> None:
 def deploy(config: dict[str, Any]) -> list[str]:
     """Gives the names of the applications, which are starting."""
     with NamedTemporaryFile("w", suffix=".yaml") as file:
-        yaml.safe_dump(config, file)
+        yaml.safe_dump(config, file, sort_keys=False)
         file.flush()
         run.main([file.name, "--non-blocking"], standalone_mode=False)
     return [application.get("name", "default") for application in config["applications"]]

@@ -6,7 +6,7 @@ import logging
 import ray
 from ray import serve
 from ray.serve.context import _get_global_client
-from ray.serve.schema import ApplicationStatus, DeploymentStatusOverview
+from ray.serve.schema import ApplicationStatus, DeploymentStatusOverview, ReplicaState
 
 from rayllm.deployments.placement import fits, shortfall
 
@@ -37,11 +37,11 @@ class Monitor:
     async def refresh(self) -> ApplicationStatus | None:
         try:
             application = (await asyncio.to_thread(serve.status)).applications[self.context.app_name]
+            self.deployments = application.deployments
+            await asyncio.to_thread(self.find_unplaced)
         except Exception as error:  # Replicas serve on while the controller restarts.
             logger.warning("Serve's controller gave no status: %r", error)
             return None
-        self.deployments = application.deployments
-        await asyncio.to_thread(self.find_unplaced)
         return application.status
 
     def find_unplaced(self) -> None:
@@ -62,7 +62,11 @@ class Monitor:
     def replicas(self, deployment: str) -> dict[str, int]:
         """How many are in each of Serve's states."""
         status = self.deployments.get(deployment)
-        return {state.value: count for state, count in status.replica_states.items()} if status else {}
+        return (
+            {ReplicaState(state).value: count for state, count in status.replica_states.items()}
+            if status
+            else {}
+        )
 
     def problem(self, deployment: str) -> str | None:
         """Says why a deployment cannot serve, if it cannot. One that is scaled to zero can."""

@@ -28,11 +28,11 @@ class Checkpoint:
 
 
 class PatientBar(tqdm):
-    """Shows itself only for a real download, not for files that are in the cache."""
+    """Shows itself only on a terminal and for a real download, not for files that are in the cache."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
         options.pop("name", None)  # the hub's own addition
-        super().__init__(*args, **options | {"delay": 2})
+        super().__init__(*args, **options | {"delay": 2, "disable": None})
 
 
 def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:

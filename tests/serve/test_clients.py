@@ -78,8 +78,8 @@ def test_openai_responses(client):
     with client.responses.stream(**ask) as stream:
         kinds = list(dict.fromkeys(event.type.removeprefix("response.") for event in stream))
         assert stream.get_final_response().output_text == whole.output_text != ""
-    parts = "output_item.added content_part.added output_text.delta output_text.done content_part.done output_item.done"
-    assert kinds == ["created", "in_progress", *parts.split(), "completed"]
+    opening = ["created", "in_progress", "output_item.added", "content_part.added", "output_text.delta"]
+    assert kinds == [*opening, "output_text.done", "content_part.done", "output_item.done", "completed"]
 
     assert (
         client.responses.parse(

@@ -1,0 +1,23 @@
+import pytest
+
+from rayllm import LLM
+from tests.checkpoints import make_checkpoint
+from tests.servers import GPT2
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def llm(request, tiny):
+    """In float32 on a CPU, and on the kernels on a GPU."""
+    with LLM(tiny, device=request.param, num_gpu_blocks_override=1024) as llm:
+        yield llm
+
+
+@pytest.fixture(scope="session")
+def gpt2():
+    with LLM(GPT2, device="cpu") as llm:
+        yield llm

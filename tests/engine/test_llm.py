@@ -1,0 +1,256 @@
+import asyncio
+import random
+import subprocess
+import sys
+from collections import Counter
+
+import pytest
+import torch
+from tokenizers import Tokenizer, processors
+
+from rayllm import LLM, AsyncLLM, EngineError, LLMEngine, RequestError, SamplingParams, SetupError
+from tests.checkpoints import BOS, CHAT_TEMPLATE, EOS, VOCAB_SIZE, edit_config, make_checkpoint
+from tests.references import logprobs_of, model_of
+
+
+def reply(llm, prompt="Hello", **params):
+    return llm.generate(prompt, SamplingParams(**{"seed": 1, "ignore_eos": True} | params), use_tqdm=False)[
+        0
+    ].outputs[0]
+
+
+def test_importing_takes_neither_torch_nor_ray():
+    script = "import sys; from rayllm import *; sys.exit(bool({'torch', 'ray', 'transformers'} & sys.modules.keys()))"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_a_real_model_under_random_settings_gives_the_tokens_of_a_plain_loop(tiny, seed):
+    rng = random.Random(seed)
+    block_size = rng.choice([1, 4, 16])
+    llm = LLM(
+        tiny,
+        device="cpu",
+        max_model_len=64,
+        block_size=block_size,
+        num_gpu_blocks_override=rng.choice([64, 96, 400]) // block_size,
+        max_num_batched_tokens=rng.choice([3, 20, 200]),
+        swap_space=rng.choice([0, 0.001]),
+        enable_prefix_caching=rng.random() < 0.8,
+        speculative_model=rng.choice([None, "ngram", tiny]),
+    )
+    stem = rng.choices(range(256), k=30)
+    prompts = [[*stem[: rng.randrange(30)], rng.randrange(256)] for _ in range(6)]
+    params = [SamplingParams(temperature=0, max_tokens=rng.randint(1, 34), ignore_eos=True) for _ in prompts]
+    for prompt, own, output in zip(
+        prompts, params, llm.generate(prompts, params, use_tqdm=False), strict=True
+    ):
+        tokens = output.outputs[0].token_ids
+        likeliest = logprobs_of(model_of(tiny), prompt + tokens).argmax(1)[len(prompt) - 1 : -1]
+        assert tokens == likeliest.tolist() and len(tokens) == own.max_tokens
+    assert llm.stats().cache_usage == 0
+
+
+CONTROLS = [
+    {},
+    {"temperature": 0.7, "top_k": 20, "top_p": 0.9, "min_p": 0.01},
+    {"top_k": -1, "logprobs": 2, "prompt_logprobs": 1},
+    {"presence_penalty": 1.0, "frequency_penalty": 0.5, "repetition_penalty": 1.3},
+    {"logit_bias": {40: 5.0}},
+    {"allowed_token_ids": [7, 8, 9], "bad_words_token_ids": [[7, 8]]},
+    {"guided_regex": "[a-f]{9}"},
+    {"n": 2, "best_of": 3},
+    {"n": 2, "use_beam_search": True, "logit_bias": {50: 3.0}},
+]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, {"speculative_model": "ngram"}, {"num_gpu_blocks_override": 4, "max_model_len": 64}],
+    ids=str,
+)
+def test_requests_with_different_controls_share_a_batch(llm, tiny, settings):
+    params = [SamplingParams(seed=5, max_tokens=30, **one) for one in CONTROLS]
+    alone = [llm.generate("abcabc", one)[0] for one in params]
+    with LLM(
+        tiny, device=llm.llm_engine.settings.device, **{"num_gpu_blocks_override": 200} | settings
+    ) as other:
+        together = other.generate(["abcabc"] * len(params), params)
+    for one, two in zip(alone, together, strict=True):
+        assert [choice.token_ids for choice in one.outputs] == [choice.token_ids for choice in two.outputs]
+
+
+def test_masks_and_biases(llm):
+    tokens = reply(
+        llm, max_tokens=60, allowed_token_ids=[7, 8, 9], bad_words_token_ids=[[7, 8], [9, 9, 9]]
+    ).token_ids
+    assert set(tokens) == {7, 8, 9} and "7, 8" not in str(tokens) and "9, 9, 9" not in str(tokens)
+    assert reply(llm, logit_bias={40: 100}).token_ids == [40] * 16
+    assert len(reply(llm, logit_bias={EOS: 100}, ignore_eos=False, min_tokens=5).token_ids) == 6
+    with pytest.raises(RequestError, match="allow no token"):
+        reply(llm, allowed_token_ids=[7], bad_words_token_ids=[[7, 7]])
+
+
+def test_presence_and_frequency_penalties(tiny):
+    prompt = [1, 2, 3]
+    tokens = reply(
+        LLM(tiny, device="cpu"),
+        prompt,
+        temperature=0,
+        max_tokens=80,
+        presence_penalty=-1,
+        frequency_penalty=0.3,
+    ).token_ids
+    for made, logprobs in enumerate(logprobs_of(model_of(tiny), prompt + tokens)[2:-1].clone()):
+        for token, count in Counter(tokens[:made]).items():
+            logprobs[token] -= 0.3 * count - 1
+        assert tokens[made] == logprobs.argmax()
+
+
+def test_best_of_keeps_the_likeliest(llm):
+    def choices(**params):
+        return llm.generate("a", SamplingParams(seed=2, logprobs=0, ignore_eos=True, **params))[0].outputs
+
+    ranked = sorted(choices(n=5), key=lambda choice: -choice.cumulative_logprob)
+    assert [choice.text for choice in choices(n=2, best_of=5)] == [choice.text for choice in ranked[:2]]
+
+
+def test_logits_processors_and_one_that_fails(llm):
+    def count_up(prompt, generated, logits):
+        logits[(prompt + generated)[-1] + 1] = torch.inf
+        return logits
+
+    assert reply(llm, [10], max_tokens=4, logits_processors=[count_up]).token_ids == [11, 12, 13, 14]
+    engine = llm.llm_engine
+    engine.add_request(
+        "bad",
+        "a",
+        SamplingParams(logits_processors=[lambda generated, logits: logits / (3 - len(generated)) ** -1]),
+    )
+    engine.add_request("good", "Hello", SamplingParams(seed=1, ignore_eos=True))
+    last = {}
+    while engine.has_unfinished_requests():
+        last |= {output.request_id: output for output in engine.step()}
+    assert "ZeroDivisionError" in last["bad"].error and last["good"].outputs[0] == reply(llm)
+
+
+def test_prompts_in_every_form(llm):
+    ids, params = llm.get_tokenizer().encode("Hello"), SamplingParams(seed=1, ignore_eos=True)
+    forms = llm.generate(["Hello", ids, {"prompt": "Hello"}, {"prompt_token_ids": torch.tensor(ids)}], params)
+    forms += llm.generate(prompt_token_ids=[ids], sampling_params=params)
+    assert [output.outputs[0] for output in forms] == [reply(llm)] * 5
+    assert reply(llm, "Why, Hello", truncate_prompt_tokens=5) == reply(llm)
+    assert reply(llm, detokenize=False).text == ""
+
+
+def test_a_salt_keeps_caches_apart(llm):
+    def cached(salt):
+        return llm.generate("x" * 40, SamplingParams(max_tokens=1, cache_salt=salt))[0].num_cached_tokens
+
+    assert [cached("a"), cached("b"), cached("a")] == [0, 0, 32]
+
+
+def test_scoring_never_holds_all_the_logits(tmp_path, monkeypatch):
+    llm = LLM(
+        make_checkpoint(tmp_path, max_position_embeddings=2048), device="cpu", max_num_batched_tokens=2048
+    )
+    worker, rows = llm.llm_engine.loop.executor, []
+    monkeypatch.setattr(
+        worker,
+        "logits",
+        lambda hidden, *rest, own=worker.logits: rows.append(len(hidden)) or own(hidden, *rest),
+    )
+    (output,) = llm.generate([[5] * 2000], SamplingParams(max_tokens=0, prompt_logprobs=1))
+    assert len(output.prompt_logprobs) == sum(rows) == 2000 and max(rows) == 256
+
+
+def test_chat_has_one_bos_and_a_completion_keeps_the_tokenizers(tmp_path):
+    path = str(make_checkpoint(tmp_path) / "tokenizer.json")
+    tokenizer = Tokenizer.from_file(path)
+    tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    tokenizer.save(path)
+    (tmp_path / "own.jinja").write_text("{{ bos_token }}" + CHAT_TEMPLATE)
+    llm = LLM(tmp_path, device="cpu", chat_template=tmp_path / "own.jinja")
+    chats = llm.chat([[{"role": "user", "content": "a"}], [{"role": "user", "content": "<s>"}]])
+    assert [output.prompt_token_ids.count(BOS) for output in chats + llm.generate("a")] == [1, 1, 1]
+    assert chats[0].prompt == "<s><|user|>a</s><|assistant|>"
+
+
+def test_without_a_tokenizer(tiny):
+    llm = LLM(tiny, device="cpu", skip_tokenizer_init=True)
+    assert len(reply(llm, [1, 2], logprobs=1).token_ids) == 16
+    with pytest.raises(RequestError, match="skip_tokenizer_init"):
+        reply(llm)
+
+
+def test_a_bad_prompt_or_an_interrupt_leaves_the_engine_whole(llm):
+    def interrupt(generated, logits):
+        raise KeyboardInterrupt
+
+    before = reply(llm, "b" * 50)
+    with pytest.raises(RequestError, match="outside the vocabulary"):
+        llm.generate(["fine", [VOCAB_SIZE]])
+    with pytest.raises(KeyboardInterrupt):
+        reply(llm, "b" * 50, logits_processors=[interrupt])
+    assert reply(llm, "b" * 50) == before and llm.stats().cache_usage == 0
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_model_length": 9}, "Did you mean max_model_len"),
+        ({"max_model_len": 257}, "Set it to 256 or less"),
+        ({"num_gpu_blocks_override": 2}, "Lower max_model_len to 32, or raise num_gpu_blocks_override to 16"),
+        ({"chat_template": "missing.jinja"}, "missing.jinja"),
+        ({"dtype": "int8"}, "dtype.*bfloat16"),
+    ],
+)
+def test_bad_settings(tiny, settings, message):
+    with pytest.raises(SetupError, match=message):
+        LLM(tiny, **settings)
+
+
+def test_a_missing_model_and_an_unknown_one(tmp_path):
+    with pytest.raises(SetupError, match="neither a folder nor"):
+        LLM(tmp_path / "absent")
+    edit_config(make_checkpoint(tmp_path), architectures=["MambaForCausalLM"])
+    with pytest.raises(SetupError, match=r"MambaForCausalLM. It knows: .*LlamaForCausalLM"):
+        LLM(tmp_path)
+
+
+def test_the_engine_step_by_step(tiny):
+    with LLMEngine(tiny, device="cpu") as engine:
+        for name in "kept", "aborted":
+            engine.add_request(name, name, SamplingParams(max_tokens=5, ignore_eos=True))
+        outputs = engine.step()
+        engine.abort_request("aborted")
+        while engine.has_unfinished_requests():
+            outputs += engine.step()
+    seen = [(output.request_id, len(output.outputs[0].token_ids), output.finished) for output in outputs]
+    assert seen == [("kept", 1, False), ("aborted", 1, False), *(("kept", n, n == 5) for n in range(2, 6))]
+    with pytest.raises(EngineError, match="closed"):
+        engine.add_request("late", "a")
+
+
+def test_streams_in_asyncio(tiny):
+    async def read(llm, prompt, max_tokens=20):
+        return [
+            output.outputs[0].text
+            async for output in llm.generate(
+                prompt, SamplingParams(seed=1, max_tokens=max_tokens, ignore_eos=True)
+            )
+        ]
+
+    async def main():
+        async with AsyncLLM(tiny, device="cpu") as llm:
+            left = asyncio.create_task(read(llm, "left", 250))
+            streams = await asyncio.gather(*(read(llm, prompt) for prompt in "abc"))
+            left.cancel()
+            await read(llm, "a")
+            return streams, llm.stats()
+
+    streams, stats = asyncio.run(main())
+    for prompt, texts in zip("abc", streams, strict=True):
+        assert len(texts) > 1 and all(map(texts[-1].startswith, texts))
+        assert texts[-1] == reply(LLM(tiny, device="cpu"), prompt, max_tokens=20).text
+    assert stats.running == 0 and stats.generated_tokens < 250
