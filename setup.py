@@ -26,6 +26,7 @@ FLAGS = [
 FLAGS += ["-Xfatbin=-compress-all", "-diag-suppress=2361"]  # narrowing, as when a size becomes a dim3
 HOPPER = ["-gencode=arch=compute_90a,code=sm_90a"]
 AMPERE = ["-gencode=arch=compute_80,code=[sm_80,compute_80]"]  # the PTX serves later GPUs
+AMPERE_ON_HOPPER = ["-gencode=arch=compute_80,code=sm_90"]
 
 
 def digest(paths: list[Path]) -> str:
@@ -57,7 +58,7 @@ class BuildKernels(build_ext):
 
     def compile(self, source: Path, ffi: Path) -> Path:
         """Compiles one file, unless the same text was compiled before with the same flags."""
-        portable = AMPERE if self.ampere_only else AMPERE + HOPPER
+        portable = AMPERE_ON_HOPPER if self.ampere_only else AMPERE + HOPPER
         flags = FLAGS + (HOPPER if source.stem.endswith("_hopper") else portable)
         if source.name == "library.cu":
             flags += [f'-DSOURCE_DIGEST="{digest(SOURCES)}"']

@@ -76,7 +76,7 @@ def drafts() -> None:
         with start(**settings) as llm:
             warm_speed(llm, Workload([(128, 32)]))
             before, began = llm.stats().steps, time.perf_counter()
-            rate = speed(llm, Workload(WORKLOADS["batch1"].lengths, {"temperature": 1.0}))
+            rate = speed(llm, WORKLOADS["batch1"])
             each = (time.perf_counter() - began) * 1000 / (llm.stats().steps - before)
             accepted = llm.stats().draft_acceptance_rate
             print(f"{label}: {each:.2f} ms a step, {rate:.1f} tokens/s, {accepted:.1%} accepted")

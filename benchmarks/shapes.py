@@ -34,6 +34,13 @@ LLAMA_1B = LLAMA_8B | {
     "intermediate_size": 8192,
     "tie_word_embeddings": True,
 }
+TINY = LLAMA_8B | {
+    "num_hidden_layers": 2,
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_attention_heads": 4,
+}
+TINY |= {"num_key_value_heads": 2, "vocab_size": 512, "eos_token_id": 511, "max_position_embeddings": 2048}
 QWEN3_30B_A3B = LLAMA_8B | {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
@@ -80,9 +87,9 @@ def write_model(folder: Path, config: dict[str, Any]) -> Path:
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
     tokenizer.add_special_tokens(["<end>"])
     tokenizer.save(str(folder / "tokenizer.json"))
-    (folder / "tokenizer_config.json").write_text(
-        '{"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>"}'
-    )
+    template = "{% for message in messages %}{{ message.role }}: {{ message.content }}<end>{% endfor %}"
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>", "chat_template": template}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 
 

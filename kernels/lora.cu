@@ -7,7 +7,7 @@
 
 namespace {
 
-constexpr int SHRINK_WARPS = 16, EXPAND_WARPS = 4, GROUPS_EACH = 2;  // a group is 32 outputs
+constexpr int SHRINK_WARPS = 16, EXPAND_WARPS = 8;
 
 // A lane's two tokens, as in `mma.cuh`, and whether they use a slot.
 struct Tokens {
@@ -91,41 +91,38 @@ struct Expansion {
   int count, outputs, rank, parts, bounds[4];  // part p has the outputs from bounds[p] to bounds[p + 1]
 };
 
-// A group is four products, whose columns are dealt out so that a lane ends with eight neighbours.
+// A warp's 32 outputs are four products, dealt out so that a lane ends with eight neighbours.
 template <class T>
 DEVICE void expand_tile(T* out, const T* shrunk, const T* up, Tokens tokens, int used, const Expansion& e) {
-  int lane = threadIdx.x % 32, start = (blockIdx.y * EXPAND_WARPS + threadIdx.x / 32) * GROUPS_EACH * 32;
-  if (int row = start + lane * GROUPS_EACH; row < e.outputs) prefetch(up + int64_t(row) * e.rank);
+  int lane = threadIdx.x % 32, first = (blockIdx.y * EXPAND_WARPS + threadIdx.x / 32) * 32,
+      own = first + lane % 4 * 8;
+  if (int row = first + lane; row < e.outputs) prefetch(up + int64_t(row) * e.rank);
   await_previous();
+  Eight<T> values[2];
+  for (int h = 0; h < 2; h++)
+    if (tokens.mine[h] && own < e.outputs)
+      values[h] = Eight<T>::load(out + tokens.index[h] * e.outputs + own);
+  float sums[4][4] = {};
 #pragma unroll
-  for (int group = 0; group < GROUPS_EACH; group++) {
-    int first = start + group * 32, own = first + lane % 4 * 8;
-    Eight<T> values[2];
-    for (int h = 0; h < 2; h++)
-      if (tokens.mine[h] && own < e.outputs)
-        values[h] = Eight<T>::load(out + tokens.index[h] * e.outputs + own);
-    float sums[4][4] = {};
+  for (int part = 0; part < 3; part++) {
+    if (e.bounds[part] >= min(first + 32, e.outputs) || e.bounds[part + 1] <= first) continue;
+    for (int at = lane % 4 * 4; at < used; at += 16) {
+      uint2 a[2];
+      for (int h = 0; h < 2; h++)
+        a[h] = load_if<uint2>(tokens.mine[h], shrunk + (tokens.index[h] * e.parts + part) * e.rank + at);
 #pragma unroll
-    for (int part = 0; part < 3; part++) {
-      if (e.bounds[part] >= min(first + 32, e.outputs) || e.bounds[part + 1] <= first) continue;
-      for (int at = lane % 4 * 4; at < used; at += 16) {
-        uint2 a[2];
-        for (int h = 0; h < 2; h++)
-          a[h] = load_if<uint2>(tokens.mine[h], shrunk + (tokens.index[h] * e.parts + part) * e.rank + at);
-#pragma unroll
-        for (int j = 0; j < 4; j++) {
-          int row = first + lane / 8 * 8 + j * 2 + lane / 4 % 2;
-          uint2 b = load_if<uint2>(e.bounds[part] <= row && row < e.bounds[part + 1],
-                                   up + int64_t(row) * e.rank + at);
-          mma<T>(sums[j], {a[0].x, a[1].x, a[0].y, a[1].y}, b.x, b.y);
-        }
+      for (int j = 0; j < 4; j++) {
+        int row = first + lane / 8 * 8 + j * 2 + lane / 4 % 2;
+        uint2 b = load_if<uint2>(e.bounds[part] <= row && row < e.bounds[part + 1],
+                                 up + int64_t(row) * e.rank + at);
+        mma<T>(sums[j], {a[0].x, a[1].x, a[0].y, a[1].y}, b.x, b.y);
       }
     }
-    for (int h = 0; h < 2; h++) {
-      if (!tokens.mine[h] || own >= e.outputs) continue;
-      for (int i = 0; i < 8; i++) values[h].set(i, values[h][i] + sums[i / 2][2 * h + i % 2]);
-      values[h].store(out + tokens.index[h] * e.outputs + own);
-    }
+  }
+  for (int h = 0; h < 2; h++) {
+    if (!tokens.mine[h] || own >= e.outputs) continue;
+    for (int i = 0; i < 8; i++) values[h].set(i, values[h][i] + sums[i / 2][2 * h + i % 2]);
+    values[h].store(out + tokens.index[h] * e.outputs + own);
   }
 }
 
@@ -156,8 +153,7 @@ void expand(Tensor out, Tensor shrunk, Tensor up, Tensor ranks, Tensor adapters,
   int count = out.size(0), outputs = out.size(1), rank = up.size(2);
   REQUIRE(outputs % 8 == 0 && out.is_contiguous() && shrunk.is_contiguous());
   Expansion e = {count, outputs, rank, int(shrunk.size(1)) / rank, {0, first_end, second_end, outputs}};
-  dim3 grid(ceil_div(count, 16), ceil_div(outputs, EXPAND_WARPS * GROUPS_EACH * 32),
-            turns(count, up.size(0)));
+  dim3 grid(ceil_div(count, 16), ceil_div(outputs, EXPAND_WARPS * 32), turns(count, up.size(0)));
   with_half_type(out, [&]<class T>(T) {
     launch(expand_tiles<T>, out, {.grid = grid, .block = EXPAND_WARPS * 32, .early = true}, data<T>(out),
            data<T>(shrunk), data<T>(up), data<int>(ranks), data<int>(adapters), e);

@@ -48,6 +48,8 @@ def key_paths(annotation: Any) -> list[list[str]]:
 
 
 class TensorizerSettings(Settings):
+    """Where tensorizer's file is."""
+
     tensorizer_uri: str | None = None
     """A file, or `s3://bucket/key`. Default: `model.tensors` in the model's folder."""
     encryption_keyfile: str | None = None
@@ -57,7 +59,7 @@ class TensorizerSettings(Settings):
 
 
 class EngineConfig(Settings):
-    """The keywords of `LLM`, which are also the keys under `engine` in YAML."""
+    """The keys under `engine` in YAML, the keywords of `LLM`, and the flags of `rayllm serve`."""
 
     tokenizer: str | None = None
     """Hub name or folder of the tokenizer. Default: the model's."""
@@ -138,13 +140,13 @@ class EngineConfig(Settings):
 
     # Accepted so that scripts written for vLLM run. They change nothing.
     trust_remote_code: bool = False
-    """No code from a checkpoint ever runs."""
+    """Ignored. No code from a checkpoint ever runs."""
     tokenizer_mode: str = "auto"
-    """There is one kind of tokenizer."""
+    """Ignored. There is one kind of tokenizer."""
     enable_chunked_prefill: bool | None = None
-    """Chunking is always on."""
+    """Ignored. Chunking is always on."""
     worker_use_ray: bool = False
-    """Ray is used when there are several ranks."""
+    """Ignored. Ray is used when there are several ranks."""
 
     @model_validator(mode="after")
     def check_combinations(self) -> Self:

@@ -81,8 +81,11 @@ class ModelMetrics:
         self.reports = {key: report for key, report in self.reports.items() if now - report[0] < FORGOTTEN_S}
         self.reports[replica] = now, stats
 
+    def engines(self) -> list[Stats]:
+        return [stats for heard, stats in self.reports.values() if time.monotonic() - heard < STALE_S]
+
     def load(self) -> dict[str, float]:
-        live = [stats for heard, stats in self.reports.values() if time.monotonic() - heard < STALE_S]
+        live = self.engines()
         running, in_engines = sum(stats.running for stats in live), sum(stats.waiting for stats in live)
         return {
             "running": running,

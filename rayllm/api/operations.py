@@ -3,7 +3,6 @@
 from importlib.resources import files
 
 from fastapi import APIRouter, Request, Response
-from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4
 
 from rayllm import __version__
 from rayllm.api.model import Models
@@ -37,6 +36,7 @@ async def status(models: Models) -> Response:
                     "name": model.name,
                     "problem": model.problem(),
                     "replicas": model.replicas(),
+                    "engines": model.metrics.engines(),
                     **model.metrics.load(),
                 }
                 for model in models.models
@@ -47,7 +47,7 @@ async def status(models: Models) -> Response:
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
-    return Response(request.app.state.metrics.render(), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+    return Response(request.app.state.metrics.render(), media_type="text/plain; version=0.0.4")
 
 
 @router.get("/version")

@@ -23,6 +23,7 @@ ONE_EVENT_LOOP = {
     "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
     "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
 }
+ROUTER: dict[str, Any] = {"request_router_class": PrefixRouter}
 COMMON: dict[str, Any] = {
     "ray_actor_options": {"num_cpus": DEFAULT_CPUS, "runtime_env": {"env_vars": ONE_EVENT_LOOP}},
     "logging_config": {"enable_access_log": False},
@@ -44,7 +45,8 @@ def build_application(args: dict[str, Any]) -> serve.Application:
         name=INGRESS,
         max_ongoing_requests=1_000_000,  # each model bounds its own queue
         graceful_shutdown_timeout_s=max(model.drain_timeout_s for model in settings.models),
-        **COMMON,
+        **COMMON
+        | {"ray_actor_options": COMMON["ray_actor_options"] | {"resources": settings.ingress_resources}},
     )
     return ingress(Ingress).bind(settings, models, placements)
 
@@ -56,7 +58,7 @@ def bind_model(model: ModelSettings, placement: Placement) -> serve.Application:
         name=deployment_name(model),
         placement_group_bundles=placement.bundles,
         autoscaling_config=autoscaling_config(model.autoscaling),
-        request_router_config={"request_router_class": PrefixRouter},
+        request_router_config=ROUTER,
         max_ongoing_requests=model.max_ongoing_requests or slots,
         max_queued_requests=model.max_queued_requests,
         graceful_shutdown_timeout_s=model.drain_timeout_s,

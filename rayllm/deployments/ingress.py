@@ -1,5 +1,7 @@
 """The deployment that speaks HTTP. It stays up while a model has no replica."""
 
+import gc
+
 from fastapi import FastAPI
 from ray import serve
 from ray.serve.handle import DeploymentHandle
@@ -31,6 +33,7 @@ class Ingress:
             settings.cors_origins,
             settings.log_prompts,
         )
+        gc.freeze()  # a full collection over transformers' objects would halt every stream
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         return self.api

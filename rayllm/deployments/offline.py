@@ -1,6 +1,7 @@
 """Several ranks for `LLM`: on the Ray that the program has joined, or else on a private one."""
 
 import asyncio
+import atexit
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -60,6 +61,7 @@ class CrewLoop:
 def start_ranks(model: str, settings: EngineConfig) -> Iterator[CrewLoop]:
     if not is_ray_running():
         own_ray.enter_context(private_ray())
+        atexit.register(own_ray.close)
     import ray
 
     from rayllm.deployments.crew import Crew

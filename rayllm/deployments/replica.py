@@ -1,6 +1,7 @@
 """One replica of a model: it turns its worker's tokens into chunks of text."""
 
 import asyncio
+import gc
 import logging
 import os
 from collections.abc import AsyncGenerator
@@ -45,6 +46,7 @@ class ModelReplica:
             asyncio.create_task(report(settings.served_name, lambda: self.loop.stats)) for report in reporters
         ]
         self.tasks.append(asyncio.create_task(self.live_with_worker()))
+        gc.freeze()
 
     async def live_with_worker(self) -> None:
         """Dies with the worker. It would take Serve three failed health checks to stop sending requests."""

@@ -11,7 +11,7 @@ from rayllm.errors import SetupError
 
 
 class Autoscaling(Settings, AutoscalingConfig):
-    """Ray's keys, with defaults that suit a language model, and two targets of the engine's own."""
+    """Any of Ray's keys, such as `min_replicas`, `max_replicas` and `downscale_delay_s`, and these."""
 
     target_ongoing_requests: PositiveFloat = 64
     """Requests, running or queued, that one replica should have."""
@@ -24,7 +24,7 @@ class Autoscaling(Settings, AutoscalingConfig):
 
 
 class Resources(Settings):
-    """What each worker reserves."""
+    """What each rank reserves of Ray's resources."""
 
     num_gpus: float | None = Field(default=None, gt=0, le=1)
     """A GPU or a fraction of one. Default: one, if the engine runs on a GPU."""
@@ -37,13 +37,18 @@ class Resources(Settings):
 
 
 class ModelSettings(Settings):
+    """One model, which is one deployment."""
+
     model: str = Field(min_length=1)
     """Hub name or folder."""
     name: str | None = Field(default=None, min_length=1)
     """What clients ask for. Default: `model`."""
     engine: EngineConfig = EngineConfig.parse({})
+    """How each replica runs the model."""
     resources: Resources = Resources()
+    """What each rank reserves."""
     autoscaling: Autoscaling = Field(default_factory=Autoscaling)
+    """How many replicas there are. Default: one."""
     adapters: dict[str, str] = Field(default_factory=dict)
     """LoRA adapters: the name that clients ask for, and its folder or hub name. Any turn `enable_lora` on."""
     max_ongoing_requests: PositiveInt | None = None
@@ -72,11 +77,16 @@ class ModelSettings(Settings):
 
 
 class AppSettings(Settings):
+    """The whole application."""
+
     models: list[ModelSettings] = Field(min_length=1)
+    """The models. A request that names none gets the first."""
     api_keys: list[Annotated[str, Field(pattern=r"^[^\s,]+$")]] = Field(default=[], repr=False)
     """With any key here, every route but `/health` and the page needs one. Ray may log these."""
     api_keys_env: str | None = None
     """An environment variable of the ingress that holds more keys, with commas between them."""
+    ingress_resources: dict[str, PositiveFloat] = Field(default_factory=dict)
+    """Custom resources for the ingress, to keep it on a node that lasts. Its streams die with it."""
     cors_origins: list[str] = Field(default_factory=list)
     """The origins whose pages may call the API from a browser, or `*`. Default: none."""
     log_prompts: bool = False

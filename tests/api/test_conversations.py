@@ -16,7 +16,10 @@ from rayllm.engine.request import Delta
 from tests.checkpoints import CHAT_TEMPLATE, VOCAB_SIZE, make_checkpoint
 
 TAGS = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]"]
-CALLS = "{% for m in messages %}{% for c in m.tool_calls %}{{ c.id }} {{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
+CALLS = (
+    "{% for m in messages %}{% for c in m.tool_calls %}"
+    "{{ c.id }} {{ c.function.arguments | tojson }}{% endfor %}{% endfor %}"
+)
 NATIVE = "{{ tools | tojson }}" + CALLS + CHAT_TEMPLATE
 TEMPLATES = {
     "<tool_call>\n{": "{# <tool_call> #}" + NATIVE,

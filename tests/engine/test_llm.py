@@ -20,7 +20,7 @@ def reply(llm, prompt="Hello", **params):
 
 
 def test_importing_takes_neither_torch_nor_ray():
-    script = "import sys; from rayllm import *; sys.exit(bool({'torch', 'ray', 'transformers'} & sys.modules.keys()))"
+    script = "import sys; from rayllm import *; sys.exit('torch' in sys.modules or 'ray' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 

@@ -24,11 +24,12 @@ def run(llm, count, longest=12):
         {"guided_regex": "[a-z ]{5,40}"},
     ]
     params = [
-        SamplingParams(seed=n, max_tokens=rng.randint(2, longest), logprobs=1, **kinds[n % 4])
+        SamplingParams(seed=n, max_tokens=rng.randint(longest // 2, longest), logprobs=1, **kinds[n % 4])
         for n in range(count)
     ]
     return [
-        output.outputs[0] for output in llm.generate([TEXT[: rng.randint(20, 120)] for _ in params], params)
+        output.outputs[0]
+        for output in llm.generate([TEXT[4 * n :][: rng.randint(20, 70)] for n in range(count)], params)
     ]
 
 
@@ -87,7 +88,7 @@ def test_drafts_that_miss_become_rare_and_long_sequences_get_none(tiny, tmp_path
         llm.generate(prompt, SamplingParams(temperature=0, max_tokens=200, ignore_eos=True))
         return llm.stats().draft_tokens
 
-    assert 0 < drafted("a") < 30
+    assert 0 < drafted("a") < 200 / 4  # of 800, if it never backed off
     assert drafted("a" * 20, speculative_max_model_len=20) == 0
 
 

@@ -1,6 +1,5 @@
 """A model's tokenizer, as `tokenizer.json` defines it."""
 
-import json
 import re
 from collections.abc import Sequence
 from functools import cache, cached_property
@@ -10,10 +9,19 @@ from typing import Any
 import tokenizers
 
 from rayllm.config import EngineConfig
-from rayllm.engine.checkpoint import Checkpoint, fetch
+from rayllm.engine.checkpoint import Checkpoint, fetch, read_json
+from rayllm.engine.generation.conversion import from_qwen_tiktoken, from_sentencepiece
 from rayllm.errors import SetupError
 
-FILES = ["config.json", "*token*.json", "tokenizer.model", "vocab.*", "merges.txt", "*chat_template*"]
+FILES = [
+    "config.json",
+    "*token*.json",
+    "tokenizer.model",
+    "*.tiktoken",
+    "vocab.*",
+    "merges.txt",
+    "*chat_template*",
+]
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 # Byte-level vocabularies spell a visible byte as itself, and number the other bytes from U+0100.
@@ -22,23 +30,34 @@ HIDDEN_BYTES = dict(enumerate((byte for byte in range(256) if byte not in VISIBL
 
 
 class Tokenizer:
-    def __init__(self, backend: tokenizers.Tokenizer, folder: Path) -> None:
-        backend.no_padding()
-        backend.no_truncation()
-        self.backend = backend
+    def __init__(self, folder: Path) -> None:
         self.folder = folder
         config = folder / "tokenizer_config.json"
-        self.config: dict[str, Any] = json.loads(config.read_bytes()) if config.exists() else {}
+        self.config = read_json(config) if config.exists() else {}
+        self.backend = read_backend(folder, self.config)
+        self.backend.no_padding()
+        self.backend.no_truncation()
         self.token_text = cache(self.spell)
 
     @cached_property
     def templater(self) -> Any:
         """The same tokenizer in transformers, which renders chat templates. The import takes seconds."""
-        from transformers import AutoTokenizer, PreTrainedTokenizerFast
+        from transformers import PreTrainedTokenizerFast
 
         # AutoTokenizer rebuilds the pipeline from a class, and can disagree with the file.
-        loader = PreTrainedTokenizerFast if (self.folder / "tokenizer.json").exists() else AutoTokenizer
-        return loader.from_pretrained(self.folder, trust_remote_code=False)
+        if (self.folder / "tokenizer.json").exists():
+            return PreTrainedTokenizerFast.from_pretrained(self.folder)
+        template = self.folder / "chat_template.jinja"
+        return PreTrainedTokenizerFast(
+            tokenizer_object=self.backend,
+            chat_template=template.read_text("utf-8")
+            if template.exists()
+            else self.config.get("chat_template"),
+            **{
+                name: self.special_token(name)
+                for name in ("bos_token", "eos_token", "pad_token", "unk_token")
+            },
+        )
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         # Unlike `encode`, this lets other threads run meanwhile.
@@ -76,7 +95,11 @@ def load_tokenizer(model: str, settings: EngineConfig) -> Tokenizer | None:
     revision = settings.tokenizer_revision or (None if settings.tokenizer else settings.revision)
     folder = fetch(name, FILES, revision, settings.download_dir)
     try:
-        return Tokenizer(read_backend(folder), folder)
+        return Tokenizer(folder)
+    except ImportError as error:
+        raise SetupError(
+            f"The tokenizer of {name} must be converted. Run: pip install 'rayllm[tokenizers]'"
+        ) from error
     except Exception as error:  # `tokenizers` raises no narrower class
         raise SetupError(
             f"The tokenizer of {name} cannot be loaded: {error}. Name another with `tokenizer`, "
@@ -84,10 +107,14 @@ def load_tokenizer(model: str, settings: EngineConfig) -> Tokenizer | None:
         ) from error
 
 
-def read_backend(folder: Path) -> tokenizers.Tokenizer:
+def read_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
     if (folder / "tokenizer.json").exists():
         return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
-    if not any((folder / name).exists() for name in ("tokenizer.model", "vocab.json", "vocab.txt")):
+    if (folder / "tokenizer.model").exists():
+        return from_sentencepiece(folder / "tokenizer.model", config)
+    if (folder / "qwen.tiktoken").exists():
+        return from_qwen_tiktoken(folder / "qwen.tiktoken")
+    if not (folder / "vocab.json").exists():
         raise FileNotFoundError(f"there is no tokenizer.json in {folder}")
     from transformers import AutoTokenizer
 

@@ -36,13 +36,12 @@ def sample_reference(logits: Tensor, slots: Tensor, positions: Tensor, tables: D
     tokens = []
     for row, ((temperature, top_k, top_p, min_p), seed, position) in zip(logits, rows, strict=True):
         values = row.float().cpu().numpy()
-        if temperature < GREEDY_BELOW:
+        if temperature < GREEDY_BELOW or not np.isfinite(values.max()):
             tokens.append(values.argmax())
             continue
         scaled = (values.astype(np.float64) - values.max()) / temperature
         kept = np.flatnonzero(scaled >= lowest_kept(scaled, int(top_k), top_p, min_p))
-        # Logits that are not numbers keep nothing; any valid token will do.
-        tokens.append(kept[(scaled[kept] + gumbel(seed, position, kept)).argmax()] if len(kept) else 0)
+        tokens.append(kept[(scaled[kept] + gumbel(seed, position, kept)).argmax()])
     return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
 

@@ -14,7 +14,7 @@ from rayllm.errors import SetupError
 
 
 class Tensorized(Source):
-    """Reads a tensor when it is asked for, and keeps none."""
+    """Reads a tensor when it is asked for. tensorizer keeps it in host memory until the load ends."""
 
     def __init__(self, uri: str, settings: TensorizerSettings) -> None:
         tensorizer = import_tensorizer()
@@ -40,7 +40,6 @@ class Tensorized(Source):
             tensor: Tensor = self.file[name].detach()
         except Exception as error:
             raise self.refusal(error) from error
-        self.file._cache.clear()  # it has no public way to let go of a tensor
         return tensor
 
     def refusal(self, error: Exception) -> SetupError:

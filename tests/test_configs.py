@@ -1,0 +1,127 @@
+"""The project's own configs, and configs as people save them."""
+
+import json
+import re
+from importlib.resources import files
+
+import jsonschema
+import pytest
+import yaml
+from typer.testing import CliRunner
+
+from benchmarks.shapes import LLAMA_8B
+from docs.make_configuration import render
+from rayllm import SetupError
+from rayllm.cli import app
+from rayllm.cli.config_file import read_config
+from rayllm.deployments.placement import place
+from rayllm.deployments.serve_config import check_config
+from rayllm.deployments.settings import ModelSettings
+from tests.servers import ROOT
+
+LLAMA3 = (ROOT / "configs/llama3.yaml").read_text()
+
+
+def checked(folder, text):
+    (folder / "config.yaml").write_bytes(text if isinstance(text, bytes) else text.encode())
+    return check_config(read_config(folder / "config.yaml"))
+
+
+@pytest.mark.parametrize(
+    "path", [*sorted(ROOT.glob("configs/*.yaml")), ROOT / "deploy/aws-serve.yaml"], ids=lambda path: path.name
+)
+def test_every_config_is_valid(path):
+    assert check_config(read_config(path))["llm"].models
+
+
+def test_the_70b_model_takes_four_gpus_of_one_node():
+    (model,) = check_config(read_config(ROOT / "configs/llama3-70b.yaml"))["llm"].models
+    assert place(model, cluster_has_gpus=False).bundles == [{"CPU": 0.5, "GPU": 4}]
+
+
+def test_stages_fractions_and_kinds_of_gpu():
+    model = {
+        "model": "m",
+        "engine": {"pipeline_parallel_size": 2},
+        "resources": {"num_gpus": 0.5, "accelerator_type": "H100"},
+    }
+    placement = place(ModelSettings.parse(model), cluster_has_gpus=False)
+    assert placement.bundles == [
+        {"CPU": cpus, "GPU": 0.5, "accelerator_type:H100": 0.001} for cpus in (0.2, 0.1)
+    ]
+    assert placement.engine.gpu_memory_utilization == 0.46
+
+
+def test_the_cluster_files():
+    schema = json.loads(files("ray").joinpath("autoscaler/ray-schema.json").read_text())
+    jsonschema.validate(read_config(ROOT / "deploy/aws-cluster.yaml"), schema)
+    service = read_config(ROOT / "deploy/rayservice.yaml")["spec"]
+    assert check_config(yaml.safe_load(service["serveConfigV2"]))["llm"].ingress_resources.keys() == {"head"}
+
+
+@pytest.mark.parametrize(
+    "saved",
+    [
+        LLAMA3.encode("utf-8-sig"),
+        LLAMA3.encode("utf-16"),
+        LLAMA3.replace("\n", "\r\n"),
+        re.sub(r": (\d+)([,}])", r': "\1"\2', LLAMA3),
+    ],
+    ids=["byte-order mark", "UTF-16", "CRLF", "quoted numbers"],
+)
+def test_as_people_save_them(tmp_path, saved):
+    assert checked(tmp_path, saved) == checked(tmp_path, LLAMA3)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("          name:", "\tname:", "line 11, column 1.*not tabs"),
+        ("max_replicas", "max_replica", r"models\[0\].autoscaling.max_replica. Did you mean max_replicas"),
+        (
+            "max_model_len",
+            "min_replicas",
+            r"models\[0\].engine.min_replicas. It belongs at models.autoscaling.min_replicas",
+        ),
+        ("http_options", "http_option", "Did you mean http_options"),
+        ("route_prefix", "routeprefix", r"applications\[0\].routeprefix"),
+        ("          name: llama3", "          name: a\n          name: b", "line 12.*'name' is repeated"),
+        (
+            "      models:",
+            "      models:\n        - {model: other, name: llama3}",
+            r"models\[1\] repeats the name 'llama3'",
+        ),
+        ("16384", "many", r"models\[0\].engine.max_model_len.*integer"),
+    ],
+)
+def test_a_mistake_is_told_with_its_place(tmp_path, old, new, message):
+    with pytest.raises(SetupError, match=message):
+        checked(tmp_path, LLAMA3.replace(old, new))
+
+
+def test_the_check_command(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    path = tmp_path / "config.yaml"
+    path.write_text(
+        LLAMA3.replace("meta-llama/Llama-3.1-8B-Instruct", str(tmp_path)).replace(
+            "max_replicas: 1", "max_replicas: 3"
+        )
+    )
+    output = CliRunner().invoke(app, ["check", str(path)]).output
+    assert (
+        "weights: 14.96 GiB" in output and "about 455," in output and "1 to 3, for 1 to 3 replicas" in output
+    )
+    assert "max_model_len is 16,384" in str(
+        CliRunner().invoke(app, ["check", str(path), "--gpu-memory=20"]).exception
+    )
+
+
+def test_the_doctor_command_shows_no_secret(monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_secret")
+    output = CliRunner().invoke(app, ["doctor"]).output
+    assert all(fact in output for fact in ("torch:", "Driver:", "NCCL:", "Extension:"))
+    assert "hf_secret" not in output and str(ROOT) not in output
+
+
+def test_the_manual_lists_the_settings_as_they_are():
+    assert (ROOT / "docs/configuration.md").read_text() == render(), "run: python -m docs.make_configuration"
