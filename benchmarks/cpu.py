@@ -50,9 +50,8 @@ def copying() -> None:
         llm = LLM(MODEL, device="cpu", speculative_model=drafter, enable_prefix_caching=False)
         params = SamplingParams(temperature=0, max_tokens=96)
         seconds = min(timeit.repeat(lambda: llm.generate(prompt, params, use_tqdm=False), number=1, repeat=3))  # noqa: B023
-        print(
-            f"drafts from {drafter}: {96 / seconds:.1f} tokens/s, {llm.stats().draft_acceptance_rate:.0%} accepted"
-        )
+        accepted = llm.stats().draft_acceptance_rate
+        print(f"drafts from {drafter}: {96 / seconds:.1f} tokens/s, {accepted:.0%} accepted")
 
 
 def perplexity() -> None:

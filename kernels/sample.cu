@@ -9,7 +9,6 @@
 namespace {
 
 constexpr float GREEDY_BELOW = 1e-5f;
-constexpr float HOPELESS = -27;  // the noise lies between -2.9 and 22.9, so such a score cannot win
 
 DEVICE uint64_t mix64(uint64_t x) {
   x += 0x9e3779b97f4a7c15;
@@ -24,11 +23,12 @@ DEVICE uint32_t mix32(uint32_t x) {
   return x ^ x >> 16;
 }
 
-DEVICE float gumbel(uint64_t key, int id) {
+DEVICE float uniform(uint64_t key, int id) {
   uint32_t bits = mix32(mix32(id ^ uint32_t(key)) + uint32_t(key >> 32));
-  float uniform = fminf((float(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
-  return -__logf(-log1pf(-uniform));
+  return fminf((float(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
 }
+
+DEVICE float gumbel(float uniform) { return -__logf(-log1pf(-uniform)); }
 
 // Maps a float's bits to an integer that falls as the float rises, and back.
 DEVICE uint32_t flip(uint32_t bits) { return bits >> 31 ? bits : bits ^ 0x7fffffff; }
@@ -70,12 +70,14 @@ DEVICE int draw(Logits<T> logits, Candidate top, float4 settings, uint64_t key) 
   if (0 < top_k && top_k < logits.size) floor = fmaxf(floor, kth_greatest(logits, top_k));
   float allowed_mass = top_p < 1 ? top_p * mass_from(floor) : 0;
   while (true) {
-    Candidate best = Candidate::none();
+    // The likeliest token is always kept. Few others can beat it, as a cheap bound on the noise shows.
+    Candidate best = {gumbel(uniform(key, top.id)), top.id};
     logits.each([&](float value, int id) {
-      if (value >= floor && scaled(value) > HOPELESS) best.keep_better({scaled(value) + gumbel(key, id), id});
+      float u = uniform(key, id);
+      if (value >= floor && scaled(value) - __logf(u) + 0.01f > best.value)
+        best.keep_better({scaled(value) + gumbel(u), id});
     });
     int id = block_best(best).id;
-    if (id >= logits.size) return top.id;
     float value = logits.row[id];
     if (top_p >= 1 || value == top.value) return id;
     floor = nextafterf(value, INFINITY);

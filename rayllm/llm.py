@@ -49,7 +49,8 @@ class LLM:
         order = [request.id for request, _ in prepared]
         outputs = {}
         try:
-            for request, text in prepared:
+            # The longest replies go first, so that fewer steps at the end run half empty.
+            for request, text in sorted(prepared, key=lambda one: -(one[0].params.max_tokens or 0)):
                 request.stream = False
                 engine.start(request, text)
             with tqdm(total=len(order), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
