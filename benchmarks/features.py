@@ -92,6 +92,8 @@ def adapters() -> None:
     eight = [
         LoRARequest(str(n), n, write_adapter(FOLDER / f"adapter{n}", LLAMA_8B, rank=16)) for n in range(8)
     ]
+    with start() as llm:
+        report(llm, "adapters not enabled", "batch32")
     with start(enable_lora=True) as llm:
         report(llm, "adapters enabled, none used", "batch32")
         report(llm, "8 adapters", "batch32", lora_request=eight * 4)

@@ -110,13 +110,13 @@ def write_weights(folder: Path, config: dict[str, Any]) -> None:
     save_file(tensors, folder / "model.safetensors")
 
 
-def write_adapter(folder: Path, config: dict[str, Any], rank: int) -> Path:
+def write_adapter(folder: Path, config: dict[str, Any], rank: int, scale: float = 0.01) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "adapter_config.json").write_text(json.dumps({"r": rank, "lora_alpha": rank}))
     tensors = {}
     for module, (outputs, inputs) in projections(config).items():
-        tensors[f"base_model.model.{module}.lora_A.weight"] = noise(rank, inputs)
-        tensors[f"base_model.model.{module}.lora_B.weight"] = noise(outputs, rank)
+        tensors[f"base_model.model.{module}.lora_A.weight"] = noise(rank, inputs, scale=scale)
+        tensors[f"base_model.model.{module}.lora_B.weight"] = noise(outputs, rank, scale=scale)
     save_file(tensors, folder / "adapter_model.safetensors")
     return folder
 

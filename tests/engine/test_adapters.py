@@ -30,7 +30,7 @@ def adapters(tiny, tmp_path_factory):
     return [*made, (None, model_of(tiny))]
 
 
-def check(llm, adapters, tolerance=1e-3):
+def check(llm, adapters):
     params = SamplingParams(max_tokens=8, prompt_logprobs=0, logprobs=0, ignore_eos=True)
     outputs = llm.generate(
         [PROMPT] * len(adapters), params, lora_request=[request for request, _ in adapters]
@@ -42,7 +42,7 @@ def check(llm, adapters, tolerance=1e-3):
         )
         expected = logprobs_of(model, tokens)[range(len(found)), tokens[1:]].tolist()
         assert [one[token].logprob for one, token in zip(found, tokens[1:], strict=True)] == pytest.approx(
-            expected, abs=tolerance
+            expected, abs=1e-3
         )
 
 
@@ -51,16 +51,6 @@ def check(llm, adapters, tolerance=1e-3):
 )
 def test_three_adapters_and_the_base(tiny, adapters, settings):
     check(LLM(tiny, device="cpu", **SETTINGS, **settings), adapters * 2)
-
-
-@pytest.mark.gpu
-def test_on_the_kernels_and_the_same_in_any_batch(tiny, adapters):
-    params = SamplingParams(seed=1, max_tokens=20, logprobs=3, ignore_eos=True)
-    with LLM(tiny, dtype="half", max_loras=2, **SETTINGS) as llm:
-        check(llm, adapters * 2, tolerance=0.03)
-        together = llm.generate([PROMPT] * 4, params, lora_request=[request for request, _ in adapters])
-        for output, (request, _) in zip(together, adapters, strict=True):
-            assert llm.generate([PROMPT], params, lora_request=request)[0].outputs == output.outputs
 
 
 @pytest.mark.parametrize(

@@ -44,7 +44,7 @@ def test_streams_survive_a_worker_a_replica_and_a_node(site, tiny, session):
             await until(
                 lambda before=before: sum(progress.values()) > sum(before.values()) + 32 * 50, "more text"
             )
-            await asyncio.to_thread(disaster)
+            disaster()  # not in a thread: Ray starts nodes only from the main one
         return await streams
 
     async def main():

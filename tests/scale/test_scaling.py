@@ -124,7 +124,10 @@ def serve_status():
 def test_exactly_the_resources_for_one_replica_and_then_too_few(site, tiny):
     site.deploy({"model": tiny, "resources": {"custom": {"away": 1}}})
     assert httpx.post(f"{site.url}/v1/completions", json={"prompt": "a"}, timeout=60).is_success
-    site.deploy({"model": tiny, "resources": {"custom": {"away": 2}}, "queue_timeout_s": 2, "drain_timeout_s": 1}, wait=False)
+    site.deploy(
+        {"model": tiny, "resources": {"custom": {"away": 2}}, "queue_timeout_s": 2, "drain_timeout_s": 1},
+        wait=False,
+    )
     problem = wait_until(
         lambda: "2 away" in (text := site.status()["problem"] or "") and "1 away" in text and text
     )

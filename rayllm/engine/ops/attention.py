@@ -38,9 +38,12 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Te
 
 
 def attend_reference(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
-    rows = []
+    rows, (_, blocks, kv_heads, _, size) = [], cache.shape
+    entries = cache.view(-1, size)
     for row in batch.rows:
-        keys, values = cache.index_select(1, row.blocks).transpose(1, 2).flatten(2, 3)[:, :, : row.length]
+        keys, values = entries.index_select(0, row.entries(blocks, kv_heads)).view(
+            2, kv_heads, row.length, size
+        )
         if cache.dtype == torch.uint8:
             keys, values = (
                 x.view(FP8).float() * s for x, s in zip((keys, values), scoring.cache_scales, strict=True)
@@ -54,6 +57,10 @@ def attend_row(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) 
     width, heads, size = queries.shape
     kv_heads, length, _ = keys.shape
     grouped = queries.transpose(0, 1).reshape(kv_heads, -1, size)
+    if width == 1 and not (scoring.soft_cap or scoring.window) and scoring.alibi_slopes is None:
+        return F.scaled_dot_product_attention(
+            grouped[None], keys[None], values[None], scale=scoring.scale
+        ).reshape(1, -1)
     scores = torch.bmm(grouped, keys.mT).mul_(scoring.scale).view(heads, width, length)
     if scoring.soft_cap:
         scores = torch.tanh(scores / scoring.soft_cap) * scoring.soft_cap

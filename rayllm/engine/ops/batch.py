@@ -1,7 +1,7 @@
 """Turns a step's rows into tokens, positions and places in the cache, on the device."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 
 import torch
 from torch import Tensor
@@ -26,6 +26,19 @@ class Row:
     tokens: slice
     length: int  # of the sequence, this row included
     blocks: Tensor
+    block_size: int
+    known_entries: dict[tuple[int, int], Tensor] = field(default_factory=dict)  # for the later layers
+
+    def entries(self, cache_blocks: int, kv_heads: int) -> Tensor:
+        """Where [keys or values, kv_heads, length] are among a layer's vectors."""
+        if (shape := (cache_blocks, kv_heads)) not in self.known_entries:
+            count = partial(torch.arange, device=self.blocks.device)
+            pages = (count(2)[:, None, None] * cache_blocks + self.blocks) * kv_heads + count(kv_heads)[
+                :, None
+            ]
+            places = pages[..., None] * self.block_size + count(self.block_size)
+            self.known_entries[shape] = places.flatten(2)[..., : self.length].flatten()
+        return self.known_entries[shape]
 
 
 @dataclass(frozen=True)
@@ -48,7 +61,7 @@ class Batch:
         lengths = (self.positions[self.starts[1:] - 1] + 1).tolist()
         size = self.tables.block_size
         return [
-            Row(slice(start, end), length, self.tables.blocks[slot, : -(-length // size)].long())
+            Row(slice(start, end), length, self.tables.blocks[slot, : -(-length // size)].long(), size)
             for slot, start, end, length in zip(
                 self.slots.tolist(), starts, starts[1:], lengths, strict=False
             )

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 from rayllm.engine.ops.activation import Activation, activate
 from rayllm.engine.ops.cublas import cublas_linear
 from rayllm.engine.ops.extension import has_hopper_kernels, kernels, uses_kernels
+from rayllm.engine.ops.onednn import onednn_linear, suits_onednn
 from rayllm.engine.ops.tiling import choose_tiling
 
 FUSED_GATES = (Activation.SILU, Activation.GELU_TANH)
@@ -16,8 +17,10 @@ FUSED_GATES = (Activation.SILU, Activation.GELU_TANH)
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, just_written: bool = False) -> Tensor:
     """x [tokens, inputs] times the transpose of weight [outputs, inputs]."""
-    if not uses_kernels(x) or not x.shape[0]:
-        return F.linear(x, weight, bias)
+    if not x.shape[0]:
+        return x.new_empty(0, weight.shape[0])
+    if not uses_kernels(x):
+        return onednn_linear(x, weight, bias) if suits_onednn(x) else F.linear(x, weight, bias)
     if has_own_kernel(*weight.shape):
         return own_linear(x, weight, bias, None, just_written)
     return cublas_linear(x, weight, bias)

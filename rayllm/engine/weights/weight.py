@@ -10,6 +10,7 @@ from torch import Tensor
 from rayllm.engine.ops.activation import Activation
 from rayllm.engine.ops.fp8 import fp8_linear, quantize
 from rayllm.engine.ops.linear import gated_linear, linear
+from rayllm.engine.ops.onednn import lay_out_for_onednn, suits_onednn
 from rayllm.engine.ops.packed import Coding, Packed, packed_linear
 from rayllm.engine.weights.copier import Copier
 
@@ -46,10 +47,14 @@ class Dense:
         return Dense(self.matrix[:, inputs.start : inputs.stop])
 
     def concatenate(self, pieces: Sequence["Dense"], copier: Copier) -> "Dense":
-        return Dense(copier.place([piece.matrix for piece in pieces]))
+        matrix = self.pack(pieces, copier).codes
+        if suits_onednn(matrix):
+            copier.wait(leaving=0)
+            matrix = lay_out_for_onednn(matrix)
+        return Dense(matrix)
 
     def pack(self, pieces: Sequence["Dense"], copier: Copier) -> Packed:
-        return Packed(Coding.PLAIN, self.matrix.shape[1], self.concatenate(pieces, copier).matrix)
+        return Packed(Coding.PLAIN, self.matrix.shape[1], copier.place([piece.matrix for piece in pieces]))
 
     def multiply(self, x: Tensor, bias: Tensor | None, gate: Activation | None = None) -> Tensor:
         return linear(x, self.matrix, bias) if gate is None else gated_linear(x, self.matrix, bias, gate)
