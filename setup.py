@@ -63,7 +63,7 @@ class BuildKernels(build_ext):
         if source.name == "library.cu":
             flags += [f'-DSOURCE_DIGEST="{digest(SOURCES)}"']
         key = digest(with_headers(source)) + " ".join(flags)
-        built = Path(self.build_temp, f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.o")
+        built = Path("build/kernels", f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.o")
         if not built.exists():
             built.parent.mkdir(parents=True, exist_ok=True)
             partial = built.with_suffix(f".{os.getpid()}")

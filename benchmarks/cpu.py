@@ -22,7 +22,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MODULES = (
     "argparse collections decimal difflib doctest enum inspect json logging pathlib pickle random statistics"
 )
-PASSAGE = inspect.cleandoc(importlib.import_module("heapq").__about__).split("\n\n")[4:6]
 
 
 def against_transformers() -> None:
@@ -44,11 +43,11 @@ def against_transformers() -> None:
 
 
 def copying() -> None:
-    passage = " ".join(" ".join(PASSAGE).split())
-    prompt = f"Here is a passage:\n\n{passage}\n\nHere is the same passage again:\n\n{passage[:30]}"
+    passage = " ".join(importlib.import_module("heapq").__about__.split()[60:170])
+    prompt = f"A passage:\n\n{passage}\n\nThe same passage again:\n\n{' '.join(passage.split()[:10])}"
     for drafter in None, "ngram":
         llm = LLM(MODEL, device="cpu", speculative_model=drafter, enable_prefix_caching=False)
-        params = SamplingParams(temperature=0, max_tokens=96)
+        params = SamplingParams(temperature=0, max_tokens=96, ignore_eos=True)
         seconds = min(timeit.repeat(lambda: llm.generate(prompt, params, use_tqdm=False), number=1, repeat=3))  # noqa: B023
         accepted = llm.stats().draft_acceptance_rate
         print(f"drafts from {drafter}: {96 / seconds:.1f} tokens/s, {accepted:.0%} accepted")

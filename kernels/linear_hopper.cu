@@ -40,11 +40,11 @@ __global__ void __launch_bounds__(256 / 16 * 32 + 32, 1) thin_product(const __gr
   });
 }
 
-// Gated if the weight has twice out's columns. A weight that was `just_written` cannot be read early.
-void linear(Tensor out, Tensor x, Tensor weight, OptionalTensor bias, int activation, bool just_written,
-            int rows, int columns, int depth, int stages, int cluster, bool share_weights) {
+// Gated if the weight has twice out's columns.
+void linear(Tensor out, Tensor x, Tensor weight, OptionalTensor bias, int activation, int overlap, int rows,
+            int columns, int depth, int stages, int cluster, bool share_weights) {
   Product p(out, x, weight, bias, activation, {rows, columns, depth, stages, cluster, share_weights});
-  p.early = !just_written;
+  p.overlap = Overlap(overlap);
   with_half_type(out, [&]<class T>(T) {
     if (rows > MOST_THIN_ROWS) return launch_wide<T, T>(out, p);
     REQUIRE(columns % 16 == 0 && columns <= 256);

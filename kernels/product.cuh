@@ -13,6 +13,9 @@
 
 constexpr int BAND_TOKENS = 2048;  // tiles run down a band of x, which stays in L2, before they run across
 
+// As in `ops/linear.py`.
+enum Overlap { NONE, TAIL, WHOLE };
+
 // Chosen in `ops/tiling.py`.
 struct Tiling {
   int rows, columns;  // of x and of the weight, in a tile
@@ -29,7 +32,7 @@ struct Product : Tiling {
   int steps;                     // a step is one stage's worth of inputs
   int tiles_down, tiles_across;  // counted in clusters
   SigmoidGate gate;
-  bool early = true;
+  Overlap overlap = TAIL;
 
   Product(Tensor out, Tensor x, Tensor weight, OptionalTensor bias, int activation, Tiling tiling)
       : Tiling(tiling), out(data(out)), bias(data(bias)), tokens(out.size(0)), outputs(out.size(1)) {
@@ -52,7 +55,7 @@ struct Product : Tiling {
     return {.grid = std::min(tiles_down * tiles_across, multiprocessors() / cluster) * cluster,
             .block = (multiplying_warps + 1) * 32,
             .shared_bytes = stages * stage_bytes() + spare_rows * 128 + 1024,
-            .early = early,
+            .early = overlap != NONE,
             .cluster = cluster};
   }
 
@@ -104,6 +107,7 @@ DEVICE void feed(const Product& p, Ring ring) {
 #pragma unroll 1
   for (Ring ahead = ring; step < lead; step++, ahead.next()) copy_weights(corner, step, ahead);
   await_previous();
+  if (p.overlap == WHOLE) allow_next();
 #pragma unroll 1
   for (step = 0; step < lead; step++, ring.next()) copy_x(corner, step, ring);
 
@@ -113,7 +117,7 @@ DEVICE void feed(const Product& p, Ring ring) {
       copy_weights(corner, step, ring);
       copy_x(corner, step, ring);
     }
-  // Only now, so that the next product's first reads fall into the gap after our last.
+  // Usually only now, so that the next product's first reads fall into the gap after our last.
   allow_next();
 }
 

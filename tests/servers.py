@@ -1,6 +1,7 @@
 """Runs servers as users do: in processes of their own, on a Ray that stays on loopback."""
 
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -28,8 +29,11 @@ def command(name):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """Above the ports of Ray's workers, and below those that the system may hand to Ray meanwhile."""
+    for port in random.SystemRandom().sample(range(21000, 30000), 100):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
 
 
 def wait_until(condition, seconds=180, what="the condition"):

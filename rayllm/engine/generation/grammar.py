@@ -16,6 +16,8 @@ MAX_GRAMMAR_CHARACTERS = 2**18
 MAX_SCHEMA_DEPTH = 64
 # A model that likes whitespace would otherwise write it for ever.
 WHITESPACE = r"[ ]|\n[ \t]{0,20}"
+# Sets of tokens that llguidance allows at one stroke. The short ones serve the end of a bounded string.
+SLICES = [r"[ \n\r\t]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 3, 4, 6, 10, 30, ""))]
 KINDS = ("json", "regex", "choice", "grammar")
 
 
@@ -39,8 +41,7 @@ class Vocabulary:
         size = max(self.checkpoint.vocab_size, tokenizer.backend.get_vocab_size())
         try:
             return LLTokenizer(
-                tokenizer.backend.to_str(), size, [*end_of_text_ids(self.checkpoint, tokenizer)]
-            )
+                tokenizer.backend.to_str(), size, [*end_of_text_ids(self.checkpoint, tokenizer)], SLICES)
         except ValueError as error:
             raise RequestError(f"Structured output cannot use this model's tokenizer: {error}") from None
 

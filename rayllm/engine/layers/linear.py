@@ -6,8 +6,11 @@ from torch import Tensor
 
 from rayllm.engine.layers.ranks import ALONE, Group
 from rayllm.engine.ops.activation import Activation, activate
+from rayllm.engine.ops.linear import Overlap, linear
 from rayllm.engine.ops.lora import Bank, expand, shrink
-from rayllm.engine.weights.weight import Weight
+from rayllm.engine.weights.weight import Dense, Weight
+
+MOST_HIDING_TOKENS = 64  # up to here a product leaves room for the adapters to shrink beside it
 
 
 @dataclass(frozen=True)
@@ -20,9 +23,13 @@ class Linear:
     summed_over: Group = ALONE  # the ranks that split the inputs; only the first has the bias
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        out = self.weight.multiply(x, self.bias)
-        if adapters is not None and self.bank:
-            expand(out, shrink(x, self.bank, adapters), self.bank, adapters)
+        if adapters is None or not self.bank:
+            return self.summed_over.all_reduce(self.weight.multiply(x, self.bias))
+        if isinstance(self.weight, Dense) and len(x) <= MOST_HIDING_TOKENS:
+            out = linear(x, self.weight.matrix, self.bias, Overlap.WHOLE)
+        else:
+            out = self.weight.multiply(x, self.bias)
+        expand(out, shrink(x, self.bank, adapters), self.bank, adapters)
         return self.summed_over.all_reduce(out)
 
     def gated(self, x: Tensor, activation: Activation, adapters: Tensor | None) -> Tensor:

@@ -109,7 +109,7 @@ class Assembly:
         share = Share(names.head, (model.vocab_size, size), self.shard.tokens, range(size))
         return Head(
             projection=self.projection(1, self.embedding_size, model.hidden_size),
-            tokens=Linear(Dense(table), bias, self.parts.sites.add([share])),
+            tokens=Linear(Dense.placed(table, self.parts.copier), bias, self.parts.sites.add([share])),
             group=self.parts.group,
             vocab_size=model.vocab_size,
             scale=model.logit_scale,

@@ -1,7 +1,6 @@
-"""Matrix products whose rows do not depend on one another.
+"""Matrix products whose rows do not depend on one another."""
 
-Our own kernel reads a weight while the kernel before it runs, unless the weight was `just_written`.
-"""
+from enum import IntEnum
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -15,24 +14,32 @@ from rayllm.engine.ops.tiling import choose_tiling
 FUSED_GATES = (Activation.SILU, Activation.GELU_TANH)
 
 
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, just_written: bool = False) -> Tensor:
+class Overlap(IntEnum):
+    """How our own kernel shares the GPU with its neighbours."""
+
+    NONE = 0  # the kernel before writes the weight
+    TAIL = 1  # it reads weights while the kernel before runs, and the next starts as it ends
+    WHOLE = 2  # the same, but the next runs beside all of it
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, overlap: Overlap = Overlap.TAIL) -> Tensor:
     """x [tokens, inputs] times the transpose of weight [outputs, inputs]."""
     if not x.shape[0]:
         return x.new_empty(0, weight.shape[0])
     if not uses_kernels(x):
         return onednn_linear(x, weight, bias) if suits_onednn(x) else F.linear(x, weight, bias)
     if has_own_kernel(*weight.shape):
-        return own_linear(x, weight, bias, None, just_written)
+        return own_linear(x, weight, bias, None, overlap)
     return cublas_linear(x, weight, bias)
 
 
 def gated_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, just_written: bool = False
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, overlap: Overlap = Overlap.TAIL
 ) -> Tensor:
     """The gated activation of a product with weight = [gate; up]."""
     if uses_kernels(x) and x.shape[0] and activation in FUSED_GATES and has_own_kernel(*weight.shape):
-        return own_linear(x, weight, bias, activation, just_written)
-    return activate(linear(x, weight, bias, just_written), activation, gated=True)
+        return own_linear(x, weight, bias, activation, overlap)
+    return activate(linear(x, weight, bias, overlap), activation, gated=True)
 
 
 def has_own_kernel(outputs: int, inputs: int) -> bool:
@@ -40,10 +47,10 @@ def has_own_kernel(outputs: int, inputs: int) -> bool:
 
 
 def own_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, gate: Activation | None, just_written: bool
+    x: Tensor, weight: Tensor, bias: Tensor | None, gate: Activation | None, overlap: Overlap
 ) -> Tensor:
     tokens, (width, inputs), gated = x.shape[0], weight.shape, gate is not None
     out = x.new_empty(tokens, width // 2 if gated else width)
     tiling = choose_tiling(tokens, width, inputs, gated)
-    kernels().linear(out, x, weight, bias, int(gate or 0), just_written, *tiling)
+    kernels().linear(out, x, weight, bias, int(gate or 0), int(overlap), *tiling)
     return out

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from rayllm.engine.ops.activation import Activation, activate
 from rayllm.engine.ops.extension import kernels, uses_kernels
 from rayllm.engine.ops.fp8 import FP8
-from rayllm.engine.ops.linear import FUSED_GATES, gated_linear, has_own_kernel, linear
+from rayllm.engine.ops.linear import FUSED_GATES, Overlap, gated_linear, has_own_kernel, linear
 
 BLOCK_INPUTS = 128
 UNPACKED_FROM = 192  # with this many tokens, it pays to decode the whole matrix first
@@ -104,7 +104,9 @@ def packed_linear(x: Tensor, packed: Packed, bias: Tensor | None, gate: Activati
     ):
         return decoding_linear(x, packed, bias, gate, len(x), len(packed.codes), tile_tokens(len(x)))
     matrix = unpack(packed, x.dtype)
-    return linear(x, matrix, bias, True) if gate is None else gated_linear(x, matrix, bias, gate, True)
+    if gate is None:
+        return linear(x, matrix, bias, Overlap.NONE)
+    return gated_linear(x, matrix, bias, gate, Overlap.NONE)
 
 
 def tile_tokens(tokens: int) -> int:

@@ -47,11 +47,15 @@ class Dense:
         return Dense(self.matrix[:, inputs.start : inputs.stop])
 
     def concatenate(self, pieces: Sequence["Dense"], copier: Copier) -> "Dense":
-        matrix = self.pack(pieces, copier).codes
-        if suits_onednn(matrix):
-            copier.wait(leaving=0)
-            matrix = lay_out_for_onednn(matrix)
-        return Dense(matrix)
+        return Dense.placed(self.pack(pieces, copier).codes, copier)
+
+    @staticmethod
+    def placed(matrix: Tensor, copier: Copier) -> "Dense":
+        """Of a matrix that the copier is bringing to the device."""
+        if not suits_onednn(matrix):
+            return Dense(matrix)
+        copier.wait(leaving=0)
+        return Dense(lay_out_for_onednn(matrix))
 
     def pack(self, pieces: Sequence["Dense"], copier: Copier) -> Packed:
         return Packed(Coding.PLAIN, self.matrix.shape[1], copier.place([piece.matrix for piece in pieces]))
