@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tqdm import tqdm
+from tqdm.auto import tqdm
 
 from rayllm.config import EngineConfig
 from rayllm.errors import SetupError
@@ -32,7 +32,8 @@ class PatientBar(tqdm):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         options.pop("name", None)  # the hub's own addition
-        super().__init__(*args, **options | {"delay": 2, "disable": None})
+        options.update(delay=2, disable=None)
+        super().__init__(*args, **options)
 
 
 def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:

@@ -41,7 +41,8 @@ class Vocabulary:
         size = max(self.checkpoint.vocab_size, tokenizer.backend.get_vocab_size())
         try:
             return LLTokenizer(
-                tokenizer.backend.to_str(), size, [*end_of_text_ids(self.checkpoint, tokenizer)], SLICES)
+                tokenizer.backend.to_str(), size, [*end_of_text_ids(self.checkpoint, tokenizer)], SLICES
+            )
         except ValueError as error:
             raise RequestError(f"Structured output cannot use this model's tokenizer: {error}") from None
 
