@@ -38,37 +38,33 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Te
 
 
 def attend_reference(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
-    rows, (_, blocks, kv_heads, _, size) = [], cache.shape
-    entries = cache.view(-1, size)
-    for row in batch.rows:
-        keys, values = entries.index_select(0, row.entries(blocks, kv_heads)).view(
-            2, kv_heads, row.length, size
-        )
+    out, (_, _, kv_heads, _, size) = queries.new_empty(queries.shape), cache.shape
+    for group in batch.groups:
+        entries = cache.view(-1, size).index_select(0, group.entries(cache))
+        keys, values = entries.view(2, len(group.tokens), kv_heads, -1, size)
         if cache.dtype == torch.uint8:
             keys, values = (
                 x.view(FP8).float() * s for x, s in zip((keys, values), scoring.cache_scales, strict=True)
             )
-        rows.append(attend_row(queries[row.tokens].float(), keys.float(), values.float(), scoring))
-    return torch.cat(rows).to(queries.dtype)
+        parts = queries[group.tokens].float(), keys.float(), values.float()
+        out[group.tokens] = attend_rows(*parts, group.positions, scoring).to(out.dtype)
+    return out.flatten(1)
 
 
-def attend_row(queries: Tensor, keys: Tensor, values: Tensor, scoring: Scoring) -> Tensor:
-    """The last positions of one sequence [width, heads, size] read it all [kv_heads, length, size]."""
-    width, heads, size = queries.shape
-    kv_heads, length, _ = keys.shape
-    grouped = queries.transpose(0, 1).reshape(kv_heads, -1, size)
-    if width == 1 and not (scoring.soft_cap or scoring.window) and scoring.alibi_slopes is None:
-        return F.scaled_dot_product_attention(
-            grouped[None], keys[None], values[None], scale=scoring.scale
-        ).reshape(1, -1)
-    scores = torch.bmm(grouped, keys.mT).mul_(scoring.scale).view(heads, width, length)
+def attend_rows(queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, scoring: Scoring) -> Tensor:
+    """Queries [rows, width, heads, size] at positions [rows, width] read [rows, kv_heads, span, size]."""
+    rows, width, heads, size = queries.shape
+    _, kv_heads, span, _ = keys.shape
+    grouped = queries.transpose(1, 2).reshape(rows, kv_heads, -1, size)
+    distance = positions[:, None, :, None] - torch.arange(span, device=keys.device)
+    seen = (distance >= 0) & (distance < scoring.window) if scoring.window else distance >= 0
+    if width == 1 and not scoring.soft_cap and scoring.alibi_slopes is None:
+        out = F.scaled_dot_product_attention(grouped, keys, values, seen, scale=scoring.scale)
+        return out.reshape(queries.shape)
+    scores = (grouped @ keys.mT).mul_(scoring.scale).view(rows, heads, width, span)
     if scoring.soft_cap:
         scores = torch.tanh(scores / scoring.soft_cap) * scoring.soft_cap
-    if width > 1 or scoring.window or scoring.alibi_slopes is not None:
-        positions = torch.arange(length, device=keys.device)
-        distance = positions[-width:, None] - positions
-        if scoring.alibi_slopes is not None:
-            scores -= scoring.alibi_slopes[:, None, None] * distance
-        scores.masked_fill_((distance < 0) | (distance >= (scoring.window or length)), -torch.inf)
-    weights = F.softmax(scores, dim=-1).view(kv_heads, -1, length)
-    return torch.bmm(weights, values).view(heads, width, size).transpose(0, 1).reshape(width, -1)
+    if scoring.alibi_slopes is not None:
+        scores -= scoring.alibi_slopes[:, None, None] * distance
+    weights = F.softmax(scores.masked_fill_(~seen, -torch.inf), dim=-1).view(rows, kv_heads, -1, span)
+    return (weights @ values).view(rows, heads, width, size).transpose(1, 2)

@@ -1,5 +1,6 @@
 """Turns a step's rows into tokens, positions and places in the cache, on the device."""
 
+from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 
@@ -8,6 +9,9 @@ from torch import Tensor
 
 from rayllm.engine.ops.extension import kernels
 from rayllm.engine.ops.plan import AttentionPlan
+
+SPAN_STEP = 16  # a row's padding depends on its own length alone, so its sums do too
+GROUP_SCORES = 2048  # for each head; what a group gathers then stays in a CPU's cache
 
 
 @dataclass(frozen=True)
@@ -22,23 +26,23 @@ class SlotTables:
 
 
 @dataclass(frozen=True)
-class Row:
-    tokens: slice
-    length: int  # of the sequence, this row included
-    blocks: Tensor
-    block_size: int
-    known_entries: dict[tuple[int, int], Tensor] = field(default_factory=dict)  # for the later layers
+class RowGroup:
+    """Rows of one width, which the reference attends in one call. Each is padded with its last position."""
 
-    def entries(self, cache_blocks: int, kv_heads: int) -> Tensor:
-        """Where [keys or values, kv_heads, length] are among a layer's vectors."""
-        if (shape := (cache_blocks, kv_heads)) not in self.known_entries:
-            count = partial(torch.arange, device=self.blocks.device)
-            pages = (count(2)[:, None, None] * cache_blocks + self.blocks) * kv_heads + count(kv_heads)[
-                :, None
-            ]
-            places = pages[..., None] * self.block_size + count(self.block_size)
-            self.known_entries[shape] = places.flatten(2)[..., : self.length].flatten()
-        return self.known_entries[shape]
+    tokens: Tensor  # [rows, width]
+    positions: Tensor  # [rows, width]
+    blocks: Tensor  # [rows, span], of each position that is read
+    offsets: Tensor  # [rows, span]
+    known_entries: dict[torch.Size, Tensor] = field(default_factory=dict)  # for the later layers
+
+    def entries(self, cache: Tensor) -> Tensor:
+        """Where [keys or values, rows, kv_heads, span] are among a layer's vectors."""
+        if cache.shape not in self.known_entries:
+            (_, blocks, kv_heads, block_size, _), device = cache.shape, cache.device
+            pages = torch.stack([self.blocks, self.blocks + blocks])[:, :, None] * kv_heads
+            pages = pages + torch.arange(kv_heads, device=device)[:, None]
+            self.known_entries[cache.shape] = (pages * block_size + self.offsets[:, None]).flatten()
+        return self.known_entries[cache.shape]
 
 
 @dataclass(frozen=True)
@@ -55,17 +59,25 @@ class Batch:
     plan: AttentionPlan | None  # only the kernels have one
 
     @cached_property
-    def rows(self) -> list[Row]:
-        """The rows as the references need them. This waits for the device."""
-        starts = self.starts.tolist()
-        lengths = (self.positions[self.starts[1:] - 1] + 1).tolist()
-        size = self.tables.block_size
-        return [
-            Row(slice(start, end), length, self.tables.blocks[slot, : -(-length // size)].long(), size)
-            for slot, start, end, length in zip(
-                self.slots.tolist(), starts, starts[1:], lengths, strict=False
-            )
-        ]
+    def groups(self) -> list[RowGroup]:
+        """The rows as the reference needs them. This waits for the device."""
+        widths, lengths = self.starts.diff().tolist(), (self.positions[self.starts[1:] - 1] + 1).tolist()
+        alike = defaultdict(list)
+        for row, (width, length) in enumerate(zip(widths, lengths, strict=True)):
+            alike[width, -(-length // SPAN_STEP) * SPAN_STEP].append(row)
+        groups = []
+        for (width, span), rows in alike.items():
+            most = max(1, GROUP_SCORES // (width * span))
+            groups += [self.group(rows[at : at + most], width, span) for at in range(0, len(rows), most)]
+        return groups
+
+    def group(self, rows: list[int], width: int, span: int) -> RowGroup:
+        count, size = partial(torch.arange, device=self.slots.device), self.tables.block_size
+        tokens = self.starts[rows, None] + count(width)
+        positions = self.positions[tokens]
+        read = count(span).minimum(positions[:, -1:])
+        blocks = self.tables.blocks[self.slots[rows, None], read // size].long()
+        return RowGroup(tokens, positions, blocks, read % size)
 
     @cached_property
     def blocks_and_offsets(self) -> tuple[Tensor, Tensor]:
