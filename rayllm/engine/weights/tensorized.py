@@ -14,7 +14,7 @@ from rayllm.errors import SetupError
 
 
 class Tensorized(Source):
-    """Reads a tensor when it is asked for. tensorizer keeps it in host memory until the load ends."""
+    """Holds the whole file in host memory until the load ends: tensorizer reads lazily only in order."""
 
     def __init__(self, uri: str, settings: TensorizerSettings) -> None:
         tensorizer = import_tensorizer()
@@ -24,7 +24,7 @@ class Tensorized(Source):
             keyfile = settings.encryption_keyfile
             key = tensorizer.DecryptionParams.from_key(Path(keyfile).read_bytes()) if keyfile else None
             self.file: Any = tensorizer.TensorDeserializer(
-                open_stream(uri, "rb", settings), device="cpu", lazy_load=True, encryption=key
+                open_stream(uri, "rb", settings), device="cpu", encryption=key
             )
         except Exception as error:  # it raises many kinds, none of them its own
             raise self.refusal(error) from error
