@@ -1,6 +1,3 @@
-import gc
-
-import psutil
 import pytest
 
 
@@ -10,9 +7,3 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a GPU")
-
-
-def pytest_runtest_logfinish():
-    """A dropped engine holds its weights until a full collection, which Python seldom makes."""
-    if psutil.Process().memory_info().rss > 4 * 2**30:
-        gc.collect()

@@ -5,6 +5,7 @@ import signal
 import socket
 import ssl
 import subprocess
+from tempfile import TemporaryDirectory
 
 import httpx
 import psutil
@@ -18,32 +19,17 @@ SERVE = [*command("rayllm"), "serve"]
 
 @pytest.fixture
 def env():
-    """With no Ray to join."""
-    return {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"} | {
-        "KEYS": "a-secret-key"
-    }
+    """With no Ray to join, whatever else runs on this machine."""
+    inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
+    with TemporaryDirectory() as folder:  # pytest's own folders are too long for Ray's sockets
+        yield inherited | {"RAY_TMPDIR": folder, "KEYS": "a-secret-key"}
 
 
 @pytest.mark.slow
 def test_it_serves_over_tls_on_loopback_and_drains_on_sigterm(tmp_path, env):
     port, key, certificate, log = free_port(), tmp_path / "key.pem", tmp_path / "cert.pem", tmp_path / "log"
-    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
-    subprocess.run(
-        [
-            "openssl",
-            "req",
-            "-x509",
-            "-newkey",
-            "rsa:2048",
-            "-nodes",
-            "-keyout",
-            key,
-            "-out",
-            certificate,
-            *subject,
-        ],
-        check=True,
-    )
+    openssl = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*openssl.split(), "-keyout", key, "-out", certificate], check=True)
     flags = [
         f"--port={port}",
         f"--ssl-keyfile={key}",
@@ -99,12 +85,8 @@ def test_it_serves_over_tls_on_loopback_and_drains_on_sigterm(tmp_path, env):
     ],
 )
 def test_it_exits_with_the_cause(tmp_path, env, flags, message):
-    run = subprocess.run(
-        [*SERVE, make_checkpoint(tmp_path), f"--port={free_port()}", *flags],
-        capture_output=True,
-        text=True,
-        env=env,
-    )
+    arguments = [*SERVE, make_checkpoint(tmp_path), f"--port={free_port()}", *flags]
+    run = subprocess.run(arguments, capture_output=True, text=True, env=env, timeout=300)
     assert run.returncode == 1 and message in run.stderr.splitlines()[-1], run.stderr
 
 

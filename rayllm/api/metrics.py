@@ -66,16 +66,14 @@ class ModelMetrics:
         )
         self.reports: dict[str, tuple[float, Stats]] = {}  # by replica, with the time of arrival
         self.open_sequences = 0
-        self.generated = 0
+        self.generated = 0  # as the engines count, so with the replies that have not been sent yet
         for gauge, figure in zip(metrics.gauges.values(), ("running", "waiting", "cache_usage"), strict=True):
             gauge.labels(model).set_function(lambda figure=figure: self.load()[figure])  # type: ignore[misc]
 
-    def count_generated(self, tokens: int) -> None:
-        self.generated += tokens
-        self.generation_tokens.inc(tokens)
-
     def hear(self, replica: str, stats: Stats) -> None:
-        now, (_, before) = time.monotonic(), self.reports.get(replica, (0.0, Stats()))
+        now = time.monotonic()
+        _, before = self.reports.get(replica, (0.0, Stats()))
+        self.generated += stats.generated_tokens - before.generated_tokens
         for name, (field, _text) in ENGINE_COUNTERS.items():
             self.counters[name].inc(stats[field] - before[field])
         self.reports = {key: report for key, report in self.reports.items() if now - report[0] < FORGOTTEN_S}

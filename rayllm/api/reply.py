@@ -76,7 +76,7 @@ class Reply:
             self.completion_tokens += len(delta.token_ids)
             # A resumed request reports again, and counts its own reply as prompt.
             self.cached_by_request.setdefault(delta.request_id, delta.cached_tokens)
-        metrics.count_generated(self.completion_tokens - before)
+        metrics.generation_tokens.inc(self.completion_tokens - before)
         if self.first_token_at is None:
             self.first_token_at = time.monotonic()
             metrics.prompt_tokens.inc(self.prompt_tokens)

@@ -109,5 +109,8 @@ class AppSettings(Settings):
             return self.api_keys
         keys = os.environ.get(self.api_keys_env, "").replace(",", " ").split()
         if not keys:
-            raise SetupError(f"api_keys_env names {self.api_keys_env}, which is empty or not set.")
+            raise SetupError(
+                f"api_keys_env names {self.api_keys_env}, which is empty or not set on the ingress's node. "
+                "Set it there before Ray starts."
+            )
         return self.api_keys + keys

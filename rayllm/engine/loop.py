@@ -32,12 +32,12 @@ class Loop:
         self.executor = executor
         self.depth = executor.capacity.stages + 1
         self.scheduler = Scheduler(executor.capacity, settings.enable_prefix_caching, Totals())
-        self.lobby = Lobby(executor, self.adapters_in_use)
+        self.lobby = Lobby(executor)
         self.in_flight: deque[Plan] = deque()
 
     def add(self, request: SequenceRequest) -> None:
         if request.adapter or request.grammar:
-            self.lobby.enter(request)
+            self.lobby.enter(request, self.adapters_in_use)
         else:
             self.scheduler.add(request)
 

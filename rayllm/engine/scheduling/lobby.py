@@ -13,34 +13,31 @@ GRAMMAR_THREADS = 4
 
 
 class Lobby:
-    def __init__(self, executor: Executor, adapters_in_use: Callable[[], set[str]]) -> None:
+    def __init__(self, executor: Executor) -> None:
         self.executor = executor
-        self.adapters_in_use = adapters_in_use
         self.waiting: dict[int, tuple[SequenceRequest, list[Future[None]]]] = {}
         self.loads: OrderedDict[str, Future[None]] = OrderedDict()  # by digest, least recently used first
         self.loader = ThreadPoolExecutor(1, "adapters")  # one, so that loads and drops keep their order
         self.compiler = ThreadPoolExecutor(GRAMMAR_THREADS, "grammars")
 
-    def enter(self, request: SequenceRequest) -> None:
+    def enter(self, request: SequenceRequest, adapters_in_use: Callable[[], set[str]]) -> None:
         jobs: list[Future[None]] = []
         self.waiting[request.id] = request, jobs
         if request.adapter:
-            jobs.append(self.load(request.adapter))
+            jobs.append(self.load(request.adapter, adapters_in_use))
         if request.grammar:
             jobs.append(self.compiler.submit(self.executor.compile_grammar, request.grammar))
 
-    def load(self, adapter: Adapter) -> Future[None]:
+    def load(self, adapter: Adapter, adapters_in_use: Callable[[], set[str]]) -> Future[None]:
         job = self.loads.get(adapter.digest)
         if job is None or (job.done() and job.exception()):
-            self.drop_idle_adapters()
+            self.drop_idle_adapters(adapters_in_use())
             job = self.loads[adapter.digest] = self.loader.submit(self.executor.load_adapter, adapter)
         self.loads.move_to_end(adapter.digest)
         return job
 
-    def drop_idle_adapters(self) -> None:
-        used = self.adapters_in_use() | {
-            one.adapter.digest for one, _ in self.waiting.values() if one.adapter
-        }
+    def drop_idle_adapters(self, in_use: set[str]) -> None:
+        used = in_use | {one.adapter.digest for one, _ in self.waiting.values() if one.adapter}
         for digest in [digest for digest in self.loads if digest not in used][:-IDLE_ADAPTERS]:
             del self.loads[digest]
             self.loader.submit(self.executor.drop_adapter, digest)

@@ -1,0 +1,1 @@
+"""A package, so that its Ray is shut down when its last test ends."""
