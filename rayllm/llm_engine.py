@@ -81,7 +81,7 @@ class LLMEngine:
             require(text, "prompt", "must not be empty")
             token_ids = self.prompter.encode(prompt["prompt"])
         adapter = open_adapter(lora.lora_name, lora.lora_path, self.settings.download_dir) if lora else None
-        return self.prompter.make_request(request_id, token_ids, params, adapter), text
+        return self.prompter.make_requests({request_id: token_ids}, params, adapter)[0], text
 
     def start(self, request: Request, text: str | None) -> None:
         if self.closed:

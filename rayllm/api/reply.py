@@ -6,12 +6,16 @@ from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from secrets import token_hex
 
+from msgspec import msgpack
+
 from rayllm.api.model import Target
-from rayllm.engine.params import SamplingParams
-from rayllm.engine.request import Delta
+from rayllm.engine.params import SamplingParams, require
+from rayllm.engine.request import Delta, Request
 from rayllm.errors import RequestError
 
 logger = logging.getLogger("ray.serve.rayllm")  # under Serve's logger, whose handlers reach the operator
+
+MAX_PARAMETER_BYTES = 16 << 20
 
 
 class Reply:
@@ -24,11 +28,9 @@ class Reply:
         self.target = target
         self.stream = stream
         self.began = time.monotonic()
-        adapter = target.open_adapter()
-        self.requests = [
-            target.prompter.make_request(f"{self.id}-{number}", prompt, params, adapter)
-            for number, prompt in enumerate(prompts)
-        ]
+        numbered = {f"{self.id}-{number}": prompt for number, prompt in enumerate(prompts)}
+        self.requests = target.prompter.make_requests(numbered, params, target.open_adapter())
+        check_weight(self.requests[0], sequences=len(prompts) * params.candidates)
         for request in self.requests:
             request.stream = stream
         self.first_index = {request.id: number * params.n for number, request in enumerate(self.requests)}
@@ -85,11 +87,8 @@ class Reply:
                 metrics.first_token.observe(self.first_token_at - self.began)
 
     def record_success(self) -> None:
-        metrics, now, later_tokens = (
-            self.target.model.metrics,
-            time.monotonic(),
-            self.completion_tokens / self.choices - 1,
-        )
+        metrics, now = self.target.model.metrics, time.monotonic()
+        later_tokens = self.completion_tokens / self.choices - 1
         metrics.successes.inc()
         metrics.latency.observe(now - self.began)
         if self.stream and self.first_token_at and later_tokens > 0:
@@ -105,3 +104,14 @@ class Reply:
             *(self.id, self.target.name, ending, time.monotonic() - self.began),
             *(self.prompt_tokens, self.cached_tokens, self.completion_tokens, prompts),
         )
+
+
+def check_weight(request: Request, sequences: int) -> None:
+    """Each sequence takes its own copy of the parameters to the worker, and there to the step loop."""
+    size = len(msgpack.encode(request.params)) + len(request.grammar or "")
+    require(
+        size * sequences <= MAX_PARAMETER_BYTES,
+        "n",
+        f"and the prompts make {sequences} sequences, each with {size} bytes of stops, token lists and "
+        f"grammar. Together they must be at most {MAX_PARAMETER_BYTES >> 20} MiB",
+    )

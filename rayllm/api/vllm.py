@@ -64,10 +64,12 @@ def tokenize(body: TokenizeBody, models: Models) -> Response:
 @router.post("/detokenize")
 def detokenize(body: DetokenizeBody, models: Models) -> Response:
     prompter = models.find(body.model).prompter
+    most = prompter.max_text_tokens
+    require(len(body.tokens) <= most, "tokens", f"must be at most {most}")
     tokens = check_token_ids(body.tokens, "tokens", prompter.checkpoint.vocab_size)
-    return JsonResponse(
-        {"prompt": prompter.need_tokenizer("tokens").backend.decode_batch([tokens], False)[0]}
-    )
+    # Unlike `decode`, this lets other threads run meanwhile.
+    (text,) = prompter.need_tokenizer("tokens").backend.decode_batch([tokens], skip_special_tokens=False)
+    return JsonResponse({"prompt": text})
 
 
 @router.get("/tokenizer_info")

@@ -10,9 +10,11 @@ from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from starlette.types import Receive, Scope, Send
 
+from rayllm.engine.params import nests_within
+
 MAX_BODY_BYTES = 8 << 20
 MAX_DEPTH = 100
-MAX_CONTAINERS = 200_000  # each takes far longer to check than to send
+MAX_CONTAINERS = 50_000  # each takes far longer to check than to send
 
 
 class JsonRequest(Request):
@@ -25,30 +27,29 @@ class JsonRequest(Request):
             yield piece
 
     async def json(self) -> Any:
-        # Unlike the standard library, msgspec refuses NaN and halves of surrogate pairs.
+        body = await self.body()
+        if count_brackets(body) > MAX_CONTAINERS and count_brackets(without_strings(body)) > MAX_CONTAINERS:
+            raise HTTPException(400, f"The body is over the limit of {MAX_CONTAINERS} arrays and objects.")
         try:
-            value = msgspec.json.decode(body := await self.body())
+            value = msgspec.json.decode(body)  # unlike the standard library, it refuses NaN and surrogates
+            fits = count_brackets(body) <= MAX_DEPTH or await asyncio.to_thread(
+                nests_within, value, MAX_DEPTH
+            )
         except RecursionError:
-            raise HTTPException(400, f"The body nests deeper than the limit of {MAX_DEPTH}.") from None
+            fits = False
         except ValueError as error:
             raise HTTPException(400, f"The body is not valid JSON: {error}") from None
-        if body.count(b"[") + body.count(b"{") > MAX_DEPTH:
-            await asyncio.to_thread(check_nesting, value)
+        if not fits:
+            raise HTTPException(400, f"The body nests deeper than the limit of {MAX_DEPTH}.")
         return value
 
 
-def check_nesting(value: Any) -> None:
-    level: list[Any] = [[value]]
-    seen = 0
-    for _ in range(MAX_DEPTH + 1):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
-        if (seen := seen + len(level)) > MAX_CONTAINERS:
-            raise HTTPException(
-                400, f"The body has more than the limit of {MAX_CONTAINERS} arrays and objects."
-            )
-    if level:
-        raise HTTPException(400, f"The body nests deeper than the limit of {MAX_DEPTH}.")
+def without_strings(body: bytes) -> bytes:
+    return b"".join(body.replace(rb"\\", b"").replace(rb"\"", b"").split(b'"')[::2])
+
+
+def count_brackets(body: bytes) -> int:
+    return body.count(b"[") + body.count(b"{")
 
 
 class JsonRoute(APIRoute):
@@ -93,10 +94,7 @@ class EventStream(Response):
         self.events = events
         self.on_error = on_error
         self.background = None
-        self.raw_headers = [
-            (b"content-type", media_type),
-            (b"cache-control", b"no-cache"),
-        ]
+        self.raw_headers = [(b"content-type", media_type), (b"cache-control", b"no-cache")]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         async with aclosing(self.events) as events:

@@ -164,6 +164,15 @@ def is_list(value: object) -> bool:
     return isinstance(value, Collection) and not isinstance(value, str | bytes | dict)
 
 
+def nests_within(value: Any, depth: int) -> bool:
+    """Whether the lists and dictionaries in the value, itself included, go at most so deep."""
+    level: list[Any] = [[value]]
+    for _ in range(depth + 1):
+        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
+        level = [child for child in children if isinstance(child, dict | list)]
+    return not level
+
+
 def check_number(value: Any, field: str, kind: type, least: float, most: float) -> Any:
     family, noun = (Integral, "an integer") if kind is int else (Real, "a number")
     is_number = isinstance(value, family) and not isinstance(value, bool)

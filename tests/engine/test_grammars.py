@@ -1,5 +1,6 @@
 import json
 import re
+from uuid import uuid4
 
 import jsonschema
 import pytest
@@ -116,3 +117,27 @@ def test_whitespace_is_bounded(llm):
 def test_a_client_cannot_switch_enforcement_off(llm):
     with pytest.raises(RequestError, match="uniqueItems"):
         choices(llm, guided_json={"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}})
+
+
+def rules(name, joint, length):
+    chain = (f"{name}{n} {joint} {name}{n + 1}" for n in range(length))
+    return "\n".join([*chain, f'{name}{length} {joint} "x"'])
+
+
+@pytest.mark.parametrize(
+    "constraint",
+    [
+        {"guided_grammar": "start: a0\n" + rules("a", ":", 15000)},
+        {"guided_grammar": "start: A0\n" + rules("A", ":", 15000)},
+        {"guided_grammar": "root ::= a0\n" + rules("a", "::=", 13000)},
+        {"guided_json": {"properties": {str(n): {} for n in range(20000)}}},
+        {"guided_regex": "a?" * 100_000 + "b"},
+        {"guided_grammar": f"start: /{'a?' * 100_000}b/ <|user|>"},
+    ],
+    ids=["rules", "terminals", "GBNF", "properties", "regex", "regex and a special token"],
+)
+def test_a_grammar_that_would_crash_or_hang_llguidance_is_refused(llm, constraint):
+    with pytest.raises(RequestError, match="chain too deep, or it takes over 2 s"):
+        choices(llm, **constraint)
+    unseen = uuid4().hex  # so that it is tried, and not remembered
+    assert choices(llm, 1, guided_choice=[unseen])[0].text == unseen

@@ -1,7 +1,9 @@
 import asyncio
+import gc
 import random
 import subprocess
 import sys
+import weakref
 from collections import Counter
 
 import pytest
@@ -254,3 +256,22 @@ def test_streams_in_asyncio(tiny):
         assert len(texts) > 1 and all(map(texts[-1].startswith, texts))
         assert texts[-1] == reply(LLM(tiny, device="cpu"), prompt, max_tokens=20).text
     assert stats.running == 0 and stats.generated_tokens < 250
+
+
+def test_a_dropped_engine_frees_its_weights_without_a_collection(tiny):
+    gc.disable()
+    try:
+        llm = LLM(tiny, device="cpu")
+        reply(llm)
+        model = weakref.ref(llm.llm_engine.loop.executor.rig.runner.model)
+        del llm
+        assert model() is None
+    finally:
+        gc.enable()
+
+
+def test_a_huge_text_may_be_truncated_up_to_the_limit(llm):
+    assert reply(llm, "a" * 200_000 + "Hello", truncate_prompt_tokens=5) == reply(llm)
+    with pytest.raises(RequestError, match="over 262144 tokens") as caught:
+        reply(llm, "a" * 3_000_000, truncate_prompt_tokens=5)
+    assert caught.value.code == "context_length_exceeded"

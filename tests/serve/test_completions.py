@@ -195,8 +195,11 @@ def test_two_constraints_are_refused(client):
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_a_client_that_hangs_up_frees_its_work(http, stream):
+    def status():
+        return next(model for model in http.get("/status").json()["models"] if model["name"] == "a/tiny")
+
     def load():
-        (model,) = [model for model in http.get("/status").json()["models"] if model["name"] == "a/tiny"]
+        model = status()
         return model["running"] + model["waiting"], model["cache_usage"]
 
     # 64 sequences run at once, so the others are queued.
@@ -212,7 +215,8 @@ def test_a_client_that_hangs_up_frees_its_work(http, stream):
         with http.stream("POST", "/v1/completions", json=body):
             wait_until(lambda: load()[1], 10, "the work to begin")
     else:
+        before = status()["generated_tokens"]
         with pytest.raises(httpx.ReadTimeout):
             http.post("/v1/completions", json=body, timeout=3)
-        assert load()[1]
+        assert load()[1] and status()["generated_tokens"] > before  # though nothing has been sent
     wait_until(lambda: load() == (0, 0), 5, "the work to stop")

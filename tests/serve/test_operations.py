@@ -1,7 +1,6 @@
-"""Keys, listings, the small routes, metrics, logs and limits."""
+"""Keys, listings, the small routes, metrics and logs."""
 
 import json
-import re
 import shutil
 import subprocess
 
@@ -128,42 +127,6 @@ def test_the_log_has_a_line_for_a_request_and_neither_its_prompt_nor_the_key(cli
     log = wait_until(lambda: reply.id in (text := (folder / "log").read_text()) and text, 20, "the log")
     assert f"rayllm is ready at {url}/v1" in log
     assert key not in log and "private matter" not in log
-
-
-def nested(depth, key=None):
-    return (f'{{"{key}":' * depth + "{}" + "}" * depth) if key else "[" * depth + "]" * depth
-
-
-@pytest.mark.parametrize(
-    ("fields", "status", "message"),
-    [
-        (f'"user": "{"a" * (80 << 20)}"', 413, "8 MiB"),
-        (f'"metadata": {nested(1000)}', 400, "nests deeper"),
-        (f'"metadata": {nested(500_000)}', 400, "nests deeper"),
-        (f'"metadata": [{",".join(["[]"] * 2_000_000)}]', 400, "arrays and objects"),
-        (f'"guided_json": {nested(80, "items")}', 400, "nest at most 64"),
-        (f'"guided_json": {json.dumps(nested(640, "items"))}', 400, "nest at most 64"),
-        (f'"guided_regex": "{"a" * 2_600_000}"', 400, "characters"),
-        ('"guided_regex": "(a{1000}){1000}{1000}b|(.*a.{900}){900}", "max_tokens": 1', 200, "choices"),
-        ('"tools": ' + json.dumps([{"function": {"name": "f"}}] * 2560), 400, "tools must be at most 256"),
-        ('"bad_words": ' + json.dumps(["a"] * 10240), 400, "at most 1024"),
-        ('"stop_token_ids": ' + json.dumps(["a"] * 1_000_000), 400, "stop_token_ids.0"),
-        ('"temperature": NaN', 400, "not valid JSON"),
-    ],
-    ids=lambda value: str(value)[:20],
-)
-def test_input_far_past_a_limit(http, fields, status, message):
-    body = f'{{"model": "a/tiny", "messages": [{{"role": "user", "content": "a"}}], {fields}}}'
-    response = http.post("/v1/chat/completions", content=body, headers={"Content-Type": "application/json"})
-    assert response.status_code == status and re.search(message, response.text), response.text[:300]
-
-
-def test_too_many_prompts_or_messages(http):
-    assert "at most 1024 prompts" in http.post("/v1/completions", json={"prompt": ["a"] * 10240}).text
-    assert (
-        "at most 10000"
-        in http.post("/v1/chat/completions", json={"messages": [{"role": "user"}] * 100_000}).text
-    )
 
 
 @pytest.mark.parametrize("load", [["--concurrency=3"], ["--rate=50"]])

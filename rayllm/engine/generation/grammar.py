@@ -2,14 +2,16 @@
 
 import json
 import threading
+from functools import lru_cache
 from typing import Any
 
-from llguidance import LLMatcher, LLTokenizer, grammar_from
+from llguidance import LLTokenizer
 
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.generation.tokenizer import end_of_text_ids, load_tokenizer
-from rayllm.engine.params import SamplingParams, check_text, is_list, require
+from rayllm.engine.generation.trial import Trials
+from rayllm.engine.params import SamplingParams, check_text, is_list, nests_within, require
 from rayllm.errors import RequestError
 
 MAX_GRAMMAR_CHARACTERS = 2**18
@@ -19,6 +21,8 @@ WHITESPACE = r"[ ]|\n[ \t]{0,20}"
 # Sets of tokens that llguidance allows at one stroke. The short ones serve the end of a bounded string.
 SLICES = [r"[ \n\r\t]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 3, 4, 6, 10, 30, ""))]
 KINDS = ("json", "regex", "choice", "grammar")
+
+try_grammar = lru_cache(256)(Trials().run)
 
 
 class Vocabulary:
@@ -62,27 +66,19 @@ def compile_grammar(params: SamplingParams) -> str | None:
         return None
     kind, value = constraints[-1]
     field = f"guided_{kind}"
-    require(
-        len(constraints) == 1,
-        field,
-        f"cannot be combined with guided_{constraints[0][0]}: give one constraint",
-    )
+    if len(constraints) > 1:
+        other = f"guided_{constraints[0][0]}"
+        raise RequestError(f"{field} cannot be combined with {other}: give one constraint.", field)
     try:
-        grammar = translate(kind, value, field)
+        return try_grammar(*spell(kind, value, field))
     except RequestError:
         raise
     except (ValueError, TypeError, RecursionError) as error:
-        raise RequestError(f"{field} cannot be read: {error}", field) from None
-    check_grammar(grammar, field)
-    return grammar
+        raise RequestError(f"{field} cannot be enforced: {error}", field) from None
 
 
-def check_grammar(grammar: str, field: str) -> None:
-    if problem := LLMatcher.validate_grammar(grammar):
-        raise RequestError(f"{field} cannot be enforced: {problem[:500]}", field)
-
-
-def translate(kind: str, value: Any, field: str) -> str:
+def spell(kind: str, value: Any, field: str) -> tuple[str, str]:
+    """The constraint as text, after llguidance's name for the format of that."""
     if kind == "choice":
         require(is_list(value) and len(value), field, "must be a list of one string or more")
         value = json.dumps([check_text(choice, field) for choice in value])
@@ -91,17 +87,16 @@ def translate(kind: str, value: Any, field: str) -> str:
     short = len(check_text(value, field)) <= MAX_GRAMMAR_CHARACTERS
     require(short, field, f"must be at most {MAX_GRAMMAR_CHARACTERS} characters long")
     if kind == "json":
-        return json.dumps({"grammars": [{"json_schema": enforceable_schema(json.loads(value), field)}]})
-    return grammar_from(kind, value)  # type: ignore[arg-type]
+        schema = enforceable_schema(json.loads(value), field)
+        return "llguidance", json.dumps({"grammars": [{"json_schema": schema}]})
+    return kind, value
 
 
 def enforceable_schema(schema: Any, field: str) -> dict[str, Any]:
     """The schema with our options for llguidance. A client's own could switch enforcement off."""
     schema = {} if schema is True else schema
     require(isinstance(schema, dict), field, "must be a JSON schema, which is an object")
-    level = [schema]
-    for _ in range(MAX_SCHEMA_DEPTH):
-        children = (child for node in level for child in (node.values() if isinstance(node, dict) else node))
-        level = [child for child in children if isinstance(child, dict | list)]
-    require(not level, field, f"must nest at most {MAX_SCHEMA_DEPTH} levels deep")
+    require(
+        nests_within(schema, MAX_SCHEMA_DEPTH), field, f"must nest at most {MAX_SCHEMA_DEPTH} levels deep"
+    )
     return {**schema, "x-guidance": {"whitespace_pattern": WHITESPACE}}

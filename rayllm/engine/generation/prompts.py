@@ -1,6 +1,8 @@
 """Turns text or a conversation into token ids, and those into a checked request."""
 
 import random
+from copy import copy
+from functools import partial
 from inspect import signature
 from pathlib import Path
 from typing import Any
@@ -24,6 +26,8 @@ from rayllm.engine.step import Adapter
 from rayllm.errors import RequestError, SetupError
 
 MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+MAX_TEXT_TOKENS = 1 << 18  # or twice the context, if that is more
+PIECE_CHARACTERS = 1 << 16
 
 
 class Prompter:
@@ -33,6 +37,7 @@ class Prompter:
         self.checkpoint = checkpoint
         self.tokenizer = tokenizer
         self.max_logprobs = min(settings.max_logprobs, checkpoint.vocab_size)
+        self.max_text_tokens = max(MAX_TEXT_TOKENS, 2 * checkpoint.max_model_len)
         self.download_dir = settings.download_dir
         self.takes_adapters = settings.enable_lora
         self.seeds = random.Random(settings.seed)
@@ -50,7 +55,18 @@ class Prompter:
         return self.tokenizer
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
-        return self.need_tokenizer("prompt").encode(check_text(text, "prompt"), add_special_tokens)
+        self.check_length(check_text(text, "prompt"), "prompt")
+        return self.need_tokenizer("prompt").encode(text, add_special_tokens)
+
+    def check_length(self, text: str, field: str) -> None:
+        """Counts a huge text in pieces. To encode it whole takes hundreds of bytes for each character."""
+        most, tokens = self.max_text_tokens, 0
+        for start in range(0, len(text), PIECE_CHARACTERS) if len(text) > most else ():
+            tokens += len(self.need_tokenizer(field).encode(text[start : start + PIECE_CHARACTERS]))
+            if tokens > most:
+                raise too_long(
+                    self.checkpoint.max_model_len, f"it has over {most} tokens, and no more are read", field
+                )
 
     def chat_template(self, tools: list[dict[str, Any]] | None = None) -> str | None:
         """The template that `encode_chat` uses, if there is one. The first call imports transformers."""
@@ -82,14 +98,16 @@ class Prompter:
             "chat_template": template,
             "add_generation_prompt": add_generation_prompt and not continue_final_message,
             "continue_final_message": continue_final_message,
-            "sanitize_control_tokens": True,
-            "return_dict": False,
         }
         variables = chat_template_kwargs or {}
         taken = variables.keys() & signature(templater.apply_chat_template).parameters.keys() - {"documents"}
         require(not taken, "chat_template_kwargs", f"cannot set {', '.join(sorted(taken))}")
+        render = partial(templater.apply_chat_template, messages, **options, **variables)
         try:
-            return templater.apply_chat_template(messages, **options, **variables)
+            self.check_length(render(tokenize=False), "messages")
+            return render(sanitize_control_tokens=True, return_dict=False)
+        except RequestError:
+            raise
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"The chat template refused these messages: {error}", "messages") from error
 
@@ -101,66 +119,68 @@ class Prompter:
         chosen = {name: value for name, value in given.items() if value is not None}
         return SamplingParams(**{"max_tokens": None, **self.defaults, **chosen})
 
-    def make_request(
-        self, request_id: str, token_ids: Any, params: SamplingParams, adapter: Adapter | None = None
-    ) -> Request:
+    def make_requests(
+        self, prompts: dict[str, Any], params: SamplingParams, adapter: Adapter | None = None
+    ) -> list[Request]:
+        """Takes the token ids of each prompt, by the id of its request."""
         require(self.takes_adapters or not adapter, "lora_request", "needs enable_lora=True")
         params = replace(params)  # a copy, checked again in case it has been changed
-        prompt = self.fit_prompt(check_token_ids(token_ids, "prompt", self.checkpoint.vocab_size), params)
-        room = self.checkpoint.max_model_len - len(prompt)
-        params.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
-        params.min_tokens = min(params.min_tokens, params.max_tokens)
+        fitted = {request_id: self.fit_prompt(prompt, params) for request_id, prompt in prompts.items()}
         params.top_k = max(params.top_k, 0)
-        if params.seed is None:
-            params.seed = self.seeds.getrandbits(63)
         for field in ("logprobs", "prompt_logprobs"):
             if (getattr(params, field) or 0) > self.max_logprobs:
                 raise RequestError(f"{field} must be at most {self.max_logprobs} (max_logprobs).", field)
         if params.stop:
             self.need_tokenizer("stop")
         self.resolve_token_ids(params)
-        return Request(request_id, prompt, params, grammar=self.take_grammar(params), adapter=adapter)
+        grammar = self.take_grammar(params)
+        return [
+            Request(request_id, prompt, self.params_for(prompt, params), grammar=grammar, adapter=adapter)
+            for request_id, prompt in fitted.items()
+        ]
 
-    def fit_prompt(self, prompt: list[int], params: SamplingParams) -> list[int]:
-        require(prompt, "prompt", "must not be empty")
+    def params_for(self, prompt: list[int], params: SamplingParams) -> SamplingParams:
+        own, room = copy(params), self.checkpoint.max_model_len - len(prompt)
+        own.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        own.min_tokens = min(params.min_tokens, own.max_tokens)
+        if own.seed is None:
+            own.seed = self.seeds.getrandbits(63)
+        return own
+
+    def fit_prompt(self, prompt: Any, params: SamplingParams) -> list[int]:
+        require(is_list(prompt), "prompt", "must be a list of token ids")
+        require(len(prompt), "prompt", "must not be empty")
         context = self.checkpoint.max_model_len
         longest = context if params.max_tokens == 0 else context - 1
         if keep := params.truncate_prompt_tokens:
             prompt = prompt[-(longest if keep == -1 else keep) :]
         if len(prompt) > longest:
-            raise RequestError(
-                f"This model's maximum context length is {context} tokens, and the prompt is too long: "
-                f"it has {len(prompt)} tokens, and at most {longest} fit.",
-                "prompt",
-                "context_length_exceeded",
-            )
-        return prompt
+            raise too_long(context, f"it has {len(prompt)} tokens, and at most {longest} fit", "prompt")
+        return check_token_ids(prompt, "prompt", self.checkpoint.vocab_size)
 
     def resolve_token_ids(self, params: SamplingParams) -> None:
         """Checks every token id in the parameters, and turns the bad words into ids."""
         vocab_size = self.checkpoint.vocab_size
-        if params.stop_token_ids is not None:
-            params.stop_token_ids = check_token_ids(params.stop_token_ids, "stop_token_ids", vocab_size)
-        if params.allowed_token_ids is not None:
-            params.allowed_token_ids = check_token_ids(
-                params.allowed_token_ids, "allowed_token_ids", vocab_size
-            )
-            require(params.allowed_token_ids, "allowed_token_ids", "must not be empty")
+        for field in ("stop_token_ids", "allowed_token_ids"):
+            if (given := getattr(params, field)) is not None:
+                setattr(params, field, sorted(set(check_token_ids(given, field, vocab_size))))
+        require(params.allowed_token_ids != [], "allowed_token_ids", "must not be empty")
         if params.logit_bias:
             token_ids = check_token_ids(list(params.logit_bias), "logit_bias", vocab_size)
             params.logit_bias = dict(zip(token_ids, params.logit_bias.values(), strict=True))
         if params.bad_words or params.bad_words_token_ids is not None:
-            field, given = "bad_words_token_ids", params.bad_words_token_ids or []
-            require(
-                is_list(given) and len(given) <= MAX_BAD_WORDS, field, f"takes {MAX_BAD_WORDS} lists at most"
-            )
-            words = [check_token_ids(word, field, vocab_size) for word in given]
-            # A word is spelt with other tokens at the start of a line than after a space.
-            for word in params.bad_words or ():
-                for spelling in {word, word.lstrip() or word, " " + word.lstrip()}:
-                    token_ids = self.need_tokenizer("bad_words").encode(spelling, add_special_tokens=False)
-                    words.append(check_token_ids(token_ids, "bad_words", vocab_size))
-            params.bad_words, params.bad_words_token_ids = None, sorted(filter(None, words))
+            params.bad_words, params.bad_words_token_ids = None, self.encode_bad_words(params)
+
+    def encode_bad_words(self, params: SamplingParams) -> list[list[int]]:
+        field, given = "bad_words_token_ids", params.bad_words_token_ids or []
+        require(is_list(given) and len(given) <= MAX_BAD_WORDS, field, f"takes {MAX_BAD_WORDS} lists at most")
+        words = [check_token_ids(word, field, self.checkpoint.vocab_size) for word in given]
+        # A word is spelt with other tokens at the start of a line than after a space.
+        for word in params.bad_words or ():
+            for spelling in {word, word.lstrip() or word, " " + word.lstrip()}:
+                token_ids = self.need_tokenizer("bad_words").encode(spelling, add_special_tokens=False)
+                words.append(check_token_ids(token_ids, "bad_words", self.checkpoint.vocab_size))
+        return sorted(filter(None, words))
 
     def take_grammar(self, params: SamplingParams) -> str | None:
         """Moves the constraint out of the parameters, where it could be any Python object."""
@@ -172,6 +192,14 @@ class Prompter:
         params.guided_json = params.guided_regex = params.guided_choice = params.guided_grammar = None
         params.structured_outputs = params.guided_decoding = None
         return grammar
+
+
+def too_long(context: int, detail: str, field: str) -> RequestError:
+    """In the words that clients look for."""
+    message = (
+        f"This model's maximum context length is {context} tokens, and the prompt is too long: {detail}."
+    )
+    return RequestError(message, field, "context_length_exceeded")
 
 
 def read_template(template: str | None) -> str | None:

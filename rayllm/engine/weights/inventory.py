@@ -76,10 +76,10 @@ class Inventory:
         """Lets these tensors, and those of these modules, go untaken."""
         self.excused.update(names)
 
-    def check_all_taken(self) -> None:
-        def is_excused(name: str) -> bool:
-            return name in self.excused or ("." in name and is_excused(name.rpartition(".")[0]))
+    def is_excused(self, name: str) -> bool:
+        return name in self.excused or ("." in name and self.is_excused(name.rpartition(".")[0]))
 
-        if names := sorted(self.stored_names[name] for name in self.untaken if not is_excused(name)):
+    def check_all_taken(self) -> None:
+        if names := sorted(self.stored_names[name] for name in self.untaken if not self.is_excused(name)):
             listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
             raise SetupError(f"The checkpoint has tensors that its config.json gives no use for: {listed}.")
