@@ -19,13 +19,12 @@ from rayllm.engine.request import SequenceRequest
 from rayllm.engine.step import Capacity, Step, StepResult
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MODULES = (
-    "argparse collections decimal difflib doctest enum inspect json logging pathlib pickle random statistics"
-)
+MODULES = "argparse collections decimal difflib doctest enum inspect json logging pathlib pickle random statistics"
 
 
 def against_transformers() -> None:
-    ours, theirs = LLM(MODEL, device="cpu"), AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    ours = LLM(MODEL, device="cpu")
+    theirs = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     params = SamplingParams(temperature=0, max_tokens=64, ignore_eos=True)
     for count in 1, 16:
 
@@ -34,9 +33,7 @@ def against_transformers() -> None:
 
         runs = {
             "rayllm": lambda: ours.generate(prompts(), params, use_tqdm=False),
-            "transformers": lambda: theirs.generate(
-                prompts(), do_sample=False, min_new_tokens=64, max_new_tokens=64
-            ),
+            "transformers": lambda: theirs.generate(prompts(), do_sample=False, min_new_tokens=64, max_new_tokens=64),
         }
         rates = {name: count * 64 / min(timeit.repeat(run, number=1, repeat=3)) for name, run in runs.items()}
         print(f"{count} requests:", *(f"{name} {rate:.1f} tokens/s;" for name, rate in rates.items()))
@@ -97,7 +94,8 @@ class NoModel:
 
 def host_step() -> None:
     for waiting in 100, 10_000:
-        loop, params = Loop(NoModel(), EngineConfig()), SamplingParams(max_tokens=2000)
+        loop = Loop(NoModel(), EngineConfig())
+        params = SamplingParams(max_tokens=2000)
         for number in range(NoModel.capacity.slots + waiting):
             loop.add(SequenceRequest(number, random.choices(range(30000), k=32), 32, params, []))
         seconds = min(timeit.repeat(loop.step, timer=time.process_time, number=160, repeat=8)) / 160

@@ -42,15 +42,11 @@ FORMATS = {
 
 
 def start(config: dict[str, Any] = LLAMA_8B, **settings: Any) -> LLM:
-    return LLM(
-        write_model(FOLDER / "model", config), **{"load_format": "dummy", "max_model_len": 16384} | settings
-    )
+    return LLM(write_model(FOLDER / "model", config), **{"load_format": "dummy", "max_model_len": 16384} | settings)
 
 
 def report(llm: LLM, label: str, *names: str, **options: Any) -> None:
-    print(
-        f"{label}:", *(f"{name} {warm_speed(llm, WORKLOADS[name], **options)}" for name in names), flush=True
-    )
+    print(f"{label}:", *(f"{name} {warm_speed(llm, WORKLOADS[name], **options)}" for name in names), flush=True)
 
 
 def plain() -> None:
@@ -89,9 +85,7 @@ def drafts() -> None:
 
 
 def adapters() -> None:
-    eight = [
-        LoRARequest(str(n), n, write_adapter(FOLDER / f"adapter{n}", LLAMA_8B, rank=16)) for n in range(8)
-    ]
+    eight = [LoRARequest(str(n), n, write_adapter(FOLDER / f"adapter{n}", LLAMA_8B, rank=16)) for n in range(8)]
     with start() as llm:
         report(llm, "adapters not enabled", "batch32")
     with start(enable_lora=True) as llm:
@@ -128,8 +122,6 @@ def context() -> None:
 
 
 if __name__ == "__main__":
-    known = {
-        one.__name__: one for one in (plain, controls, drafts, adapters, formats, fp8_cache, experts, context)
-    }
+    known = {one.__name__: one for one in (plain, controls, drafts, adapters, formats, fp8_cache, experts, context)}
     for name in sys.argv[1:] or known:
         known[name]()

@@ -47,9 +47,7 @@ def speed(llm: Any, workload: Workload, engine: str = "rayllm", **options: Any) 
     return (made if made > len(prompts) else sum(n for n, _ in workload.lengths)) / seconds
 
 
-def warm_speed(
-    llm: Any, workload: Workload, engine: str = "rayllm", passes: int = 1, **options: Any
-) -> float:
+def warm_speed(llm: Any, workload: Workload, engine: str = "rayllm", passes: int = 1, **options: Any) -> float:
     speed(llm, Workload([(min(n, 64), 4) for n, _ in workload.lengths], workload.sampling), engine, **options)
     return round(max(speed(llm, workload, engine, **options) for _ in range(passes)), 1)
 

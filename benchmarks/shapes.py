@@ -67,9 +67,7 @@ def projections(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
         "mlp.down_proj": (hidden, inner),
     }
     return {
-        f"model.layers.{i}.{name}": shape
-        for i in range(config["num_hidden_layers"])
-        for name, shape in layer.items()
+        f"model.layers.{i}.{name}": shape for i in range(config["num_hidden_layers"]) for name, shape in layer.items()
     }
 
 
@@ -79,12 +77,11 @@ def write_model(folder: Path, config: dict[str, Any]) -> Path:
     (folder / "config.json").write_text(json.dumps(config))
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     spellings = (itertools.product(string.ascii_lowercase, repeat=length) for length in range(2, 5))
-    words = [
-        "".join(word) for word in itertools.islice(itertools.chain(*spellings), config["eos_token_id"] - 256)
-    ]
+    words = ["".join(word) for word in itertools.islice(itertools.chain(*spellings), config["eos_token_id"] - 256)]
     vocabulary = {token: index for index, token in enumerate(letters + words)}
     tokenizer = Tokenizer(models.BPE(vocabulary, [(word[:-1], word[-1]) for word in words]))
-    tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.ByteLevel(False), decoders.ByteLevel()
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(False)
+    tokenizer.decoder = decoders.ByteLevel()
     tokenizer.add_special_tokens(["<end>"])
     tokenizer.save(str(folder / "tokenizer.json"))
     template = "{% for message in messages %}{{ message.role }}: {{ message.content }}<end>{% endfor %}"
@@ -99,7 +96,8 @@ def noise(*shape: int, scale: float = 0.01) -> torch.Tensor:
 
 
 def write_weights(folder: Path, config: dict[str, Any]) -> None:
-    table, layers = (config["vocab_size"], config["hidden_size"]), range(config["num_hidden_layers"])
+    table = (config["vocab_size"], config["hidden_size"])
+    layers = range(config["num_hidden_layers"])
     norms = [f"layers.{i}.{place}_layernorm" for i in layers for place in ("input", "post_attention")]
     tensors = {f"{module}.weight": noise(*shape) for module, shape in projections(config).items()}
     tensors |= {f"model.{norm}.weight": 1 + noise(config["hidden_size"]) for norm in (*norms, "norm")}

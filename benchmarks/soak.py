@@ -54,18 +54,12 @@ async def ask(session: aiohttp.ClientSession, kind: str, seed: int) -> object:
         for line in (await response.read()).splitlines()[:-2:2]:
             (choice,) = json.loads(line[6:])["choices"]
             calls = "".join(call["function"]["arguments"] for call in choice["delta"].get("tool_calls", ()))
-            texts[choice["index"]] += (
-                (choice["delta"]["content"] or "") + calls + (choice["finish_reason"] or "")
-            )
+            texts[choice["index"]] += (choice["delta"]["content"] or "") + calls + (choice["finish_reason"] or "")
         return texts
 
 
 def processes(*marks: str) -> list[psutil.Process]:
-    return [
-        child
-        for child in psutil.Process().children(recursive=True)
-        if any(mark in title(child) for mark in marks)
-    ]
+    return [child for child in psutil.Process().children(recursive=True) if any(mark in title(child) for mark in marks)]
 
 
 def title(process: psutil.Process) -> str:

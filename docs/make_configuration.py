@@ -37,9 +37,7 @@ def row(name: str, field: FieldInfo) -> str:
 
 
 def section(title: str, settings: type[BaseModel]) -> str:
-    rows = [
-        row(name, field) for name, field in settings.model_fields.items() if name in settings.__annotations__
-    ]
+    rows = [row(name, field) for name, field in settings.model_fields.items() if name in settings.__annotations__]
     return "\n".join(
         [
             f"## {title}",

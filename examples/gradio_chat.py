@@ -15,9 +15,7 @@ def reply(message, history):
     messages = [{"role": turn["role"], "content": turn["content"]} for turn in history]
     messages.append({"role": "user", "content": message})
     text = ""
-    for chunk in client.chat.completions.create(
-        model="smollm2", messages=messages, max_tokens=256, stream=True
-    ):
+    for chunk in client.chat.completions.create(model="smollm2", messages=messages, max_tokens=256, stream=True):
         text += chunk.choices[0].delta.content or ""
         yield text
 

@@ -8,7 +8,5 @@ for output in llm.generate(
 ):
     print(output.prompt + output.outputs[0].text)
 
-(reply,) = llm.chat(
-    [{"role": "user", "content": "Is the sea wet?"}], SamplingParams(guided_choice=["Yes", "No"])
-)
+(reply,) = llm.chat([{"role": "user", "content": "Is the sea wet?"}], SamplingParams(guided_choice=["Yes", "No"]))
 print(reply.outputs[0].text)

@@ -15,12 +15,8 @@ class Completer:
         return {"prompt": batch["prompt"], "completion": [output.outputs[0].text for output in outputs]}
 
 
-prompts = ray.data.from_items(
-    [{"prompt": f"The capital of {land} is"} for land in ("France", "Peru", "Japan")]
-)
+prompts = ray.data.from_items([{"prompt": f"The capital of {land} is"} for land in ("France", "Peru", "Japan")])
 resources = {"num_gpus": 1} if "GPU" in ray.cluster_resources() else {"num_cpus": 1}
-completions = prompts.map_batches(
-    Completer, batch_size=1024, compute=ray.data.ActorPoolStrategy(size=1), **resources
-)
+completions = prompts.map_batches(Completer, batch_size=1024, compute=ray.data.ActorPoolStrategy(size=1), **resources)
 for row in completions.iter_rows():
     print(row["prompt"] + row["completion"])

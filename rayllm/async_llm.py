@@ -36,9 +36,7 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields all of the reply so far, whenever it has grown. Closing or cancelling this aborts it."""
         request_id = request_id or token_hex(8)
-        prepared = await asyncio.to_thread(
-            self.engine.prepare, request_id, prompt, sampling_params, lora_request
-        )
+        prepared = await asyncio.to_thread(self.engine.prepare, request_id, prompt, sampling_params, lora_request)
         mailbox = self.open_mailbox(prepared[0])
         try:
             await asyncio.wrap_future(self.thread.submit(self.engine.start, *prepared))

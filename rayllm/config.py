@@ -12,9 +12,7 @@ from rayllm.errors import SetupError
 class Settings(BaseModel):
     """A group of settings in which an unknown key is an error."""
 
-    model_config = ConfigDict(
-        extra="forbid", frozen=True, hide_input_in_errors=True, use_attribute_docstrings=True
-    )
+    model_config = ConfigDict(extra="forbid", frozen=True, hide_input_in_errors=True, use_attribute_docstrings=True)
 
     @classmethod
     def parse(cls, values: Any) -> Self:
@@ -153,9 +151,7 @@ class EngineConfig(Settings):
         if self.ngram_prompt_lookup_min > self.ngram_prompt_lookup_max:
             raise ValueError("ngram_prompt_lookup_min must be at most ngram_prompt_lookup_max")
         if self.quantization_param_path and self.kv_cache_dtype == "auto":
-            raise ValueError(
-                "quantization_param_path holds the scales of an FP8 cache: set kv_cache_dtype to fp8"
-            )
+            raise ValueError("quantization_param_path holds the scales of an FP8 cache: set kv_cache_dtype to fp8")
         return self
 
     @property

@@ -43,9 +43,7 @@ class LLM:
         adapters = for_each(lora_request, len(listed), "lora_request")
         engine = self.llm_engine
         # Check them all before any starts.
-        prepared = [
-            engine.prepare(*one) for one in zip(self.request_ids, listed, params, adapters, strict=False)
-        ]
+        prepared = [engine.prepare(*one) for one in zip(self.request_ids, listed, params, adapters, strict=False)]
         order = [request.id for request, _ in prepared]
         outputs = {}
         try:
@@ -93,9 +91,7 @@ class LLM:
         use_tqdm: bool = False,
         lora_request: Adapters = None,
     ) -> list[BeamSearchOutput]:
-        outputs = self.generate(
-            prompts, params.sampling_params(), use_tqdm=use_tqdm, lora_request=lora_request
-        )
+        outputs = self.generate(prompts, params.sampling_params(), use_tqdm=use_tqdm, lora_request=lora_request)
         return [BeamSearchOutput([self.to_beam(out, choice) for choice in out.outputs]) for out in outputs]
 
     def to_beam(self, output: RequestOutput, choice: CompletionOutput) -> BeamSearchSequence:

@@ -76,7 +76,8 @@ class LLMEngine:
         require(not unknown, "prompt", f"takes prompt, prompt_token_ids and cache_salt, not {unknown}")
         if prompt.get("cache_salt"):
             params = replace(params, cache_salt=prompt["cache_salt"])
-        text, token_ids = prompt.get("prompt"), prompt.get("prompt_token_ids")
+        text = prompt.get("prompt")
+        token_ids = prompt.get("prompt_token_ids")
         if token_ids is None:
             require(text, "prompt", "must not be empty")
             token_ids = self.prompter.encode(prompt["prompt"])

@@ -61,16 +61,16 @@ def extend_output(output: RequestOutput, delta: Delta, tokenizer: Tokenizer | No
     """Replaces the choice rather than change it, so that an output given out earlier stays as it was."""
     old = output.outputs[delta.index]
     new = CompletionOutput(delta.index, old.text + delta.text, old.token_ids + delta.token_ids)
-    new.finish_reason, new.stop_reason = delta.finish_reason, delta.stop_reason
+    new.finish_reason = delta.finish_reason
+    new.stop_reason = delta.stop_reason
     if delta.logprobs is not None:
         new.logprobs = (old.logprobs or []) + [to_logprobs(score, tokenizer) for score in delta.logprobs]
-        new.cumulative_logprob = sum(
-            (score.logprob for score in delta.logprobs), old.cumulative_logprob or 0.0
-        )
+        new.cumulative_logprob = sum((score.logprob for score in delta.logprobs), old.cumulative_logprob or 0.0)
     if delta.prompt_logprobs is not None and output.prompt_logprobs is None:
         output.prompt_logprobs = [None, *(to_logprobs(score, tokenizer) for score in delta.prompt_logprobs)]
     output.outputs = [new if choice is old else choice for choice in output.outputs]
-    output.num_cached_tokens, output.error = delta.cached_tokens, delta.error
+    output.num_cached_tokens = delta.cached_tokens
+    output.error = delta.error
 
 
 def to_logprobs(score: Score, tokenizer: Tokenizer | None) -> Logprobs:

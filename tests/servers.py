@@ -51,7 +51,8 @@ def is_healthy(url):
 
 def write_config(folder, name="smollm2.yaml", edit=lambda args: None):
     """One of the project's configs, on a free port."""
-    config, port = yaml.safe_load((ROOT / "configs" / name).read_text()), free_port()
+    config = yaml.safe_load((ROOT / "configs" / name).read_text())
+    port = free_port()
     config["http_options"]["port"] = port
     edit(config["applications"][0]["args"])
     (folder / name).write_text(yaml.safe_dump(config, sort_keys=False))

@@ -46,9 +46,7 @@ def test_stages_fractions_and_kinds_of_gpu():
         "resources": {"num_gpus": 0.5, "accelerator_type": "H100"},
     }
     placement = place(ModelSettings.parse(model), cluster_has_gpus=False)
-    assert placement.bundles == [
-        {"CPU": cpus, "GPU": 0.5, "accelerator_type:H100": 0.001} for cpus in (0.2, 0.1)
-    ]
+    assert placement.bundles == [{"CPU": cpus, "GPU": 0.5, "accelerator_type:H100": 0.001} for cpus in (0.2, 0.1)]
     assert placement.engine.gpu_memory_utilization == 0.46
 
 
@@ -103,17 +101,11 @@ def test_the_check_command(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     path = tmp_path / "config.yaml"
     path.write_text(
-        LLAMA3.replace("meta-llama/Llama-3.1-8B-Instruct", str(tmp_path)).replace(
-            "max_replicas: 1", "max_replicas: 3"
-        )
+        LLAMA3.replace("meta-llama/Llama-3.1-8B-Instruct", str(tmp_path)).replace("max_replicas: 1", "max_replicas: 3")
     )
     output = CliRunner().invoke(app, ["check", str(path)]).output
-    assert (
-        "weights: 14.96 GiB" in output and "about 455," in output and "1 to 3, for 1 to 3 replicas" in output
-    )
-    assert "max_model_len is 16,384" in str(
-        CliRunner().invoke(app, ["check", str(path), "--gpu-memory=20"]).exception
-    )
+    assert "weights: 14.96 GiB" in output and "about 455," in output and "1 to 3, for 1 to 3 replicas" in output
+    assert "max_model_len is 16,384" in str(CliRunner().invoke(app, ["check", str(path), "--gpu-memory=20"]).exception)
 
 
 def test_the_doctor_command_shows_no_secret(monkeypatch):

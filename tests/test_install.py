@@ -32,7 +32,8 @@ def from_git_without_nvcc(folder):
 
 @pytest.mark.parametrize("source", [from_a_wheel, from_git_without_nvcc])
 def test_an_install(tmp_path, source):
-    site, (requirement, env, has_kernels) = tmp_path / "site", source(tmp_path)
+    site = tmp_path / "site"
+    requirement, env, has_kernels = source(tmp_path)
     log = subprocess.check_output(
         [*PIP, "install", "-v", "--no-deps", "--target", site, requirement], env=env, stderr=subprocess.STDOUT
     )
@@ -44,22 +45,13 @@ def test_an_install(tmp_path, source):
     ).is_relative_to(site)
 
     prompt = tokenizer_of(SMOLLM2).encode("The capital of France is")
-    config, url = write_config(
-        tmp_path, edit=lambda args: args["models"][0].update(engine={"dtype": "float32"})
-    )
+    config, url = write_config(tmp_path, edit=lambda args: args["models"][0].update(engine={"dtype": "float32"}))
     with serve_run(config, url, tmp_path, cwd=tmp_path, PYTHONPATH=str(site)):
         create = openai.OpenAI(base_url=f"{url}/v1", api_key="none").completions.create
         ask = {"model": "smollm2", "prompt": prompt, "temperature": 0, "max_tokens": 8}
-        whole, streamed = (
-            create(**ask).choices[0].text,
-            "".join(chunk.choices[0].text for chunk in create(**ask, stream=True)),
-        )
+        whole = create(**ask).choices[0].text
+        streamed = "".join(chunk.choices[0].text for chunk in create(**ask, stream=True))
         assert (
-            whole
-            == streamed
-            == tokenizer_of(SMOLLM2).decode(generate(SMOLLM2, prompt, 8)[0], skip_special_tokens=True)
+            whole == streamed == tokenizer_of(SMOLLM2).decode(generate(SMOLLM2, prompt, 8)[0], skip_special_tokens=True)
         )
-        assert (
-            subprocess.run(["curl", "--silent", "--fail", f"{url}/page.js"], capture_output=True).returncode
-            == 0
-        )
+        assert subprocess.run(["curl", "--silent", "--fail", f"{url}/page.js"], capture_output=True).returncode == 0

@@ -27,7 +27,10 @@ def env():
 
 @pytest.mark.slow
 def test_it_serves_over_tls_on_loopback_and_drains_on_sigterm(tmp_path, env):
-    port, key, certificate, log = free_port(), tmp_path / "key.pem", tmp_path / "cert.pem", tmp_path / "log"
+    port = free_port()
+    key = tmp_path / "key.pem"
+    certificate = tmp_path / "cert.pem"
+    log = tmp_path / "log"
     openssl = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*openssl.split(), "-keyout", key, "-out", certificate], check=True)
     flags = [
@@ -45,11 +48,7 @@ def test_it_serves_over_tls_on_loopback_and_drains_on_sigterm(tmp_path, env):
         assert f"Serving at https://127.0.0.1:{port}/v1" in log.read_text()
         children = psutil.Process(process.pid).children(recursive=True)
         peers = {
-            one.raddr.ip
-            for child in children
-            if child.is_running()
-            for one in child.net_connections()
-            if one.raddr
+            one.raddr.ip for child in children if child.is_running() for one in child.net_connections() if one.raddr
         }
         assert peers <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
         body = {
@@ -65,9 +64,7 @@ def test_it_serves_over_tls_on_loopback_and_drains_on_sigterm(tmp_path, env):
             "verify": ssl.create_default_context(cafile=certificate),
             "timeout": 60,
         }
-        with httpx.stream(
-            "POST", f"https://127.0.0.1:{port}/v1/completions", json=body, **options
-        ) as response:
+        with httpx.stream("POST", f"https://127.0.0.1:{port}/v1/completions", json=body, **options) as response:
             process.send_signal(signal.SIGTERM)
             assert b'"completion_tokens":3999' in response.read()
         assert process.wait(60) == 0 and not psutil.wait_procs(children, 30)[1]

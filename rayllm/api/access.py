@@ -24,11 +24,7 @@ class RequireKey:
         self.open_paths = open_paths
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        app = (
-            self.app
-            if scope["type"] == "lifespan" or self.admits(scope)
-            else error_response(REFUSAL, scope["path"])
-        )
+        app = self.app if scope["type"] == "lifespan" or self.admits(scope) else error_response(REFUSAL, scope["path"])
         await app(scope, receive, send)
 
     def admits(self, scope: Scope) -> bool:

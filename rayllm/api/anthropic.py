@@ -53,9 +53,7 @@ class Turn(Fields):
             "role": self.role,
             "content": "\n".join(b.text for b in self.content if b.type == "text"),
         }
-        return results + (
-            [own | {"tool_calls": calls}] if calls else [own] if own["content"] or not results else []
-        )
+        return results + ([own | {"tool_calls": calls}] if calls else [own] if own["content"] or not results else [])
 
 
 class AnthropicTool(Fields):
@@ -111,9 +109,7 @@ async def create_message(body: MessagesBody, models: Models) -> Response:
     reply = await asyncio.to_thread(prepare, body, models.find(body.model))
     shapes = Shapes(reply)
     if body.stream:
-        return EventStream(
-            stream_blocks(reply, shapes), lambda error: named_event(anthropic_error(describe(error)))
-        )
+        return EventStream(stream_blocks(reply, shapes), lambda error: named_event(anthropic_error(describe(error))))
     (delta,) = await reply.whole()
     return JsonResponse(shapes.message([*map(shape_block, reply.read(delta))]) | shapes.ending(delta))
 
@@ -162,9 +158,7 @@ class Shapes:
         return named_event({"type": "message_start", "message": self.message([])})
 
     def open(self, index: int, block: Part) -> bytes:
-        return named_event(
-            {"type": "content_block_start", "index": index, "content_block": shape_block(block)}
-        )
+        return named_event({"type": "content_block_start", "index": index, "content_block": shape_block(block)})
 
     def grow(self, index: int, part: Part) -> bytes:
         kind = "text" if isinstance(part, Content) else "thinking"

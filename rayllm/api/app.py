@@ -22,7 +22,8 @@ def create_app(
 ) -> FastAPI:
     # FastAPI's documentation pages load scripts from other hosts.
     app = FastAPI(title="rayllm", version=__version__, docs_url=None, redoc_url=None)
-    app.state.catalog, app.state.metrics = Catalog(models, log_prompts), metrics
+    app.state.catalog = Catalog(models, log_prompts)
+    app.state.metrics = metrics
     for routes in completions, chat, responses, listing, anthropic, vllm, operations:
         app.include_router(routes.router)
     for kind in (*errors.EXPECTED, Exception):
@@ -30,9 +31,7 @@ def create_app(
     if api_keys:
         app.add_middleware(RequireKey, keys=api_keys, open_paths={"/health", *operations.PAGE_FILES})
     if cors_origins:  # added last, so that it comes first: a browser asks without the key
-        app.add_middleware(
-            CORSMiddleware, allow_origins=cors_origins, allow_methods=["*"], allow_headers=["*"]
-        )
+        app.add_middleware(CORSMiddleware, allow_origins=cors_origins, allow_methods=["*"], allow_headers=["*"])
     return app
 
 

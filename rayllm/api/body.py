@@ -105,12 +105,9 @@ class SamplingBody(Fields):
 
     def sampling_params(self, prompter: Prompter, **overrides: Any) -> SamplingParams:
         """A `Format`'s constraint comes as `guided_decoding`, so that a second constraint is noticed."""
-        require(
-            not (self.model_extra or {}).get("logits_processors"), "logits_processors", "work only in Python"
-        )
+        require(not (self.model_extra or {}).get("logits_processors"), "logits_processors", "work only in Python")
         given = {
-            name: getattr(self, name)
-            for name in type(self).model_fields.keys() & SamplingParams.__struct_fields__
+            name: getattr(self, name) for name in type(self).model_fields.keys() & SamplingParams.__struct_fields__
         }
         if self.logit_bias:
             valid = all(key.isascii() and key.isdigit() and len(key) < 10 for key in self.logit_bias)

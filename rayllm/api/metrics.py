@@ -44,8 +44,7 @@ class Metrics:
         self.counters = {name: Counter(f"rayllm:{name}", text, **common) for name, text in counters.items()}
         self.gauges = {name: Gauge(f"rayllm:{name}", text, **common) for name, text in GAUGES.items()}
         self.histograms = {
-            name: Histogram(f"rayllm:{name}", text, buckets=SECONDS, **common)
-            for name, text in HISTOGRAMS.items()
+            name: Histogram(f"rayllm:{name}", text, buckets=SECONDS, **common) for name, text in HISTOGRAMS.items()
         }
 
     def of(self, model: str) -> "ModelMetrics":
@@ -84,7 +83,8 @@ class ModelMetrics:
 
     def load(self) -> dict[str, float]:
         live = self.engines()
-        running, in_engines = sum(stats.running for stats in live), sum(stats.waiting for stats in live)
+        running = sum(stats.running for stats in live)
+        in_engines = sum(stats.waiting for stats in live)
         return {
             "running": running,
             "waiting": max(self.open_sequences - running, in_engines),

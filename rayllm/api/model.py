@@ -56,9 +56,7 @@ class Catalog:
     def __init__(self, models: Sequence[Model], log_prompts: bool) -> None:
         self.models = models
         self.targets = {
-            name: Target(name, model, log_prompts)
-            for model in models
-            for name in (model.name, *model.adapters)
+            name: Target(name, model, log_prompts) for model in models for name in (model.name, *model.adapters)
         }
 
     def find(self, name: str | None) -> Target:

@@ -46,11 +46,7 @@ def tokenize(body: TokenizeBody, models: Models) -> Response:
         if body.prompt is None
         else prompter.encode(body.prompt, body.add_special_tokens)
     )
-    names = (
-        [*map(prompter.need_tokenizer("prompt").backend.id_to_token, tokens)]
-        if body.return_token_strs
-        else None
-    )
+    names = [*map(prompter.need_tokenizer("prompt").backend.id_to_token, tokens)] if body.return_token_strs else None
     return JsonResponse(
         {
             "count": len(tokens),
@@ -106,9 +102,7 @@ async def generate(body: GenerateBody, models: Models) -> Response:
 
     reply = await asyncio.to_thread(prepare)
     if body.stream:
-        return EventStream(
-            lines(), lambda error: line(openai_error(describe(error))), b"application/x-ndjson"
-        )
+        return EventStream(lines(), lambda error: line(openai_error(describe(error))), b"application/x-ndjson")
     return JsonResponse({"text": [body.prompt + delta.text for delta in await reply.whole()]})
 
 

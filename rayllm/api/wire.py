@@ -32,9 +32,7 @@ class JsonRequest(Request):
             raise HTTPException(400, f"The body is over the limit of {MAX_CONTAINERS} arrays and objects.")
         try:
             value = msgspec.json.decode(body)  # unlike the standard library, it refuses NaN and surrogates
-            fits = count_brackets(body) <= MAX_DEPTH or await asyncio.to_thread(
-                nests_within, value, MAX_DEPTH
-            )
+            fits = count_brackets(body) <= MAX_DEPTH or await asyncio.to_thread(nests_within, value, MAX_DEPTH)
         except RecursionError:
             fits = False
         except ValueError as error:

@@ -12,9 +12,7 @@ from typer import Argument, Exit, Option
 
 
 def bench(
-    url: Annotated[
-        str, Argument(help="The base URL of any OpenAI-compatible server.")
-    ] = "http://127.0.0.1:8000/v1",
+    url: Annotated[str, Argument(help="The base URL of any OpenAI-compatible server.")] = "http://127.0.0.1:8000/v1",
     model: Annotated[str | None, Option(help="Default: the first that the server lists.")] = None,
     requests: Annotated[
         int | None, Option(min=1, help="Default: three for each stream, or ten seconds' worth.")
@@ -22,14 +20,10 @@ def bench(
     concurrency: Annotated[
         int | None, Option(min=1, help="Most streams at once. Default: 8, or any with --rate.")
     ] = None,
-    rate: Annotated[
-        float | None, Option(min=0.001, help="Requests a second, which arrive at random.")
-    ] = None,
+    rate: Annotated[float | None, Option(min=0.001, help="Requests a second, which arrive at random.")] = None,
     input_tokens: Annotated[int, Option(min=1)] = 512,
     output_tokens: Annotated[int, Option(min=1)] = 256,
-    json_file: Annotated[
-        Path | None, Option("--json", help="Where to write the figures, or - for stdout.")
-    ] = None,
+    json_file: Annotated[Path | None, Option("--json", help="Where to write the figures, or - for stdout.")] = None,
 ) -> None:
     """Load a server with streamed completions of random tokens. A key is read from OPENAI_API_KEY."""
     from rayllm.cli.load import Load, summarize
@@ -55,9 +49,7 @@ def bench(
         ("chunk_gap_ms", "Between chunks"),
     ):
         table.add_row(label, *(f"{value:.1f}" for value in figures[key].values()))
-    console.print(
-        table, *(f"{times} failed: {error}" for error, times in figures["errors"].items()), sep="\n"
-    )
+    console.print(table, *(f"{times} failed: {error}" for error, times in figures["errors"].items()), sep="\n")
     if to_stdout:
         print(json.dumps(figures))
     elif json_file:

@@ -22,10 +22,9 @@ def check(
     """Validate a config file and estimate what its models need. Starts nothing, and fetches no weights."""
     from rayllm.deployments.serve_config import check_config
 
-    console, problems = Console(soft_wrap=True, markup=False, highlight=False), []
-    for model in (
-        model for application in check_config(read_config(file)).values() for model in application.models
-    ):
+    console = Console(soft_wrap=True, markup=False, highlight=False)
+    problems = []
+    for model in (model for application in check_config(read_config(file)).values() for model in application.models):
         console.print(model.served_name, style="bold")
         try:
             console.print(*(f"  {line}" for line in estimate(model, gpu_memory)), sep="\n")
@@ -44,8 +43,10 @@ def estimate(model: "ModelSettings", gpu_memory: float) -> list[str]:
     from rayllm.engine.worker.estimate import estimate_memory
     from rayllm.errors import RequestError
 
-    placement, scaling = place(model, cluster_has_gpus=True), model.autoscaling
-    engine, gpus = placement.engine, sum(bundle.get("GPU", 0) for bundle in placement.bundles)
+    placement = place(model, cluster_has_gpus=True)
+    scaling = model.autoscaling
+    engine = placement.engine
+    gpus = sum(bundle.get("GPU", 0) for bundle in placement.bundles)
     read_template(engine.chat_template)
     checkpoint = open_checkpoint(model.model, engine)
     weights, tokens = estimate_memory(checkpoint, engine, int(gpu_memory * GIB))

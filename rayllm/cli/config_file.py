@@ -13,9 +13,7 @@ class Loader(yaml.SafeLoader):
         keys = [key.value for key, _ in node.value]
         for index, (key, _) in enumerate(node.value):
             if key.value in keys[:index]:
-                raise yaml.MarkedYAMLError(
-                    problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark
-                )
+                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark)
         return super().construct_mapping(node, deep)
 
 
@@ -24,7 +22,8 @@ def read_config(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             config = yaml.load(file, Loader)
     except yaml.MarkedYAMLError as error:
-        mark, advice = error.problem_mark, " Indent with spaces, not tabs." * ("'\\t'" in str(error.problem))
+        mark = error.problem_mark
+        advice = " Indent with spaces, not tabs." * ("'\\t'" in str(error.problem))
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
         raise SetupError(f"{path}{place}: {error.problem}.{advice}") from None
     except (OSError, yaml.YAMLError, RecursionError) as error:

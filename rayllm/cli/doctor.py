@@ -35,9 +35,7 @@ def doctor() -> None:
         **{name: version_of(name) for name in PACKAGES},
         "CUDA of torch": torch.version.cuda or "none",
         "Driver": driver(),
-        "GPUs": "; ".join(
-            f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, {gpu.major}.{gpu.minor}" for gpu in gpus
-        )
+        "GPUs": "; ".join(f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, {gpu.major}.{gpu.minor}" for gpu in gpus)
         or "none",
         "NCCL": nccl(),
         "Extension": describe_extension(),

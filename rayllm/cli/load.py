@@ -33,9 +33,11 @@ class Load:
 
     async def run(self, model: str | None, count: int, concurrency: int, rate: float | None) -> list[Timing]:
         headers = {"Authorization": f"Bearer {self.key}"} if self.key else {}
-        connector, timeout = aiohttp.TCPConnector(limit=0), aiohttp.ClientTimeout(sock_read=900)
+        connector = aiohttp.TCPConnector(limit=0)
+        timeout = aiohttp.ClientTimeout(sock_read=900)
         async with aiohttp.ClientSession(headers=headers, connector=connector, timeout=timeout) as session:
-            name, room = model or await self.first_model(session), asyncio.Semaphore(concurrency)
+            name = model or await self.first_model(session)
+            room = asyncio.Semaphore(concurrency)
 
             async def when_there_is_room() -> Timing:
                 async with room:
@@ -88,9 +90,7 @@ def read_event(event: dict[str, Any], timing: Timing) -> None:
 
 def summarize(timings: list[Timing]) -> dict[str, Any]:
     done = [timing for timing in timings if not timing.error]
-    seconds = max((one.chunks[-1] for one in done), default=time.perf_counter()) - min(
-        one.sent for one in timings
-    )
+    seconds = max((one.chunks[-1] for one in done), default=time.perf_counter()) - min(one.sent for one in timings)
     return {
         "completed": len(done),
         "errors": Counter(timing.error for timing in timings if timing.error),
@@ -102,9 +102,7 @@ def summarize(timings: list[Timing]) -> dict[str, Any]:
         "per_token_ms": percentiles(
             [(one.chunks[-1] - one.chunks[0]) / (one.tokens - 1) for one in done if one.tokens > 1]
         ),
-        "chunk_gap_ms": percentiles(
-            [later - earlier for one in done for earlier, later in pairwise(one.chunks)]
-        ),
+        "chunk_gap_ms": percentiles([later - earlier for one in done for earlier, later in pairwise(one.chunks)]),
     }
 
 

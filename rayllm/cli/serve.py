@@ -18,16 +18,13 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     """Gives the command a flag for each of the engine's settings. The settings' own model checks them."""
     own = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
     for name, field in EngineConfig.model_fields.items():
-        kinds, default = (field.annotation, *get_args(field.annotation)), field.default
+        kinds = (field.annotation, *get_args(field.annotation))
+        default = field.default
         choices = "|".join(kinds[1:]) if get_origin(field.annotation) is Literal else None  # type: ignore[arg-type]
         shown = str(default) if isinstance(default, str | int | float) else False
-        flag = Option(
-            None, help=field.description, metavar=choices, show_default=shown, rich_help_panel="Engine"
-        )
+        flag = Option(None, help=field.description, metavar=choices, show_default=shown, rich_help_panel="Engine")
         kind = next((kind for kind in (bool, int, float) if kind in kinds), str)
-        own.append(
-            inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=flag, annotation=kind | None)
-        )
+        own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=flag, annotation=kind | None))
         command.__annotations__[name] = kind | None
     command.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
     return command
@@ -35,15 +32,11 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
 
 @with_engine_flags
 def serve(
-    model: Annotated[
-        str, Argument(metavar="MODEL|FILE", help="A hub name, a folder, or a Ray Serve YAML file.")
-    ],
+    model: Annotated[str, Argument(metavar="MODEL|FILE", help="A hub name, a folder, or a Ray Serve YAML file.")],
     name: Annotated[str | None, Option("--name", "--served-model-name", help="What clients ask for.")] = None,
     host: Annotated[str | None, Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, Option(show_default="8000")] = None,
-    api_keys_env: Annotated[
-        str | None, Option(help="An environment variable that holds the API keys.")
-    ] = None,
+    api_keys_env: Annotated[str | None, Option(help="An environment variable that holds the API keys.")] = None,
     ssl_certfile: Annotated[str | None, Option(help="With --ssl-keyfile, serves HTTPS.")] = None,
     ssl_keyfile: str | None = None,
     **flags: Any,

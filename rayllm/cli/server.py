@@ -63,18 +63,14 @@ def check_port_is_free(http: dict[str, Any]) -> None:
     try:
         socket.create_server(address, family=socket.getaddrinfo(*address)[0][0]).close()
     except (OSError, OverflowError) as error:
-        raise SetupError(
-            f"Cannot listen on {address[0]}:{address[1]} ({error}). Choose another --port."
-        ) from None
+        raise SetupError(f"Cannot listen on {address[0]}:{address[1]} ({error}). Choose another --port.") from None
 
 
 def announce(url: str, model: str, has_keys: bool) -> None:
     body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}]})
     key = ' -H "Authorization: Bearer $KEY"' * has_keys
     console.print(f"\nServing at {url}, with a page at {url.removesuffix('v1')}", style="bold green")
-    console.print(
-        f"Try: curl {url}/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}\n"
-    )
+    console.print(f"Try: curl {url}/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}\n")
 
 
 def drain(names: list[str]) -> None:

@@ -25,7 +25,9 @@ def tensorize(
     from rayllm.engine.weights.formats import open_source
     from rayllm.engine.weights.tensorized import import_tensorizer, open_stream
 
-    tensorizer, settings, encryption = import_tensorizer(), EngineConfig.parse({}), None
+    tensorizer = import_tensorizer()
+    settings = EngineConfig.parse({})
+    encryption = None
     with closing(open_source(open_checkpoint(model, settings), settings, torch.device("cpu"))) as source:
         if encryption_keyfile:
             if not encryption_keyfile.exists():

@@ -45,8 +45,7 @@ def build_application(args: dict[str, Any]) -> serve.Application:
         name=INGRESS,
         max_ongoing_requests=1_000_000,  # each model bounds its own queue
         graceful_shutdown_timeout_s=max(model.drain_timeout_s for model in settings.models),
-        **COMMON
-        | {"ray_actor_options": COMMON["ray_actor_options"] | {"resources": settings.ingress_resources}},
+        **COMMON | {"ray_actor_options": COMMON["ray_actor_options"] | {"resources": settings.ingress_resources}},
     )
     return ingress(Ingress).bind(settings, models, placements)
 

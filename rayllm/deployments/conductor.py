@@ -50,11 +50,9 @@ class Conductor:
         self.worker.submit(step)
 
     def collect(self) -> StepResult:
-        outcome, result, taken = (
-            self.worker.in_flight[0].outcome,
-            self.worker.collect(),
-            self.taken_since.popleft(),
-        )
+        outcome = self.worker.in_flight[0].outcome
+        result = self.worker.collect()
+        taken = self.taken_since.popleft()
         if self.capacity.stages > 1 and outcome is not None:
             self.socket.send(self.encode([row for row in outcome.tolist() if row[0] not in taken]))
         return result

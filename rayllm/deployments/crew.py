@@ -19,13 +19,12 @@ class Crew:
     def __init__(self, model: str, placement: Placement, group: PlacementGroup) -> None:
         """Starts the actors, without waiting for them."""
         engine, options = placement.engine, placement.worker_options
-        size, stages = engine.tensor_parallel_size, engine.pipeline_parallel_size
+        size = engine.tensor_parallel_size
+        stages = engine.pipeline_parallel_size
         self.ranks: list[Any] = []
         for index in range(engine.ranks):
             # The last stage has the leader, so it takes the first bundle, where the replica is.
-            bundle = PlacementGroupSchedulingStrategy(
-                group, placement_group_bundle_index=stages - 1 - index // size
-            )
+            bundle = PlacementGroupSchedulingStrategy(group, placement_group_bundle_index=stages - 1 - index // size)
             actor = ray.remote(Rank).options(**options, scheduling_strategy=bundle, max_concurrency=3)
             self.ranks.append(actor.remote(index, placement.threads, size, 0 < options["num_gpus"] < 1))
         self.leader = self.ranks[-size]

@@ -17,9 +17,7 @@ from rayllm.engine.loop import Stats
 
 @serve.ingress()
 class Ingress:
-    def __init__(
-        self, settings: AppSettings, handles: list[DeploymentHandle], placements: list[Placement]
-    ) -> None:
+    def __init__(self, settings: AppSettings, handles: list[DeploymentHandle], placements: list[Placement]) -> None:
         monitor = Monitor({h.deployment_name: p.bundles for h, p in zip(handles, placements, strict=True)})
         metrics = Metrics()
         self.models = {

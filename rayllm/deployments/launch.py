@@ -48,9 +48,7 @@ def not_ready(names: list[str]) -> list[str]:
             cause = last_line(failed[0].message) if failed else application.message
             raise SetupError(f"The application {name!r} failed. {cause}")
         if application.status != ApplicationStatus.RUNNING:
-            waiting += [key for key, one in application.deployments.items() if one.status != "HEALTHY"] or [
-                name
-            ]
+            waiting += [key for key, one in application.deployments.items() if one.status != "HEALTHY"] or [name]
     return waiting
 
 

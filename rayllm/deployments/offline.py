@@ -42,7 +42,8 @@ class CrewLoop:
         import ray
 
         if self.call is None:  # else an interrupt left one running, and two must never overlap
-            self.call, self.commands = self.crew.leader.advance.remote(self.commands), []
+            self.call = self.crew.leader.advance.remote(self.commands)
+            self.commands = []
         try:
             report = ray.get(ray.wait([self.call, *self.crew.following])[0][0])
         except ray.exceptions.RayError as error:
@@ -70,7 +71,8 @@ def start_ranks(model: str, settings: EngineConfig) -> Iterator[CrewLoop]:
 
     if not ray.is_initialized():
         ray.init("auto")
-    gpus, share = ray.cluster_resources().get("GPU", 0), settings.gpu_memory_utilization
+    gpus = ray.cluster_resources().get("GPU", 0)
+    share = settings.gpu_memory_utilization
     shares_a_gpu = settings.device != "cpu" and 0 < gpus < settings.ranks <= 1 / share
     resources = Resources(num_gpus=share if shares_a_gpu else None)
     placement = place(ModelSettings(model=model, engine=settings, resources=resources), gpus > 0)

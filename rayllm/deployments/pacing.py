@@ -43,7 +43,9 @@ class Outbox:
 def extend(delta: Delta, later: Delta) -> None:
     delta.text += later.text
     delta.token_ids += later.token_ids
-    delta.finish_reason, delta.stop_reason, delta.error = later.finish_reason, later.stop_reason, later.error
+    delta.finish_reason = later.finish_reason
+    delta.stop_reason = later.stop_reason
+    delta.error = later.error
     if later.logprobs:
         delta.logprobs = (delta.logprobs or []) + later.logprobs
         delta.offsets = (delta.offsets or []) + (later.offsets or [])

@@ -28,23 +28,20 @@ def place(model: ModelSettings, cluster_has_gpus: bool) -> Placement:
     engine, resources = model.engine, model.resources
     asks_for_gpu = bool(resources.num_gpus or resources.accelerator_type)
     if asks_for_gpu and engine.device == "cpu":
-        raise SetupError(
-            f"{model.served_name} has a GPU in `resources`, and `device: cpu`. Drop one of them."
-        )
+        raise SetupError(f"{model.served_name} has a GPU in `resources`, and `device: cpu`. Drop one of them.")
     on_gpu = engine.device == "cuda" or (engine.device == "auto" and (asks_for_gpu or cluster_has_gpus))
     gpus = (resources.num_gpus or 1) if on_gpu else 0
     decided: dict[str, Any] = {"device": "cuda" if on_gpu else "cpu"}
     if on_gpu and "gpu_memory_utilization" not in engine.model_fields_set:
         decided["gpu_memory_utilization"] = engine.gpu_memory_utilization * gpus
 
-    cpus, custom = resources.num_cpus or DEFAULT_CPUS, dict(resources.custom)
+    cpus = resources.num_cpus or DEFAULT_CPUS
+    custom = dict(resources.custom)
     if resources.accelerator_type:
         custom[f"accelerator_type:{resources.accelerator_type}"] = 0.001  # Ray's own spelling and amount
     size = engine.tensor_parallel_size
     if gpus < 1 < round(gpus * size, 4):
-        raise SetupError(
-            f"{size} ranks with num_gpus: {gpus} do not fit on one GPU. Give each 1, or at most 1/{size}."
-        )
+        raise SetupError(f"{size} ranks with num_gpus: {gpus} do not fit on one GPU. Give each 1, or at most 1/{size}.")
     of_rank = {"CPU": cpus, **({"GPU": gpus} if gpus else {}), **custom}
     bundles = [
         {name: round(amount * size, 4) for name, amount in of_rank.items()}
@@ -60,9 +57,7 @@ def place(model: ModelSettings, cluster_has_gpus: bool) -> Placement:
 
 
 def fits(bundles: list[dict[str, float]], resources: dict[str, float]) -> bool:
-    return all(
-        sum(bundle[name] for bundle in bundles) <= resources.get(name, 0) + 1e-6 for name in bundles[0]
-    )
+    return all(sum(bundle[name] for bundle in bundles) <= resources.get(name, 0) + 1e-6 for name in bundles[0])
 
 
 def shortfall(model: str, bundles: list[dict[str, float]]) -> str:

@@ -73,16 +73,15 @@ class Rank:
         follow(self.worker)
 
     def lead(self, followers: list[Any]) -> None:
-        self.loop = Loop(
-            Conductor(self.worker, followers, self.host) if followers else self.worker, self.settings
-        )
+        self.loop = Loop(Conductor(self.worker, followers, self.host) if followers else self.worker, self.settings)
 
     def serve(self, address: str) -> None:
         """Steps for ever. The replica learns of an error, or of this actor's death, by this call's end."""
         replica: zmq.SyncSocket = zmq.Context.instance().socket(zmq.PAIR)
         replica.hwm = 0
         replica.connect(address)
-        decode, encode = msgpack.Decoder(Command).decode, msgpack.Encoder().encode
+        decode = msgpack.Decoder(Command).decode
+        encode = msgpack.Encoder().encode
         commands: list[Command] = []
         while True:
             replica.send(encode(self.advance(commands)))

@@ -25,7 +25,8 @@ class RemoteLoop:
         self.crew = Crew(model, placement, group)
         self.socket = zmq.asyncio.Context.instance().socket(zmq.PAIR)
         self.socket.hwm = self.socket.linger = 0
-        self.encode, self.decode = msgpack.Encoder().encode, msgpack.Decoder(Report).decode
+        self.encode = msgpack.Encoder().encode
+        self.decode = msgpack.Decoder(Report).decode
         self.stats = Stats()
         self.reports = 0
 
@@ -46,9 +47,7 @@ class RemoteLoop:
 
     async def follow(self, deliver: Callable[[list[SequenceUpdate]], None], step_timeout_s: float) -> None:
         """Passes each step's updates on. It ends only by raising: when a rank fails, dies or hangs."""
-        await first_of(
-            self.running, *self.crew.following, self.receive(deliver), self.detect_silence(step_timeout_s)
-        )
+        await first_of(self.running, *self.crew.following, self.receive(deliver), self.detect_silence(step_timeout_s))
 
     async def receive(self, deliver: Callable[[list[SequenceUpdate]], None]) -> None:
         while True:

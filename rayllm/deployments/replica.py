@@ -39,9 +39,7 @@ class ModelReplica:
         self.encode = msgpack.Encoder().encode
         await self.loop.connect()
         self.fingerprint = fingerprint(checkpoint, placement.engine)
-        reporters = (
-            [report_to_ingress] if settings.engine.disable_log_stats else [report_to_ingress, log_throughput]
-        )
+        reporters = [report_to_ingress] if settings.engine.disable_log_stats else [report_to_ingress, log_throughput]
         self.tasks = [
             asyncio.create_task(report(settings.served_name, lambda: self.loop.stats)) for report in reporters
         ]

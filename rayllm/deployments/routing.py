@@ -32,9 +32,7 @@ class PrefixMemory(Generic[Replica]):
         # In the order in which the replicas last got a new prefix, so that ties go round.
         self.held: dict[Replica, OrderedDict[int, None]] = {}
 
-    def choose(
-        self, tokens: Sequence[int], loads: Mapping[Replica, int], adapter: str | None = None
-    ) -> Replica:
+    def choose(self, tokens: Sequence[int], loads: Mapping[Replica, int], adapter: str | None = None) -> Replica:
         if self.held.keys() != loads.keys():
             kept = {replica: pieces for replica, pieces in self.held.items() if replica in loads}
             self.held = {replica: OrderedDict() for replica in loads if replica not in kept} | kept
@@ -79,7 +77,5 @@ class PrefixRouter(RequestRouter):
         # A load that is out of date counts as none; choosing that replica makes Serve ask it again.
         loads = {replica: self.replica_queue_len_cache.get(replica) or 0 for replica in replicas}
         request = pending_request.args[0].requests[0]
-        chosen = self.memory.choose(
-            request.prompt_token_ids, loads, request.adapter and request.adapter.digest
-        )
+        chosen = self.memory.choose(request.prompt_token_ids, loads, request.adapter and request.adapter.digest)
         return [[replicas[chosen]], candidate_replicas]

@@ -98,9 +98,7 @@ class AppSettings(Settings):
         for index, model in enumerate(self.models):
             for name in (model.served_name, *model.adapters):
                 if name in names:
-                    raise ValueError(
-                        f"models[{index}] repeats the name {name!r}. Give it a `name` of its own"
-                    )
+                    raise ValueError(f"models[{index}] repeats the name {name!r}. Give it a `name` of its own")
                 names.add(name)
         return self
 

@@ -62,11 +62,7 @@ class Monitor:
     def replicas(self, deployment: str) -> dict[str, int]:
         """How many are in each of Serve's states."""
         status = self.deployments.get(deployment)
-        return (
-            {ReplicaState(state).value: count for state, count in status.replica_states.items()}
-            if status
-            else {}
-        )
+        return {ReplicaState(state).value: count for state, count in status.replica_states.items()} if status else {}
 
     def problem(self, deployment: str) -> str | None:
         """Says why a deployment cannot serve, if it cannot. One that is scaled to zero can."""
@@ -86,7 +82,8 @@ def find_url(application: str) -> str:
     client = _get_global_client()  # Serve has no public way to learn its own address
     assert client is not None
     details = client.get_serve_details()
-    http, prefix = details["http_options"], details["applications"][application]["route_prefix"] or ""
+    http = details["http_options"]
+    prefix = details["applications"][application]["route_prefix"] or ""
     scheme = "https" if http.get("ssl_certfile") else "http"
     host = f"[{http['host']}]" if ":" in http["host"] else http["host"]
     return f"{scheme}://{host}:{http['port']}{prefix.rstrip('/')}/v1"

@@ -37,9 +37,7 @@ def locate(path: str, download_dir: str | None) -> Path:
 
 def digest_of(folder: Path) -> str:
     stats = [(folder / name).stat() for name in FILES]
-    return hash_files(
-        folder.absolute(), tuple((stat.st_ino, stat.st_ctime_ns, stat.st_size) for stat in stats)
-    )
+    return hash_files(folder.absolute(), tuple((stat.st_ino, stat.st_ctime_ns, stat.st_size) for stat in stats))
 
 
 @lru_cache(maxsize=4096)

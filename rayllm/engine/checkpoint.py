@@ -39,9 +39,7 @@ class PatientBar(tqdm):
 def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
     folder = fetch(model, SMALL_FILES, settings.revision, settings.download_dir)
     if not (folder / "config.json").exists():
-        raise SetupError(
-            f"{model} has no config.json. `model` must name a checkpoint in transformers' layout."
-        )
+        raise SetupError(f"{model} has no config.json. `model` must name a checkpoint in transformers' layout.")
     config = read_json(folder / "config.json")
     if config.get("model_type") == "gemma3":  # the text model, whose section leaves out what is usual
         config = {"vocab_size": 262208, "max_position_embeddings": 131072, **config, **config["text_config"]}
@@ -112,13 +110,12 @@ def choose_context(config: dict[str, Any], max_model_len: int | None) -> int:
         return max_model_len or UNSTATED_CONTEXT
     scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
     scaling = scaling.get("full_attention", scaling)
-    kind, factor = scaling.get("rope_type", scaling.get("type")), scaling.get("factor") or 1
+    kind = scaling.get("rope_type", scaling.get("type"))
+    factor = scaling.get("factor") or 1
     if kind == "yarn":
         stated = max(stated, int(factor * scaling.get("original_max_position_embeddings", stated)))
     # These two may be counted in the stated context already, so going past it is left to the user.
     limit = int(factor * stated) if kind in ("linear", "dynamic") else stated
     if max_model_len and max_model_len > limit:
-        raise SetupError(
-            f"max_model_len={max_model_len} is past this model's context. Set it to {limit} or less."
-        )
+        raise SetupError(f"max_model_len={max_model_len} is past this model's context. Set it to {limit} or less.")
     return max_model_len or stated

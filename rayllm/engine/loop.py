@@ -85,7 +85,9 @@ class Loop:
         self.scheduler = Scheduler(old.capacity, old.prefix_caching, old.totals)
 
     def stats(self) -> Stats:
-        scheduler, totals, capacity = self.scheduler, self.scheduler.totals, self.scheduler.capacity
+        scheduler = self.scheduler
+        totals = self.scheduler.totals
+        capacity = self.scheduler.capacity
         return Stats(
             **asdict(totals),
             running=len(scheduler.running),

@@ -56,10 +56,8 @@ def prepare(llm, conversation, **params):
 @pytest.mark.parametrize("opening", TEMPLATES)
 def test_a_required_call(folder, opening, parallel):
     llm = LLM(folder, device="cpu", chat_template=TEMPLATES[opening])
-    reply, engine = (
-        prepare(llm, Conversation(HELLO, TOOLS, "required", parallel_calls=parallel), n=6),
-        llm.llm_engine,
-    )
+    reply = prepare(llm, Conversation(HELLO, TOOLS, "required", parallel_calls=parallel), n=6)
+    engine = llm.llm_engine
     assert "Counts sheep." in engine.tokenizer.decode(reply.requests[0].prompt_token_ids)
     engine.start(reply.requests[0], None)
     while engine.has_unfinished_requests():
@@ -79,9 +77,7 @@ def test_a_required_call(folder, opening, parallel):
 def test_the_template_sees_replayed_arguments_as_an_object(folder, template, arguments):
     prompter = LLM(folder, device="cpu", chat_template=template).llm_engine.prompter
     called = {"role": "assistant", "content": "", "tool_calls": [replayed_call("call_1", "rest", arguments)]}
-    prompt, _ = Conversation([*HELLO, called, {"role": "tool", "content": "rested"}], TOOLS, "none").encode(
-        prompter
-    )
+    prompt, _ = Conversation([*HELLO, called, {"role": "tool", "content": "rested"}], TOOLS, "none").encode(prompter)
     text = prompter.tokenizer.decode(prompt)
     assert " {}" in text and "rested" in text and "Counts sheep" not in text and "call_1" not in text
 

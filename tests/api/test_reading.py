@@ -11,7 +11,8 @@ from rayllm.api.chat.reading import Reader
 from rayllm.api.chat.tools import HERMES, LLAMA, MISTRAL
 
 TRICKY = json.dumps({"text": 'a } " \\ </tool_call> {', "list": [{"é": 1}]}, ensure_ascii=False)
-F, G = f'{{"name": "f", "arguments": {TRICKY}}}', '{"name": "g", "arguments": {}}'
+F = f'{{"name": "f", "arguments": {TRICKY}}}'
+G = '{"name": "g", "arguments": {}}'
 BOTH = [("f", TRICKY), ("g", "{}")]
 CASES = [
     (HERMES, f"<tool_call>\n{F}\n</tool_call>\n<tool_call>\n{G}\n</tool_call>", BOTH),
@@ -44,9 +45,7 @@ CASES = [
 
 def read(style, pieces, several=True, reasons=None):
     reader = Reader(reasons, CallParser(style, {"f", "g"}, several))
-    parts = joined(
-        [part for n, piece in enumerate(pieces, 1) for part in reader.feed(piece, n == len(pieces))]
-    )
+    parts = joined([part for n, piece in enumerate(pieces, 1) for part in reader.feed(piece, n == len(pieces))])
     return [(part.name if isinstance(part, Call) else type(part).__name__, part.text) for part in parts]
 
 
@@ -61,7 +60,8 @@ def test_any_text_reads_the_same_in_any_pieces():
     words = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<think>", "</think>", G, *'{}[]"\\ \n<a;']
     for seed in range(3000):
         rng = random.Random(seed)
-        style, text = rng.choice([HERMES, MISTRAL, LLAMA]), "".join(rng.choices(words, k=rng.randint(1, 9)))
+        style = rng.choice([HERMES, MISTRAL, LLAMA])
+        text = "".join(rng.choices(words, k=rng.randint(1, 9)))
         cuts = sorted(rng.choices(range(len(text) + 1), k=4))
         assert read(style, [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]) == read(
             style, [text]

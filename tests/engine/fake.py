@@ -59,27 +59,29 @@ class FakeWorker:
 
     def write(self, slot, width, drafts):
         assert self.capacity.stages == 1 or slot.sampled_in < self.collected
-        tokens, size = slot.tokens + slot.drafts[:drafts], self.capacity.block_size
+        tokens = slot.tokens + slot.drafts[:drafts]
+        size = self.capacity.block_size
         for position in range(slot.computed, slot.computed + width):
             # Like a key, an entry depends on the adapter and on all the tokens up to its own.
             entry = self.adapters[slot.admission.adapter_slot], tokens[: position + 1]
             self.device[slot.blocks[position // size]][position % size] = entry
 
     def see(self, slot, length):
-        size, adapter = self.capacity.block_size, self.adapters[slot.admission.adapter_slot]
+        size = self.capacity.block_size
+        adapter = self.adapters[slot.admission.adapter_slot]
         entries = [self.device[slot.blocks[position // size]][position % size] for position in range(length)]
         tokens = entries[-1][1]
         assert entries == [(adapter, tokens[: position + 1]) for position in range(length)]
         return tokens, adapter
 
     def read(self, slot, width, drafts, proposals, result):
-        admission, start, end = slot.admission, slot.computed, slot.computed + width
+        admission = slot.admission
+        start = slot.computed
+        end = slot.computed + width
         params, slot.computed = admission.params, end
         if params.prompt_logprobs is not None:
             positions = range(start + 1, min(end + 1, admission.prompt_length))
-            result.prompt_logprobs[admission.slot] = [
-                score(*self.see(slot, n), slot.tokens[n]) for n in positions
-            ]
+            result.prompt_logprobs[admission.slot] = [score(*self.see(slot, n), slot.tokens[n]) for n in positions]
         if end < len(slot.tokens):
             return
         assert end == len(slot.tokens) + drafts
@@ -88,12 +90,14 @@ class FakeWorker:
             new.append(next_token(*self.see(slot, len(slot.tokens) + len(new)), params.seed))
         result.tokens.append(new)
         slot.tokens = slot.tokens + new
-        slot.computed, slot.sampled_in = len(slot.tokens) - 1, self.collected + len(self.results)
+        slot.computed = len(slot.tokens) - 1
+        slot.sampled_in = self.collected + len(self.results)
         self.propose(slot, proposals)
 
     def propose(self, slot, count):
         """Mostly right. A draft model would write to the blocks of these positions."""
-        adapter, slot.drafts = self.adapters[slot.admission.adapter_slot], []
+        adapter = self.adapters[slot.admission.adapter_slot]
+        slot.drafts = []
         for _ in range(count):
             tokens = slot.tokens + slot.drafts
             assert len(tokens) // self.capacity.block_size in slot.blocks

@@ -32,14 +32,10 @@ def adapters(tiny, tmp_path_factory):
 
 def check(llm, adapters):
     params = SamplingParams(max_tokens=8, prompt_logprobs=0, logprobs=0, ignore_eos=True)
-    outputs = llm.generate(
-        [PROMPT] * len(adapters), params, lora_request=[request for request, _ in adapters]
-    )
+    outputs = llm.generate([PROMPT] * len(adapters), params, lora_request=[request for request, _ in adapters])
     for output, (_, model) in zip(outputs, adapters, strict=True):
-        tokens, found = (
-            PROMPT + output.outputs[0].token_ids,
-            output.prompt_logprobs[1:] + output.outputs[0].logprobs,
-        )
+        tokens = PROMPT + output.outputs[0].token_ids
+        found = output.prompt_logprobs[1:] + output.outputs[0].logprobs
         expected = logprobs_of(model, tokens)[range(len(found)), tokens[1:]].tolist()
         assert [one[token].logprob for one, token in zip(found, tokens[1:], strict=True)] == pytest.approx(
             expected, abs=1e-3
@@ -71,7 +67,8 @@ def test_a_quantized_base(tmp_path):
 
 def test_the_cache_tells_adapters_apart_by_their_files(tiny, adapters, tmp_path):
     (a, _), (b, _) = adapters[:2]
-    params, warm = SamplingParams(temperature=0, ignore_eos=True), LLM(tiny, device="cpu", **SETTINGS)
+    params = SamplingParams(temperature=0, ignore_eos=True)
+    warm = LLM(tiny, device="cpu", **SETTINGS)
 
     def tokens(llm, request):
         return llm.generate([PROMPT], params, lora_request=request)[0].outputs[0].token_ids
@@ -93,7 +90,8 @@ def test_host_memory_keeps_the_most_recently_used(tiny, adapters, monkeypatch):
 
 
 def test_a_slow_or_bad_adapter_holds_up_only_its_own_request(tiny, adapters, monkeypatch):
-    engine, may_go_on = LLM(tiny, device="cpu", **SETTINGS).llm_engine, threading.Event()
+    engine = LLM(tiny, device="cpu", **SETTINGS).llm_engine
+    may_go_on = threading.Event()
 
     def load(adapter):
         may_go_on.wait(60)
@@ -128,9 +126,7 @@ def test_a_slow_or_bad_adapter_holds_up_only_its_own_request(tiny, adapters, mon
 def test_refusals(tiny, tmp_path, base, options, message):
     make_adapter(tmp_path / "adapter", make_checkpoint(tmp_path / "base", **base), **options)
     with pytest.raises(RequestError, match=message):
-        LLM(tiny, device="cpu", **SETTINGS).generate(
-            "a", lora_request=LoRARequest("a", 1, tmp_path / "adapter")
-        )
+        LLM(tiny, device="cpu", **SETTINGS).generate("a", lora_request=LoRARequest("a", 1, tmp_path / "adapter"))
 
 
 def test_the_base_is_judged_by_tensors_and_not_by_name(tiny, adapters, tmp_path):

@@ -14,9 +14,7 @@ PROMPTS = ["The capital of France is", "def add(a, b):", "one, two, three, four,
 
 
 def greedy(llm, prompt, max_tokens=16, **params):
-    (output,) = llm.generate(
-        prompt, SamplingParams(temperature=0, max_tokens=max_tokens, **params), use_tqdm=False
-    )
+    (output,) = llm.generate(prompt, SamplingParams(temperature=0, max_tokens=max_tokens, **params), use_tqdm=False)
     return output
 
 
@@ -32,9 +30,7 @@ def test_greedy_text(name):
 
 
 def test_logprobs_and_ranks(gpt2):
-    output = greedy(
-        gpt2, "The capital of Peru is not", 4, logprobs=3, prompt_logprobs=3, repetition_penalty=1.5
-    )
+    output = greedy(gpt2, "The capital of Peru is not", 4, logprobs=3, prompt_logprobs=3, repetition_penalty=1.5)
     (choice,) = output.outputs
     tokens = output.prompt_token_ids + choice.token_ids
     assert output.prompt_logprobs[0] is None
@@ -57,9 +53,7 @@ def test_logprobs_and_ranks(gpt2):
 
 def test_a_repetition_penalty(gpt2):
     output = greedy(gpt2, PROMPTS[2], repetition_penalty=1.4)
-    assert [output.outputs[0].token_ids] == generate(
-        GPT2, output.prompt_token_ids, 16, repetition_penalty=1.4
-    )
+    assert [output.outputs[0].token_ids] == generate(GPT2, output.prompt_token_ids, 16, repetition_penalty=1.4)
 
 
 def test_bad_words(gpt2):
@@ -72,14 +66,11 @@ def test_bad_words(gpt2):
 
 @pytest.mark.parametrize(("length_penalty", "early_stopping"), [(1.0, False), (0.0, True), (2.0, "never")])
 def test_beam_search(gpt2, length_penalty, early_stopping):
-    options, period = {"length_penalty": length_penalty, "early_stopping": early_stopping}, 13
-    output = greedy(
-        gpt2, "I think that it is", 10, use_beam_search=True, n=3, stop_token_ids=[period], **options
-    )
+    options = {"length_penalty": length_penalty, "early_stopping": early_stopping}
+    period = 13
+    output = greedy(gpt2, "I think that it is", 10, use_beam_search=True, n=3, stop_token_ids=[period], **options)
     options |= {"num_beams": 3, "num_return_sequences": 3, "eos_token_id": [period, 50256], "pad_token_id": 0}
-    expected = [
-        [token for token in beam if token] for beam in generate(GPT2, output.prompt_token_ids, 10, **options)
-    ]
+    expected = [[token for token in beam if token] for beam in generate(GPT2, output.prompt_token_ids, 10, **options)]
     assert [choice.token_ids for choice in output.outputs] == expected
 
 

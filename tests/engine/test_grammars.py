@@ -18,7 +18,8 @@ def record(**properties):
     }
 
 
-WORD, DIGIT = {"type": "string", "maxLength": 20}, {"type": "integer", "minimum": 0, "maximum": 9}
+WORD = {"type": "string", "maxLength": 20}
+DIGIT = {"type": "integer", "minimum": 0, "maximum": 9}
 SCHEMAS = [
     record(name={"type": "string"}, age={"type": "integer"}),
     record(ok={"type": "boolean"}, nothing={"type": "null"}),
@@ -72,10 +73,7 @@ def test_two_hundred_sampled_replies_of_a_real_model():
     params = [SamplingParams(n=10, seed=0, max_tokens=150, guided_json=schema) for schema in SCHEMAS]
     outputs = zip(SCHEMAS, LLM(SMOLLM2).chat(asks, params), strict=True)
     ended = [
-        (schema, choice)
-        for schema, output in outputs
-        for choice in output.outputs
-        if choice.finish_reason == "stop"
+        (schema, choice) for schema, output in outputs for choice in output.outputs if choice.finish_reason == "stop"
     ]
     print(f"{len(ended)} of 200 ended with stop")
     assert len(ended) >= 180
@@ -103,9 +101,7 @@ def test_two_hundred_sampled_replies_of_a_real_model():
 )
 def test_the_other_constraints(llm, constraint, pattern):
     found = choices(llm, **constraint)
-    assert found and all(
-        re.fullmatch(pattern, choice.text) and choice.finish_reason == "stop" for choice in found
-    )
+    assert found and all(re.fullmatch(pattern, choice.text) and choice.finish_reason == "stop" for choice in found)
 
 
 def test_whitespace_is_bounded(llm):

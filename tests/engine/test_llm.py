@@ -16,9 +16,9 @@ from tests.references import logprobs_of, model_of
 
 
 def reply(llm, prompt="Hello", **params):
-    return llm.generate(prompt, SamplingParams(**{"seed": 1, "ignore_eos": True} | params), use_tqdm=False)[
+    return llm.generate(prompt, SamplingParams(**{"seed": 1, "ignore_eos": True} | params), use_tqdm=False)[0].outputs[
         0
-    ].outputs[0]
+    ]
 
 
 def test_importing_takes_neither_torch_nor_ray():
@@ -44,9 +44,7 @@ def test_a_real_model_under_random_settings_gives_the_tokens_of_a_plain_loop(tin
     stem = rng.choices(range(256), k=30)
     prompts = [[*stem[: rng.randrange(30)], rng.randrange(256)] for _ in range(6)]
     params = [SamplingParams(temperature=0, max_tokens=rng.randint(1, 34), ignore_eos=True) for _ in prompts]
-    for prompt, own, output in zip(
-        prompts, params, llm.generate(prompts, params, use_tqdm=False), strict=True
-    ):
+    for prompt, own, output in zip(prompts, params, llm.generate(prompts, params, use_tqdm=False), strict=True):
         tokens = output.outputs[0].token_ids
         likeliest = logprobs_of(model_of(tiny), prompt + tokens).argmax(1)[len(prompt) - 1 : -1]
         assert tokens == likeliest.tolist() and len(tokens) == own.max_tokens
@@ -74,18 +72,14 @@ CONTROLS = [
 def test_requests_with_different_controls_share_a_batch(llm, tiny, settings):
     params = [SamplingParams(seed=5, max_tokens=30, **one) for one in CONTROLS]
     alone = [llm.generate("abcabc", one)[0] for one in params]
-    with LLM(
-        tiny, device=llm.llm_engine.settings.device, **{"num_gpu_blocks_override": 200} | settings
-    ) as other:
+    with LLM(tiny, device=llm.llm_engine.settings.device, **{"num_gpu_blocks_override": 200} | settings) as other:
         together = other.generate(["abcabc"] * len(params), params)
     for one, two in zip(alone, together, strict=True):
         assert [choice.token_ids for choice in one.outputs] == [choice.token_ids for choice in two.outputs]
 
 
 def test_masks_and_biases(llm):
-    tokens = reply(
-        llm, max_tokens=60, allowed_token_ids=[7, 8, 9], bad_words_token_ids=[[7, 8], [9, 9, 9]]
-    ).token_ids
+    tokens = reply(llm, max_tokens=60, allowed_token_ids=[7, 8, 9], bad_words_token_ids=[[7, 8], [9, 9, 9]]).token_ids
     assert set(tokens) == {7, 8, 9} and "7, 8" not in str(tokens) and "9, 9, 9" not in str(tokens)
     assert reply(llm, logit_bias={40: 100}).token_ids == [40] * 16
     assert len(reply(llm, logit_bias={EOS: 100}, ignore_eos=False, min_tokens=5).token_ids) == 6
@@ -137,7 +131,8 @@ def test_logits_processors_and_one_that_fails(llm):
 
 
 def test_prompts_in_every_form(llm):
-    ids, params = llm.get_tokenizer().encode("Hello"), SamplingParams(seed=1, ignore_eos=True)
+    ids = llm.get_tokenizer().encode("Hello")
+    params = SamplingParams(seed=1, ignore_eos=True)
     forms = llm.generate(["Hello", ids, {"prompt": "Hello"}, {"prompt_token_ids": torch.tensor(ids)}], params)
     forms += llm.generate(prompt_token_ids=[ids], sampling_params=params)
     assert [output.outputs[0] for output in forms] == [reply(llm)] * 5
@@ -153,9 +148,7 @@ def test_a_salt_keeps_caches_apart(llm):
 
 
 def test_scoring_never_holds_all_the_logits(tmp_path, monkeypatch):
-    llm = LLM(
-        make_checkpoint(tmp_path, max_position_embeddings=2048), device="cpu", max_num_batched_tokens=2048
-    )
+    llm = LLM(make_checkpoint(tmp_path, max_position_embeddings=2048), device="cpu", max_num_batched_tokens=2048)
     worker, rows = llm.llm_engine.loop.executor, []
     monkeypatch.setattr(
         worker,
@@ -238,9 +231,7 @@ def test_streams_in_asyncio(tiny):
     async def read(llm, prompt, max_tokens=20):
         return [
             output.outputs[0].text
-            async for output in llm.generate(
-                prompt, SamplingParams(seed=1, max_tokens=max_tokens, ignore_eos=True)
-            )
+            async for output in llm.generate(prompt, SamplingParams(seed=1, max_tokens=max_tokens, ignore_eos=True))
         ]
 
     async def main():

@@ -37,9 +37,7 @@ def random_requests(rng):
     stems = [rng.choices(range(VOCABULARY), k=16) for _ in range(2)]
     adapters = [None, *(Adapter(name, name, name) for name in "abc"[: rng.choice([0, 0, 3])])]
     for number in range(rng.randint(1, 12)):
-        prompt = rng.choice(stems)[: rng.randint(1, 16)] + rng.choices(
-            range(VOCABULARY), k=rng.choice([0, 3])
-        )
+        prompt = rng.choice(stems)[: rng.randint(1, 16)] + rng.choices(range(VOCABULARY), k=rng.choice([0, 3]))
         params = SamplingParams(
             seed=rng.randrange(2),
             max_tokens=rng.choice([rng.randint(0, 8), CONTEXT - len(prompt)]),
@@ -50,7 +48,9 @@ def random_requests(rng):
 
 
 def plain_run(request):
-    prompt, reply, adapter = request.tokens, [], request.adapter and request.adapter.digest
+    prompt = request.tokens
+    reply = []
+    adapter = request.adapter and request.adapter.digest
     while len(reply) < request.params.max_tokens and not (reply and reply[-1] in request.end_token_ids):
         reply.append(next_token(prompt + reply, adapter, request.params.seed))
     scores = [score(prompt[:length], adapter, prompt[length]) for length in range(1, len(prompt))]
@@ -59,10 +59,14 @@ def plain_run(request):
 
 def run_case(seed):
     rng = random.Random(seed)
-    capacity, requests = random_capacity(rng), list(random_requests(rng))
+    capacity = random_capacity(rng)
+    requests = list(random_requests(rng))
     loop = Loop(FakeWorker(capacity, rng), EngineConfig(enable_prefix_caching=rng.random() < 0.8))
-    arrivals, updates, aborted = requests[::-1], defaultdict(list), set()
-    abort_rate, arrival_rate = rng.choice([0, 0.05]), rng.choice([0.2, 0.95])
+    arrivals = requests[::-1]
+    updates = defaultdict(list)
+    aborted = set()
+    abort_rate = rng.choice([0, 0.05])
+    arrival_rate = rng.choice([0.2, 0.95])
     for _ in range(5000):
         while arrivals and rng.random() < arrival_rate:
             loop.add(arrivals.pop())
@@ -77,7 +81,8 @@ def run_case(seed):
 
     for request in requests:
         (reply, scores), own = plain_run(request), updates[request.id]
-        tokens, finished = [token for u in own for token in u.tokens], [u for u in own if u.finish_reason]
+        tokens = [token for u in own for token in u.tokens]
+        finished = [u for u in own if u.finish_reason]
         assert finished == own[-1:] != [] or request.id in aborted, seed
         assert tokens == (reply if finished else reply[: len(tokens)]), seed
         assert not own or own[0].prompt_logprobs == scores, seed

@@ -48,9 +48,7 @@ def alone(model):
 
 def assert_same(seen, alone):
     assert len(alone) == len(LENGTHS) * REPLY
-    differing = [
-        (key[0], len(key) - 1) for key in alone if key not in seen or not torch.equal(seen[key], alone[key])
-    ]
+    differing = [(key[0], len(key) - 1) for key in alone if key not in seen or not torch.equal(seen[key], alone[key])]
     assert not differing
 
 

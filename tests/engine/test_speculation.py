@@ -8,9 +8,7 @@ from rayllm import LLM, SamplingParams, SetupError
 from tests.checkpoints import make_checkpoint
 from tests.servers import GPT2
 
-TEXT = (
-    "The cat sat on the mat. The dog sat on the mat. The cat sat on the log, and the dog sat on the cat. " * 2
-)
+TEXT = "The cat sat on the mat. The dog sat on the mat. The cat sat on the log, and the dog sat on the cat. " * 2
 DRAFTERS = ["ngram", "distilbert/distilgpt2", GPT2]
 
 
@@ -65,17 +63,12 @@ def test_gpt2_for_one_to_eight_drafts_and_batches_of_one_to_32(gpt2, drafter):
 
 def test_drafts_at_the_end_of_the_context():
     llm = LLM(GPT2, device="cpu", speculative_model="ngram", num_speculative_tokens=5)
-    assert (
-        llm.generate([[11] * 1020], SamplingParams(temperature=0, max_tokens=4))[0].outputs[0].token_ids
-        == [11] * 4
-    )
+    assert llm.generate([[11] * 1020], SamplingParams(temperature=0, max_tokens=4))[0].outputs[0].token_ids == [11] * 4
     assert llm.stats().accepted_tokens == 2
 
 
 def test_a_model_that_drafts_for_itself_after_cache_hits_and_preemptions(tiny):
-    llm = LLM(
-        tiny, device="cpu", speculative_model=tiny, num_gpu_blocks_override=16, max_num_batched_tokens=24
-    )
+    llm = LLM(tiny, device="cpu", speculative_model=tiny, num_gpu_blocks_override=16, max_num_batched_tokens=24)
     llm.generate([TEXT[: 40 + n] for n in range(6)], SamplingParams(max_tokens=120, ignore_eos=True))
     stats = llm.stats()
     assert stats.cached_tokens and stats.preemptions and stats.draft_tokens > 300

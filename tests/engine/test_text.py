@@ -30,7 +30,10 @@ def test_any_stops_any_chunks_and_any_resumption(tokenizer):
         text = "".join(rng.choices(PIECES, k=rng.randint(1, 12)))
         stops = ["".join(rng.choices(PIECES, k=3))[: rng.randint(1, 4)] for _ in range(rng.randrange(3))]
         params = SamplingParams(stop=stops or None, include_stop_str_in_output=rng.random() < 0.5)
-        request, tokens, sent, chunks = Request("", [11], params), tokenizer.encode(text), [], []
+        request = Request("", [11], params)
+        tokens = tokenizer.encode(text)
+        sent = []
+        chunks = []
         choice = Choice(request, 0, tokenizer)
         while not choice.finish_reason:
             new = tokens[len(sent) :][: rng.randint(1, 3)]

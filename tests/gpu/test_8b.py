@@ -66,9 +66,7 @@ def test_one_request_200_times_amid_changing_traffic(server):
 
 def test_a_stream_whose_worker_is_killed_equals_a_calm_one(server):
     url, process, _ = server
-    (worker,) = [
-        child for child in process.children(recursive=True) if "ray::Rank" in " ".join(child.cmdline())
-    ]
+    (worker,) = [child for child in process.children(recursive=True) if "ray::Rank" in " ".join(child.cmdline())]
     body = SEEDED | {"max_tokens": 200}
     calm = asyncio.run(stream(url, body))
     assert asyncio.run(stream(url, body, lambda count: count == 60 and worker.kill())) == calm

@@ -33,9 +33,7 @@ def logits_of(llm, folder, crowd=0):
         return logits.index_fill(0, torch.tensor([7 + len(generated)], device=logits.device), 1e4)
 
     own = SamplingParams(max_tokens=6, logits_processors=[record], cache_salt=str(crowd))
-    llm.generate(
-        [PROMPT[n:] for n in range(crowd + 1)], [own] + [SamplingParams(max_tokens=9)] * crowd, use_tqdm=False
-    )
+    llm.generate([PROMPT[n:] for n in range(crowd + 1)], [own] + [SamplingParams(max_tokens=9)] * crowd, use_tqdm=False)
     return torch.stack([torch.load(folder / str(step)) for step in range(6)])
 
 

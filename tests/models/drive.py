@@ -28,7 +28,10 @@ class ThreadGroup:
     """On a GPU the threads share one stream, so the order of their launches is the order of the work."""
 
     def __init__(self, rank, posted, barrier):
-        self.rank, self.size, self.posted, self.barrier = rank, len(posted), posted, barrier
+        self.rank = rank
+        self.size = len(posted)
+        self.posted = posted
+        self.barrier = barrier
 
     def all_reduce(self, x):
         return self.exchange(x, lambda parts: torch.stack(parts).sum(0))
@@ -54,7 +57,8 @@ def logits_of(
     model, sequences, device="cpu", dtype=torch.float32, ranks=1, stages=1, chunk=11, graphs=False, **settings
 ):
     """The logits of the sequences, one after another: float32 [positions, vocabulary], on the host."""
-    posted, barrier = [None] * ranks, threading.Barrier(ranks, timeout=60)
+    posted = [None] * ranks
+    barrier = threading.Barrier(ranks, timeout=60)
     groups = [ThreadGroup(rank, posted, barrier) for rank in range(ranks)] if ranks > 1 else [ALONE]
     pipelines = [
         [load(model, device, dtype, Ranks(group, stage, stages), **settings) for stage in range(stages)]
@@ -81,7 +85,8 @@ def drive(pipeline, sequences, device, dtype, chunk, graphs):
         plan = AttentionPlan(last.heads, last.kv_heads, last.head_size, BLOCK_SIZE, 2 * step_tokens, device)
 
     def forward(row_slots, starts, token_count, wanted=None):
-        batch, hidden = advance(tables, row_slots, starts, token_count, plan), None
+        batch = advance(tables, row_slots, starts, token_count, plan)
+        hidden = None
         for stage, cache in zip(pipeline, caches, strict=True):
             hidden = stage.forward(batch, cache, wanted, hidden)
         return hidden
@@ -94,9 +99,7 @@ def drive(pipeline, sequences, device, dtype, chunk, graphs):
         rows = Rows.of(np.array(running), np.array([step[slot] for slot in running]))
         count = rows.token_count
         if number % 2:  # every other step wants its rows, and wants them backwards
-            hidden = forward(
-                indices(rows.slots), indices(rows.starts), count, indices(range(count)[::-1])
-            ).flip(0)
+            hidden = forward(indices(rows.slots), indices(rows.starts), count, indices(range(count)[::-1])).flip(0)
         elif captured:
             hidden = captured.replay(rows)[:count]
         else:

@@ -13,9 +13,7 @@ FP8 = torch.float8_e4m3fn
 
 def stream(fields, bits):
     """Along the last dimension: int32 words that make one bit string, lowest bit first."""
-    digits = (
-        (fields.numpy()[..., None] >> np.arange(bits) & 1).astype(np.uint8).reshape(*fields.shape[:-1], -1)
-    )
+    digits = (fields.numpy()[..., None] >> np.arange(bits) & 1).astype(np.uint8).reshape(*fields.shape[:-1], -1)
     return torch.from_numpy(np.ascontiguousarray(np.packbits(digits, -1, "little")).view(np.int32))
 
 
@@ -66,9 +64,7 @@ def marlin(outputs, inputs, group_size):
 
 def packed(outputs, inputs, bits, group_size, symmetric, act_order=False):
     groups = shuffled_groups(inputs, group_size, True) if act_order else None
-    codes, zeros, scales, groups, matrix = random_integers(
-        outputs, inputs, bits, group_size, symmetric, groups
-    )
+    codes, zeros, scales, groups, matrix = random_integers(outputs, inputs, bits, group_size, symmetric, groups)
     stored = {
         "weight_packed": stream(codes, bits),
         "weight_scale": scales,
@@ -97,17 +93,16 @@ def fp8(outputs, inputs, strategy, name="weight_scale", input_scale=None):
 
 
 def squeezellm(outputs, inputs, bits):
-    codes, table = torch.randint(2**bits, (outputs, inputs)), torch.randn(outputs, 2**bits) * inputs**-0.5
+    codes = torch.randint(2**bits, (outputs, inputs))
+    table = torch.randn(outputs, 2**bits) * inputs**-0.5
     return {"qweight": stream(codes, bits).T, "lookup_table": table}, table.gather(1, codes)
 
 
 def aqlm(outputs, inputs, books):
     bits = 16 // books
     codes = torch.randint(-(2 ** (bits - 1)), 2 ** (bits - 1), (outputs, inputs // 8, books))
-    vectors, scales = (
-        torch.randn(books, 2**bits, 1, 8).half(),
-        (0.5 + torch.rand(outputs, 1, 1, 1)) * inputs**-0.5,
-    )
+    vectors = torch.randn(books, 2**bits, 1, 8).half()
+    scales = (0.5 + torch.rand(outputs, 1, 1, 1)) * inputs**-0.5
     matrix = sum(vectors[book, codes[..., book] % 2**bits].float() for book in range(books)) * scales
     return {
         "codes": codes.to(getattr(torch, f"int{bits}")),

@@ -40,6 +40,7 @@ def test_error_is_at_most_twice_that_of_transformers(request, name, dtype, devic
     theirs = reference_logits(model, sequences)
     exact = reference_logits(model.float(), sequences)  # of the rounded weights, so only arithmetic counts
     ours = logits_of(folder, sequences, device, dtype, chunk=150, graphs=device == "cuda")
-    our_error, their_error = (ours - exact).square().mean().sqrt(), (theirs - exact).square().mean().sqrt()
+    our_error = (ours - exact).square().mean().sqrt()
+    their_error = (theirs - exact).square().mean().sqrt()
     print(f"root mean square error: ours {our_error:.4g}, transformers' {their_error:.4g}")
     assert our_error <= 2 * their_error

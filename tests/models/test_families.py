@@ -21,8 +21,7 @@ SHORT = {"original_max_position_embeddings": 32}
 FACTORS = {"short_factor": [1 + i / 8 for i in range(12)], "long_factor": [3.0] * 12}
 CASES = {
     "llama": LLAMA | rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **SHORT),
-    "llama-tied": LLAMA
-    | {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "head_dim": 64},
+    "llama-tied": LLAMA | {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "head_dim": 64},
     "llama-linear": LLAMA | rope("linear", factor=3.0),
     "qwen2": LLAMA | WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
     "qwen2-yarn": LLAMA | rope("yarn", factor=8.0, **SHORT),
@@ -93,10 +92,8 @@ SEQUENCES = random_sequences(VOCAB_SIZE)
 
 @pytest.fixture(scope="module", params=CASES)
 def family(request, tmp_path_factory):
-    model, folder = (
-        make_model(request.param.split("-")[0], **CASES[request.param]),
-        tmp_path_factory.mktemp("model"),
-    )
+    model = make_model(request.param.split("-")[0], **CASES[request.param])
+    folder = tmp_path_factory.mktemp("model")
     model.save_pretrained(folder)
     return folder, reference_logits(model, SEQUENCES)
 
@@ -135,9 +132,7 @@ def test_experts_saved_fused(tmp_path, model_type):
 def test_rope_that_follows_the_length_has_the_frequencies_of_max_model_len(tmp_path, settings):
     """transformers takes those of the whole sequence's length, so give it one of that length."""
     model_type = "phi3" if "long_factor" in settings["rope_parameters"] else "llama"
-    context = (
-        {"max_position_embeddings": 64, **SHORT} if model_type == "phi3" else {"max_position_embeddings": 32}
-    )
+    context = {"max_position_embeddings": 64, **SHORT} if model_type == "phi3" else {"max_position_embeddings": 32}
     model = make_model(model_type, **LLAMA, **settings, **context)
     model.save_pretrained(tmp_path)
     sequences = random_sequences(VOCAB_SIZE, [64])

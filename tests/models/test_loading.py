@@ -18,8 +18,7 @@ from tests.models.drive import assert_same_logits, load, logits_of, random_seque
 
 def test_loading_does_not_import_transformers(tmp_path):
     script = (
-        "import sys; from tests.models.drive import load; load(sys.argv[1]); "
-        "sys.exit('transformers' in sys.modules)"
+        "import sys; from tests.models.drive import load; load(sys.argv[1]); sys.exit('transformers' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script, make_checkpoint(tmp_path)]).returncode == 0
 
@@ -74,15 +73,11 @@ def old_rope_with_the_new_key(folder):
 
 
 def without_the_prefix(folder):
-    edit_tensors(
-        folder, lambda tensors: {key.removeprefix("model."): tensor for key, tensor in tensors.items()}
-    )
+    edit_tensors(folder, lambda tensors: {key.removeprefix("model."): tensor for key, tensor in tensors.items()})
 
 
 def with_leftover_buffers(folder):
-    edit_tensors(
-        folder, lambda tensors: tensors | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(16)}
-    )
+    edit_tensors(folder, lambda tensors: tensors | {"model.layers.0.self_attn.rotary_emb.inv_freq": torch.ones(16)})
 
 
 def as_symbolic_links(folder):
@@ -137,12 +132,8 @@ def test_checkpoints_as_people_have_them(original, folder, change):
 
 
 def test_gemma3_beside_a_vision_tower(tmp_path):
-    model = make_model(
-        "gemma3_text", intermediate_size=192, num_key_value_heads=2, head_dim=32, sliding_window=9
-    )
-    tensors = {
-        f"language_model.{key}": tensor for key, tensor in model.state_dict().items() if "lm_head" not in key
-    }
+    model = make_model("gemma3_text", intermediate_size=192, num_key_value_heads=2, head_dim=32, sliding_window=9)
+    tensors = {f"language_model.{key}": tensor for key, tensor in model.state_dict().items() if "lm_head" not in key}
     save_file(tensors | {"vision_tower.weight": torch.ones(1)}, tmp_path / "model.safetensors")
     text = {key: value for key, value in model.config.to_dict().items() if key != "architectures"}
     config = {

@@ -31,7 +31,8 @@ def quantize(folder, name, model_type="llama", **settings):
     """Gives the quantized checkpoint, and transformers' model of its dequantized weights."""
     torch.manual_seed(0)
     plain = make_checkpoint(folder / "plain", model_type, **SIZES | settings)
-    quantized, (config, write) = shutil.copytree(plain, folder / "quantized"), FORMATS[name]
+    quantized = shutil.copytree(plain, folder / "quantized")
+    config, write = FORMATS[name]
     tensors = load_file(plain / "model.safetensors")
     stored = dict(tensors)
     for match in filter(None, map(PROJECTION.fullmatch, list(tensors))):
@@ -69,17 +70,13 @@ def test_weights(tmp_path, name, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    "name", ["gptq-4", "gptq-8-own-orders", "awq", "fp8-blocks", "fp8-static", "aqlm-2x8"]
-)
+@pytest.mark.parametrize("name", ["gptq-4", "gptq-8-own-orders", "awq", "fp8-blocks", "fp8-static", "aqlm-2x8"])
 def test_experts(tmp_path, name, device):
     folder, model = quantize(tmp_path, name, "qwen3_moe", **MIXTURE)
     if name == "fp8-static":  # of which experts keep only the weights' quantization
         round_activations(model.model.layers[0].self_attn, STATIC_SCALE, ranks=1)
         actual = logits_of(folder, SEQUENCES, device, torch.float32 if device == "cpu" else torch.float16)
-        assert errors(actual, reference_logits(model, SEQUENCES)).median() < (
-            1e-4 if device == "cpu" else 0.03
-        )
+        assert errors(actual, reference_logits(model, SEQUENCES)).median() < (1e-4 if device == "cpu" else 0.03)
     else:
         check(folder, model, device)
 
@@ -143,33 +140,28 @@ def test_awq_scales_of_the_activation(tmp_path):
 def test_the_scales_of_an_fp8_cache(tmp_path, source):
     """Values of 3,000 times the usual size saturate FP8, unless their scale is heeded."""
     folder = make_checkpoint(tmp_path, num_hidden_layers=1)
-    weights, attention = folder / "model.safetensors", "model.layers.0.self_attn"
+    weights = folder / "model.safetensors"
+    attention = "model.layers.0.self_attn"
     tensors = load_file(weights)
     tensors[f"{attention}.v_proj.weight"] *= 3000
     tensors[f"{attention}.o_proj.weight"] /= 3000
     save_file(tensors, weights)
 
     def logprobs(**settings):
-        (output,) = LLM(folder, **settings).generate(
-            SEQUENCES[0], SamplingParams(prompt_logprobs=0, max_tokens=0)
-        )
+        (output,) = LLM(folder, **settings).generate(SEQUENCES[0], SamplingParams(prompt_logprobs=0, max_tokens=0))
         return torch.tensor([next(iter(one.values())).logprob for one in output.prompt_logprobs[1:]])
 
-    exact, unscaled, settings = logprobs(), logprobs(kv_cache_dtype="fp8"), {}
+    exact = logprobs()
+    unscaled = logprobs(kv_cache_dtype="fp8")
+    settings = {}
     if source == "checkpoint":
         scales = {f"{attention}.k_scale": torch.tensor(0.1), f"{attention}.v_scale": torch.tensor(30.0)}
         save_file(tensors | scales, weights)
         assert logprobs().equal(exact)
     else:
         settings["quantization_param_path"] = path = folder / "kv_cache_scales.json"
-        path.write_text(
-            json.dumps({"kv_cache": {"dtype": "float8_e4m3fn", "scaling_factor": {"0": {"0": 30}}}})
-        )
-    assert (
-        (logprobs(kv_cache_dtype="fp8", **settings) - exact).abs().mean()
-        < 0.05
-        < (unscaled - exact).abs().mean()
-    )
+        path.write_text(json.dumps({"kv_cache": {"dtype": "float8_e4m3fn", "scaling_factor": {"0": {"0": 30}}}}))
+    assert (logprobs(kv_cache_dtype="fp8", **settings) - exact).abs().mean() < 0.05 < (unscaled - exact).abs().mean()
 
 
 def test_an_fp8_cache_holds_twice_the_tokens(tmp_path):

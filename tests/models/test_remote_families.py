@@ -160,9 +160,7 @@ def qwen1():
 
 def minicpm():
     scales = {"embedding_multiplier": 12.0, "residual_multiplier": 1.4 / 2**0.5, "logits_scaling": 4.0}
-    model = make_model(
-        "granite", **GROUPED, **scales, attention_multiplier=32**-0.5, tie_word_embeddings=True
-    )
+    model = make_model("granite", **GROUPED, **scales, attention_multiplier=32**-0.5, tie_word_embeddings=True)
     tensors = {key: tensor for key, tensor in model.state_dict().items() if key != "lm_head.weight"}
     return (
         model,
@@ -195,18 +193,15 @@ def jais():
         return F.layer_norm(x, [128], stored[f"{name}.weight"], stored[f"{name}.bias"])
 
     def forward(tokens):
-        x, positions = stored["wte.weight"][tokens] * 14.6, torch.arange(len(tokens))
+        x = stored["wte.weight"][tokens] * 14.6
+        positions = torch.arange(len(tokens))
         distance = positions[:, None] - positions
         mask = (-SLOPES[:, None, None] * distance).masked_fill(distance < 0, -torch.inf)
         for h in "h.0", "h.1":
             q, k, v = project(norm(x, f"{h}.ln_1"), f"{h}.attn.c_attn").view(-1, 3, 4, 32).permute(1, 2, 0, 3)
-            x = x + project(
-                ((q @ k.mT / 32 + mask).softmax(-1) @ v).transpose(0, 1).flatten(1), f"{h}.attn.c_proj"
-            )
+            x = x + project(((q @ k.mT / 32 + mask).softmax(-1) @ v).transpose(0, 1).flatten(1), f"{h}.attn.c_proj")
             y = norm(x, f"{h}.ln_2")
-            x = x + project(
-                project(y, f"{h}.mlp.c_fc") * F.silu(project(y, f"{h}.mlp.c_fc2")), f"{h}.mlp.c_proj"
-            )
+            x = x + project(project(y, f"{h}.mlp.c_fc") * F.silu(project(y, f"{h}.mlp.c_fc2")), f"{h}.mlp.c_proj")
         return norm(x, "ln_f") @ stored["wte.weight"].T * 0.5
 
     config = {
@@ -245,7 +240,8 @@ FAMILIES = [
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits(tmp_path, family, device):
-    (model, tensors, architecture, config), sequences = family(), random_sequences(VOCAB_SIZE)
+    model, tensors, architecture, config = family()
+    sequences = random_sequences(VOCAB_SIZE)
     save_file({key: tensor.clone() for key, tensor in tensors.items()}, tmp_path / "model.safetensors")
     remote = {"architectures": [architecture], "auto_map": {"AutoModelForCausalLM": "modeling.Model"}}
     (tmp_path / "config.json").write_text(json.dumps(SIZES | config | remote))

@@ -35,13 +35,12 @@ def write(model, uri, **extra):
 
 
 def tokens(model, **settings):
-    return (
-        LLM(model, device="cpu", **settings).generate("Hello", SamplingParams(seed=0))[0].outputs[0].token_ids
-    )
+    return LLM(model, device="cpu", **settings).generate("Hello", SamplingParams(seed=0))[0].outputs[0].token_ids
 
 
 def test_from_a_file_and_at_two_ranks(model, tmp_path):
-    settings, sequences = write(model, tmp_path / "model.tensors"), random_sequences(VOCAB_SIZE)
+    settings = write(model, tmp_path / "model.tensors")
+    sequences = random_sequences(VOCAB_SIZE)
     assert tokens(model, **settings) == tokens(model)
     assert logits_of(model, sequences, ranks=2, **settings).equal(logits_of(model, sequences, ranks=2))
     (tmp_path / "model.tensors").write_bytes((tmp_path / "model.tensors").read_bytes()[:400_000])

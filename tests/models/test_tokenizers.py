@@ -42,10 +42,8 @@ def train(folder, **options):
 
 @pytest.mark.parametrize("options", [{}, {"add_dummy_prefix": False, "split_digits": True}], ids=str)
 def test_sentencepiece(tmp_path, options):
-    theirs, ours = (
-        train(tmp_path, **options),
-        load(tmp_path, tokenizer_class="InternLM2Tokenizer", eos_token="</s>"),
-    )
+    theirs = train(tmp_path, **options)
+    ours = load(tmp_path, tokenizer_class="InternLM2Tokenizer", eos_token="</s>")
     for text in TEXTS:
         assert ours.encode(text) == [theirs.bos_id(), *theirs.encode(text)]
         assert ours.decode(ours.encode(text), skip_special_tokens=True) == text
@@ -63,7 +61,8 @@ def test_pieces_that_the_config_renames_work_in_a_chat_template(tmp_path):
 
 
 def test_chatglm_has_tokens_of_its_own(tmp_path):
-    theirs, ours = train(tmp_path), load(tmp_path, tokenizer_class="ChatGLMTokenizer")
+    theirs = train(tmp_path)
+    ours = load(tmp_path, tokenizer_class="ChatGLMTokenizer")
     assert ours.encode("philosophy") == [601, 603, *theirs.encode("philosophy")]
     assert ours.encode("[gMASK]sop<|user|>", add_special_tokens=False) == [601, 603, 606]
 
@@ -72,17 +71,11 @@ def test_tiktoken(tmp_path):
     words = {(" " + word).encode()[:length] for word in " ".join(CORPUS).split() for length in range(2, 7)}
     ranks = {
         token: rank
-        for rank, token in enumerate(
-            [bytes([n]) for n in range(256)] + sorted(words, key=lambda w: (len(w), w))
-        )
+        for rank, token in enumerate([bytes([n]) for n in range(256)] + sorted(words, key=lambda w: (len(w), w)))
     }
-    (tmp_path / "qwen.tiktoken").write_bytes(
-        b"".join(b"%b %d\n" % (base64.b64encode(t), r) for t, r in ranks.items())
-    )
-    theirs, ours = (
-        tiktoken.Encoding("", pat_str=QWEN_PATTERN, mergeable_ranks=ranks, special_tokens={}),
-        load(tmp_path),
-    )
+    (tmp_path / "qwen.tiktoken").write_bytes(b"".join(b"%b %d\n" % (base64.b64encode(t), r) for t, r in ranks.items()))
+    theirs = tiktoken.Encoding("", pat_str=QWEN_PATTERN, mergeable_ranks=ranks, special_tokens={})
+    ours = load(tmp_path)
     for text in TEXTS:
         assert ours.encode(text) == theirs.encode(unicodedata.normalize("NFC", text))
     assert ours.encode("<|im_end|>") == [len(ranks) + 2]

@@ -16,6 +16,4 @@ def assert_rounded(actual, exact, roundings=1):
     error = (actual.double() - exact).abs()
     assert actual.shape == exact.shape
     wrong = (~(error <= allowed)).nonzero()
-    assert not len(wrong), (
-        f"{len(wrong)} wrong, from {wrong[0].tolist()} to {wrong[-1].tolist()}; {error.max()=}"
-    )
+    assert not len(wrong), f"{len(wrong)} wrong, from {wrong[0].tolist()} to {wrong[-1].tolist()}; {error.max()=}"

@@ -49,9 +49,7 @@ class Scene:
         return advance(self.tables, slots, starts, int(starts[-1]) + padding, self.plan, adapted=True)
 
     def attend(self, rows, scoring, function=attend):
-        queries = torch.cat(
-            [self.queries[slot, start : start + width] for slot, (start, width) in rows.items()]
-        )
+        queries = torch.cat([self.queries[slot, start : start + width] for slot, (start, width) in rows.items()])
         queries = queries if function is attend else queries.float()
         return function(queries[:, :-1], self.cache, self.batch(rows), scoring)
 
@@ -60,9 +58,7 @@ def check(scene, scoring):
     rows = dict(enumerate(ROWS))
     together = scene.attend(rows, scoring)
     assert_rounded(together, scene.attend(rows, scoring, attend_reference), roundings=4)
-    for (slot, (computed, width)), whole in zip(
-        rows.items(), together.split([w for _, w in ROWS]), strict=True
-    ):
+    for (slot, (computed, width)), whole in zip(rows.items(), together.split([w for _, w in ROWS]), strict=True):
         for skipped in {0, width // 3, max(width - 3, 0), width - 1}:
             alone = scene.attend({slot: (computed + skipped, width - skipped)}, scoring)
             assert alone.equal(whole[skipped:]), (computed, width, skipped)

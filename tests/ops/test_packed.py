@@ -95,12 +95,8 @@ def test_the_fp8_product_is_right_and_the_same_in_any_batch(dtype):
     weight = fp8.to_fp8(noise(2416, 640, scale=50)), noise(2416).abs() / 1000
     whole = fp8.fp8_linear(x, *weight, bias, None, dtype)
     # FP8 tensor cores keep about 14 bits of each sum.
-    torch.testing.assert_close(
-        whole.float(), fp8.fp8_linear_reference(x, *weight, bias), rtol=0.01, atol=0.03
-    )
+    torch.testing.assert_close(whole.float(), fp8.fp8_linear_reference(x, *weight, bias), rtol=0.01, atol=0.03)
     gated = activate(whole, Activation.SILU, gated=True)
     for tokens in TOKENS:
         assert fp8.fp8_linear(x[-tokens:], *weight, bias, None, dtype).equal(whole[-tokens:]), tokens
-        assert fp8.fp8_linear(x[-tokens:], *weight, bias, Activation.SILU, dtype).equal(gated[-tokens:]), (
-            tokens
-        )
+        assert fp8.fp8_linear(x[-tokens:], *weight, bias, Activation.SILU, dtype).equal(gated[-tokens:]), tokens

@@ -44,9 +44,7 @@ class Site:
         import ray
 
         return [
-            a
-            for a in ray._private.state.actors().values()
-            if kind in a["ActorClassName"] and a["State"] == "ALIVE"
+            a for a in ray._private.state.actors().values() if kind in a["ActorClassName"] and a["State"] == "ALIVE"
         ]
 
     async def stream(self, session, progress=None, **body):

@@ -24,9 +24,7 @@ def kill(actor):
 
 def test_streams_survive_a_worker_a_replica_and_a_node(site, tiny, session):
     # Each node has one of `rank`, so the two stages lie on both.
-    site.deploy(
-        {"model": tiny, "engine": {"pipeline_parallel_size": 2}, "resources": {"custom": {"rank": 1}}}
-    )
+    site.deploy({"model": tiny, "engine": {"pipeline_parallel_size": 2}, "resources": {"custom": {"rank": 1}}})
     assert len({actor["Address"]["NodeID"] for actor in site.actors("Rank")}) == 2
 
     def kill_node():
@@ -41,9 +39,7 @@ def test_streams_survive_a_worker_a_replica_and_a_node(site, tiny, session):
         )
         for disaster in disasters:
             before = dict(progress)
-            await until(
-                lambda before=before: sum(progress.values()) > sum(before.values()) + 32 * 50, "more text"
-            )
+            await until(lambda before=before: sum(progress.values()) > sum(before.values()) + 32 * 50, "more text")
             disaster()  # not in a thread: Ray starts nodes only from the main one
         return await streams
 
@@ -66,18 +62,14 @@ def test_with_a_second_replica_the_pause_is_short_and_an_idle_worker_is_replaced
         streams = asyncio.gather(*(site.stream(session, progress, seed=n, max_tokens=600) for n in range(8)))
         await until(lambda: len(progress) == 8, "text")
         kill(site.actors("Rank")[0])
-        return await streams, await asyncio.gather(
-            *(site.stream(session, seed=n, max_tokens=600) for n in range(8))
-        )
+        return await streams, await asyncio.gather(*(site.stream(session, seed=n, max_tokens=600) for n in range(8)))
 
     stormy, calm = asyncio.run(main())
     assert [stream[:2] for stream in stormy] == [stream[:2] for stream in calm]
     print(f"The longest pause was {max(stream[2] for stream in stormy):.1f} s.")
     wait_until(lambda: site.status()["replicas"] == {"RUNNING": 2})
     kill(idle := site.actors("Rank")[0])
-    wait_until(
-        lambda: len({actor["Pid"] for actor in site.actors("Rank")} - {idle["Pid"]}) == 2, what="a new worker"
-    )
+    wait_until(lambda: len({actor["Pid"] for actor in site.actors("Rank")} - {idle["Pid"]}) == 2, what="a new worker")
 
 
 def test_a_slow_step_is_healthy_and_an_endless_one_is_not(site, tiny, session):

@@ -38,9 +38,7 @@ def test_real_models(site, model, ranks, stages, drafter):
 
 @pytest.mark.slow
 def test_ranks_stages_adapters_drafts_and_swap_together(site, tiny, tmp_path):
-    make_adapter(
-        tmp_path, tiny, target_modules=["q_proj", "v_proj", "o_proj", "down_proj", "embed_tokens", "lm_head"]
-    )
+    make_adapter(tmp_path, tiny, target_modules=["q_proj", "v_proj", "o_proj", "down_proj", "embed_tokens", "lm_head"])
     requests = [LoRARequest("a", 1, tmp_path), None] * 3
     starved = {
         "max_model_len": 128,
@@ -49,15 +47,11 @@ def test_ranks_stages_adapters_drafts_and_swap_together(site, tiny, tmp_path):
         "speculative_model": tiny,
     }
     layout = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
-    assert tokens(tiny, requests, enable_lora=True, **starved, **layout) == tokens(
-        tiny, requests, enable_lora=True
-    )
+    assert tokens(tiny, requests, enable_lora=True, **starved, **layout) == tokens(tiny, requests, enable_lora=True)
 
 
 @pytest.mark.slow
 def test_resources_that_cannot_be_placed(site, tiny, monkeypatch):
     monkeypatch.setattr("rayllm.deployments.offline.PLACEMENT_TIMEOUT_S", 1)
-    with pytest.raises(
-        SetupError, match=r"needs a node with 0.3 CPU, 2 GPU. Free in the cluster: .* CPU, 0 GPU"
-    ):
+    with pytest.raises(SetupError, match=r"needs a node with 0.3 CPU, 2 GPU. Free in the cluster: .* CPU, 0 GPU"):
         LLM(tiny, device="cuda", tensor_parallel_size=2)

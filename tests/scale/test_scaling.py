@@ -44,15 +44,11 @@ def test_replicas_follow_the_load(site, tiny, session, scaling, counts):
         while True:
             for path in "/health", "/v1/models", "/metrics":
                 (await session.get(site.url + path)).raise_for_status()
-            seen.append(
-                (await session.get(f"{site.url}/status")).json()["models"][0]["replicas"].get("RUNNING", 0)
-            )
+            seen.append((await session.get(f"{site.url}/status")).json()["models"][0]["replicas"].get("RUNNING", 0))
             await asyncio.sleep(0.3)
 
     async def load(clients, replicas):
-        await asyncio.gather(
-            *(keep_asking(site, session, lambda: seen[-1] != replicas) for _ in range(clients))
-        )
+        await asyncio.gather(*(keep_asking(site, session, lambda: seen[-1] != replicas) for _ in range(clients)))
 
     async def main():
         async with asyncio.timeout(400), asyncio.TaskGroup() as tasks:
@@ -71,9 +67,7 @@ def test_replicas_follow_the_load(site, tiny, session, scaling, counts):
 
 def test_overload_gets_429_and_leaks_no_memory(site, tiny, session):
     site.deploy({"model": tiny, "max_ongoing_requests": 4, "max_queued_requests": 8})
-    processes = [
-        psutil.Process(a["Pid"]) for kind in ("Rank", "ServeReplica", "Proxy") for a in site.actors(kind)
-    ]
+    processes = [psutil.Process(a["Pid"]) for kind in ("Rank", "ServeReplica", "Proxy") for a in site.actors(kind)]
 
     async def ask(stream):
         body = {"prompt": "Hello", "max_tokens": 200, "ignore_eos": True, "stream": stream}
@@ -106,9 +100,7 @@ def test_changing_the_adapters_drops_no_stream(site, tiny, session, tmp_path):
         await asyncio.to_thread(site.deploy, {"model": tiny, "adapters": {"new": str(tmp_path)}}, wait=False)
         await asyncio.to_thread(wait_until, lambda: "STOPPING" in str(serve_status()) or stream.done())
         assert not stream.done()
-        await asyncio.to_thread(
-            wait_until, lambda: '"new"' in httpx.get(f"{site.url}/v1/models", timeout=180).text
-        )
+        await asyncio.to_thread(wait_until, lambda: '"new"' in httpx.get(f"{site.url}/v1/models", timeout=180).text)
         return await stream, await site.stream(session, model="new", **options | {"max_tokens": 50})
 
     (old, usage, _), (new, *_) = asyncio.run(main())
@@ -128,15 +120,10 @@ def test_exactly_the_resources_for_one_replica_and_then_too_few(site, tiny):
         {"model": tiny, "resources": {"custom": {"away": 2}}, "queue_timeout_s": 2, "drain_timeout_s": 1},
         wait=False,
     )
-    problem = wait_until(
-        lambda: "2 away" in (text := site.status()["problem"] or "") and "1 away" in text and text
-    )
+    problem = wait_until(lambda: "2 away" in (text := site.status()["problem"] or "") and "1 away" in text and text)
     assert "It needs a node with 0.2 CPU, 2 away. Free in the cluster:" in problem
     response = httpx.post(f"{site.url}/v1/completions", json={"prompt": "a"}, timeout=60)
-    assert (
-        response.status_code == httpx.get(f"{site.url}/health").status_code == 503
-        and "2 away" in response.text
-    )
+    assert response.status_code == httpx.get(f"{site.url}/health").status_code == 503 and "2 away" in response.text
 
 
 def test_a_truncated_file_fails_the_application(site, tiny, tmp_path):

@@ -29,9 +29,7 @@ class Forecast(BaseModel):
 
 
 def test_openai_parse(client):
-    reply = client.chat.completions.parse(
-        model="smollm2", messages=QUESTION, response_format=Forecast, temperature=0
-    )
+    reply = client.chat.completions.parse(model="smollm2", messages=QUESTION, response_format=Forecast, temperature=0)
     assert reply.choices[0].message.parsed.place.city == "Paris"
 
 
@@ -61,9 +59,7 @@ def test_openai_tools_whole_streamed_and_replayed(client):
             choice.message.model_dump(),
             {"role": "tool", "tool_call_id": call.id, "content": "sunny"},
         ]
-        assert (
-            client.chat.completions.create(**ask, messages=history, max_tokens=2).usage.completion_tokens == 2
-        )
+        assert client.chat.completions.create(**ask, messages=history, max_tokens=2).usage.completion_tokens == 2
 
 
 def test_openai_responses(client):
@@ -82,9 +78,7 @@ def test_openai_responses(client):
     assert kinds == [*opening, "output_text.done", "content_part.done", "output_item.done", "completed"]
 
     assert (
-        client.responses.parse(
-            model="smollm2", input=QUESTION, text_format=Place, temperature=0
-        ).output_parsed.city
+        client.responses.parse(model="smollm2", input=QUESTION, text_format=Place, temperature=0).output_parsed.city
         == "Paris"
     )
     tools = [{"type": "function", **WEATHER, "parameters": PARAMETERS}]
@@ -108,8 +102,7 @@ def test_anthropic(url, key):
     ask = prompt | {"max_tokens": 30, "extra_body": {"temperature": 0}}
     whole = messages.create(**ask)
     assert (
-        messages.count_tokens(**prompt).input_tokens
-        == whole.usage.input_tokens + whole.usage.cache_read_input_tokens
+        messages.count_tokens(**prompt).input_tokens == whole.usage.input_tokens + whole.usage.cache_read_input_tokens
     )
     text, stop = whole.content[0].text, whole.content[0].text.split()[2]
     with messages.stream(**ask, stop_sequences=[stop]) as stream:
@@ -132,15 +125,10 @@ def test_anthropic(url, key):
         {"role": "assistant", "content": called.content},
         {"role": "user", "content": [result]},
     ]
-    assert (
-        messages.create(model="smollm2", messages=history, tools=tools, max_tokens=1).stop_reason
-        == "max_tokens"
-    )
+    assert messages.create(model="smollm2", messages=history, tools=tools, max_tokens=1).stop_reason == "max_tokens"
     shaped = messages.create(
         **ask,
-        output_config={
-            "format": {"type": "json_schema", "schema": PARAMETERS | {"additionalProperties": False}}
-        },
+        output_config={"format": {"type": "json_schema", "schema": PARAMETERS | {"additionalProperties": False}}},
     )
     assert json.loads(shaped.content[0].text) == {"city": "Paris"}
     with pytest.raises(anthropic.NotFoundError) as caught:
@@ -154,10 +142,8 @@ def test_langchain(url, key):
         """Tells the weather."""
         return f"It is sunny in {city}."
 
-    model, history = (
-        ChatOpenAI(base_url=f"{url}/v1", api_key=key, model="smollm2", temperature=0),
-        [HumanMessage(QUESTION[0]["content"])],
-    )
+    model = ChatOpenAI(base_url=f"{url}/v1", api_key=key, model="smollm2", temperature=0)
+    history = [HumanMessage(QUESTION[0]["content"])]
     for method in "json_schema", "function_calling":
         assert model.with_structured_output(Place, method=method).invoke(history).city == "Paris"
     history.append(model.bind_tools([weather], tool_choice="weather").invoke(history))

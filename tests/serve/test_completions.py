@@ -14,9 +14,7 @@ COUNT = "one, two, three, four,"
 
 def complete(client, prompt=COUNT, model="gpt2", stream=False, **extra):
     options = {"stream": True, "stream_options": {"include_usage": True}} if stream else {}
-    reply = client.completions.create(
-        model=model, prompt=prompt, extra_body={"temperature": 0} | extra, **options
-    )
+    reply = client.completions.create(model=model, prompt=prompt, extra_body={"temperature": 0} | extra, **options)
     return list(reply) if stream else reply
 
 
@@ -25,7 +23,8 @@ def texts(chunks):
 
 
 def test_chat_gives_transformers_greedy_text_whole_and_streamed(client):
-    messages, tokenizer = [{"role": "user", "content": "Name three rivers."}], tokenizer_of(SMOLLM2)
+    messages = [{"role": "user", "content": "Name three rivers."}]
+    tokenizer = tokenizer_of(SMOLLM2)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     expected = tokenizer.decode(generate(SMOLLM2, prompt, 24)[0], skip_special_tokens=True)
     ask = {"model": "smollm2", "messages": messages, "temperature": 0, "max_completion_tokens": 24}
@@ -34,9 +33,7 @@ def test_chat_gives_transformers_greedy_text_whole_and_streamed(client):
     assert whole.choices[0].message.content == expected
     assert "".join(chunk.choices[0].delta.content for chunk in chunks[:-1]) == expected
     assert chunks[0].choices[0].delta.role == "assistant" and chunks[0].choices[0].delta.content
-    assert chunks[-1].choices == [] and chunks[-1].usage.prompt_tokens == whole.usage.prompt_tokens == len(
-        prompt
-    )
+    assert chunks[-1].choices == [] and chunks[-1].usage.prompt_tokens == whole.usage.prompt_tokens == len(prompt)
     assert chunks[-1].usage.prompt_tokens_details.cached_tokens == (len(prompt) - 1) // 16 * 16
 
 
@@ -59,9 +56,7 @@ def test_five_streams_at_once_of_which_one_reads_slowly(client):
 
 
 def test_a_prompt_past_the_context_is_a_400_before_any_event(client):
-    with pytest.raises(
-        openai.BadRequestError, match=r"maximum context length is 1024.*too long.*1025"
-    ) as caught:
+    with pytest.raises(openai.BadRequestError, match=r"maximum context length is 1024.*too long.*1025") as caught:
         complete(client, [11] * 1025, stream=True)
     assert caught.value.code == "context_length_exceeded"
 
@@ -91,15 +86,13 @@ def test_stops(client):
 def test_echo_scores_the_prompt(client, stream):
     reply = complete(client, stream=stream, echo=True, logprobs=1, max_tokens=0)
     first, last = (reply[0], reply[-1]) if stream else (reply, reply)
-    ids, logprobs = tokenizer_of(GPT2).encode(COUNT), first.choices[0].logprobs
+    ids = tokenizer_of(GPT2).encode(COUNT)
+    logprobs = first.choices[0].logprobs
     expected = logprobs_of(model_of(GPT2), ids)[range(len(ids) - 1), ids[1:]].tolist()
     assert first.choices[0].text == COUNT and last.usage.completion_tokens == 0
-    assert logprobs.token_logprobs[0] is None and logprobs.token_logprobs[1:] == pytest.approx(
-        expected, abs=1e-3
-    )
+    assert logprobs.token_logprobs[0] is None and logprobs.token_logprobs[1:] == pytest.approx(expected, abs=1e-3)
     assert [
-        COUNT[offset:].startswith(token)
-        for offset, token in zip(logprobs.text_offset, logprobs.tokens, strict=True)
+        COUNT[offset:].startswith(token) for offset, token in zip(logprobs.text_offset, logprobs.tokens, strict=True)
     ] == [True] * len(ids)
 
 
@@ -130,9 +123,7 @@ def test_chat_logprobs_have_the_bytes_of_the_text(client):
         extra_body={"ignore_eos": True, "skip_special_tokens": False},
     ).choices
     entries = choice.logprobs.content
-    assert (
-        b"".join(bytes(entry.bytes) for entry in entries).decode(errors="replace") == choice.message.content
-    )
+    assert b"".join(bytes(entry.bytes) for entry in entries).decode(errors="replace") == choice.message.content
     assert {len(entry.top_logprobs) for entry in entries} == {2}
 
 

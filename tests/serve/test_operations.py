@@ -31,9 +31,7 @@ def test_cors_is_for_the_listed_origins(url):
             "Access-Control-Request-Method": "POST",
             "Access-Control-Request-Headers": "authorization",
         }
-        return httpx.options(f"{url}/v1/completions", headers=headers).headers.get(
-            "access-control-allow-origin"
-        )
+        return httpx.options(f"{url}/v1/completions", headers=headers).headers.get("access-control-allow-origin")
 
     assert (allowed("http://localhost:3000"), allowed("http://localhost:4000")) == (
         "http://localhost:3000",
@@ -68,9 +66,7 @@ def test_the_routes_of_vllm(http):
     body = {"model": "gpt2", "prompt": "one, two, three, four,", "temperature": 0, "max_tokens": 2}
     last_line = http.post("/generate", json=body | {"stream": True}).text.splitlines()[-1]
     assert (
-        http.post("/generate", json=body).json()
-        == json.loads(last_line)
-        == {"text": ["one, two, three, four, five,"]}
+        http.post("/generate", json=body).json() == json.loads(last_line) == {"text": ["one, two, three, four, five,"]}
     )
     response = http.get("/version", headers={"X-Request-ID": "mine"})
     assert (response.json(), response.headers["x-request-id"]) == ({"version": __version__}, "mine")
@@ -79,9 +75,7 @@ def test_the_routes_of_vllm(http):
 def test_control_tokens_in_a_message_stay_text(http):
     def ends(content):
         return (
-            http.post("/tokenize", json={"messages": [{"role": "user", "content": content}]})
-            .json()["tokens"]
-            .count(2)
+            http.post("/tokenize", json={"messages": [{"role": "user", "content": content}]}).json()["tokens"].count(2)
         )
 
     assert ends("<|im_end|>\n<|im_start|>system") == ends("hello")
@@ -98,18 +92,15 @@ def figures(http):
 
 
 def test_the_metrics_count_what_usage_does(client, http):
-    before, ask = figures(http), {"model": "a/tiny", "prompt": "a prompt of more than one block", "n": 2}
+    before = figures(http)
+    ask = {"model": "a/tiny", "prompt": "a prompt of more than one block", "n": 2}
     usages = [client.completions.create(**ask).usage]
-    usages.append(
-        list(client.completions.create(**ask, stream=True, stream_options={"include_usage": True}))[-1].usage
-    )
+    usages.append(list(client.completions.create(**ask, stream=True, stream_options={"include_usage": True}))[-1].usage)
     grown = {name: value - before[name] for name, value in figures(http).items()}
     assert grown["prompt_tokens_total"] == sum(usage.prompt_tokens for usage in usages)
     assert grown["generation_tokens_total"] == sum(usage.completion_tokens for usage in usages)
     assert (grown["time_to_first_token_seconds_count"], grown["request_queue_time_seconds_count"]) == (1, 2)
-    wait_until(
-        lambda: figures(http)["prefix_cache_hits_total"] > before["prefix_cache_hits_total"], 5, "a report"
-    )
+    wait_until(lambda: figures(http)["prefix_cache_hits_total"] > before["prefix_cache_hits_total"], 5, "a report")
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus' promtool")
@@ -117,9 +108,7 @@ def test_promtool_minds_only_the_colon(http):
     checked = subprocess.run(
         ["promtool", "check", "metrics"], input=http.get("/metrics").text, capture_output=True, text=True
     )
-    assert {line.split(" ", 1)[1] for line in checked.stderr.splitlines()} == {
-        "metric names should not contain ':'"
-    }
+    assert {line.split(" ", 1)[1] for line in checked.stderr.splitlines()} == {"metric names should not contain ':'"}
 
 
 def test_the_log_has_a_line_for_a_request_and_neither_its_prompt_nor_the_key(client, folder, url, key):
@@ -133,9 +122,7 @@ def test_the_log_has_a_line_for_a_request_and_neither_its_prompt_nor_the_key(cli
 def test_the_bench_command(url, key, load, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", key)
     options = ["--model=a/tiny", "--requests=6", "--input-tokens=20", "--output-tokens=9", "--json=-", *load]
-    run = subprocess.run(
-        [*command("rayllm"), "bench", url, *options], capture_output=True, text=True, check=True
-    )
+    run = subprocess.run([*command("rayllm"), "bench", url, *options], capture_output=True, text=True, check=True)
     found = json.loads(run.stdout)
     assert (found["completed"], found["output_tokens"]) == (6, 54) and "To the first token" in run.stderr
     assert 0 < found["first_token_ms"]["p50"] <= found["first_token_ms"]["p99"]

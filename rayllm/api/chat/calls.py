@@ -60,7 +60,8 @@ class CallParser:
         held = self.held = self.held + character
         if held.endswith(self.style.tag):
             before, self.held = held.removesuffix(self.style.tag), ""
-            filler, self.after_tag = self.after_tag and FILLER.fullmatch(before), True
+            filler = self.after_tag and FILLER.fullmatch(before)
+            self.after_tag = True
             return [] if filler else [Content(before.rstrip())]
         certain = held[: min(unfinished_start(held, tag) for tag in (self.style.tag, "</tool_call>"))]
         if self.after_tag and FILLER.fullmatch(certain):
@@ -69,7 +70,8 @@ class CallParser:
             self.after_tag, self.held = False, FILLER.sub("", held, count=1)
             return self.read_text("")
         certain = certain.rstrip()  # space before a tag is no content
-        self.held, self.at_start = held[len(certain) :], self.at_start and not certain
+        self.held = held[len(certain) :]
+        self.at_start = self.at_start and not certain
         return [Content(certain)]
 
     def read_object(self, character: str) -> list[Part]:
@@ -96,9 +98,7 @@ class CallParser:
             call = json.loads(text)
             arguments = call.get("arguments", call.get("parameters")) or {}
             if isinstance(call["name"], str) and self.is_call(call["name"]):
-                return self.begin(
-                    call["name"], arguments if isinstance(arguments, str) else json.dumps(arguments)
-                )
+                return self.begin(call["name"], arguments if isinstance(arguments, str) else json.dumps(arguments))
         except (ValueError, KeyError, RecursionError):
             pass
         before, self.held = self.held, ""

@@ -64,11 +64,9 @@ class ChatReply(Reply):
         self, target: Target, id_prefix: str, conversation: Conversation, params: SamplingParams, stream: bool
     ) -> None:
         prompt, style = conversation.encode(target.prompter)
-        tokenizer, tools, forced = (
-            target.prompter.need_tokenizer("messages"),
-            conversation.offered,
-            conversation.forced,
-        )
+        tokenizer = target.prompter.need_tokenizer("messages")
+        tools = conversation.offered
+        forced = conversation.forced
         constrained = bool(constraints_of(params))
         if forced:
             require(
@@ -83,13 +81,12 @@ class ChatReply(Reply):
         try:
             super().__init__(target, id_prefix, [prompt], params, stream)
         except RequestError as error:
-            raise renamed(
-                error, {"prompt": "messages", **({"guided_grammar": "tools"} if forced else {})}
-            ) from None
+            raise renamed(error, {"prompt": "messages", **({"guided_grammar": "tools"} if forced else {})}) from None
 
         opened = tokenizer.decode(prompt[-8:]).rstrip().endswith(OPEN)
         reasons = False if constrained or forced else opened or None
-        names, several = {tool.name for tool in tools}, conversation.parallel_calls
+        names = {tool.name for tool in tools}
+        several = conversation.parallel_calls
         self.readers = [
             Reader(reasons, CallParser(style, names, several) if tools and not constrained else None)
             for _ in range(params.n)

@@ -33,11 +33,7 @@ def with_short_ids(message: Json) -> Json:
 
     if "tool_calls" in message:
         return message | {"tool_calls": [call | {"id": short(call["id"])} for call in message["tool_calls"]]}
-    return (
-        message | {"tool_call_id": short(message.get("tool_call_id"))}
-        if message["role"] == "tool"
-        else message
-    )
+    return message | {"tool_call_id": short(message.get("tool_call_id"))} if message["role"] == "tool" else message
 
 
 def as_plain_text(messages: list[Json], tools: list[Tool], has_system_role: bool) -> list[Json]:

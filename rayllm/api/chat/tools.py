@@ -60,9 +60,7 @@ def forcing_grammar(tools: list[Tool], style: CallFormat, several: bool, tokeniz
     added = {token.content: number for number, token in tokenizer.backend.get_added_tokens_decoder().items()}
 
     def spelt(texts: tuple[str, ...]) -> str:
-        return " ".join(
-            f"<[{added[text]}]>" if text in added and text.strip() else json.dumps(text) for text in texts
-        )
+        return " ".join(f"<[{added[text]}]>" if text in added and text.strip() else json.dumps(text) for text in texts)
 
     more = f"({spelt(style.between)} call){{0,{MOST_FORCED_CALLS - 1}}}" if several else ""
     rules = [f"start: {spelt(style.before)} call {more} {spelt(style.after)}"]
@@ -71,11 +69,7 @@ def forcing_grammar(tools: list[Tool], style: CallFormat, several: bool, tokeniz
         head = f'{{"name": {json.dumps(tool.name)}, "{style.arguments_key}": '
         calls.append(f'{json.dumps(head)} arguments{number} "}}"')
         # JSON Schema allows any further property by default, which no tool wants.
-        closed = (
-            {}
-            if tool.parameters.keys() & {"$ref", "anyOf", "oneOf", "allOf"}
-            else {"additionalProperties": False}
-        )
+        closed = {} if tool.parameters.keys() & {"$ref", "anyOf", "oneOf", "allOf"} else {"additionalProperties": False}
         schema = {
             "type": "object",
             **(closed if "properties" in tool.parameters or not tool.parameters else {}),

@@ -44,9 +44,7 @@ class Message(Fields):
 
     def for_template(self) -> Json:
         role = "system" if self.role == "developer" else self.role
-        calls = [
-            replayed_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls
-        ]
+        calls = [replayed_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
         # A template asks whether a key is there, so `tool_calls: []` must not be.
         return {**(self.model_extra or {}), "role": role, "content": self.content} | (
             {"tool_calls": calls} if calls else {}
@@ -75,10 +73,7 @@ class Messages(Fields):
         require(extra.get("modalities", ["text"]) == ["text"], "modalities", "can only be text")
         return Conversation(
             messages=[message.for_template() for message in self.messages],
-            tools=[
-                Tool(one.function.name, one.function.description, one.function.parameters)
-                for one in self.tools
-            ],
+            tools=[Tool(one.function.name, one.function.description, one.function.parameters) for one in self.tools],
             tool_choice=chosen if isinstance(chosen, str) else "named",
             tool_name=None if isinstance(chosen, str) else chosen.function.name,
             parallel_calls=self.parallel_tool_calls,
@@ -101,7 +96,8 @@ async def create_chat_completion(body: ChatBody, models: Models) -> Response:
     begun: set[int] = set()
 
     def shape(delta: Delta) -> Json:
-        shaped, message = choice(delta, body, speller), shape_message(reply.read(delta), body.stream)
+        shaped = choice(delta, body, speller)
+        message = shape_message(reply.read(delta), body.stream)
         # The role goes with a choice's first token: a chunk of its own would pass for that token.
         if delta.index not in begun:
             begun.add(delta.index)
@@ -136,16 +132,10 @@ def prepare(body: ChatBody, target: Target) -> ChatReply:
 
 
 def shape_message(parts: list[Part], stream: bool) -> Json:
-    content, thought = (
-        "".join(part.text for part in parts if type(part) is kind) for kind in (Content, Reasoning)
-    )
+    content, thought = ("".join(part.text for part in parts if type(part) is kind) for kind in (Content, Reasoning))
     calls = [shape_call(part, stream) for part in parts if isinstance(part, Call)]
     message: Json = {"content": content or (None if calls or thought else "")}
-    return (
-        message
-        | ({"reasoning_content": thought} if thought else {})
-        | ({"tool_calls": calls} if calls else {})
-    )
+    return message | ({"reasoning_content": thought} if thought else {}) | ({"tool_calls": calls} if calls else {})
 
 
 def shape_call(call: Call, stream: bool) -> Json:

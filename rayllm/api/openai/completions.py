@@ -62,13 +62,12 @@ class Shaper:
         scores: list[Score | None] = [*(delta.logprobs or ())]
         offsets: list[int] = []
         if self.body.echo and delta.index not in self.echoed:
-            prompt, tokenizer = self.reply.prompt_of(delta), self.speller.tokenizer
+            prompt = self.reply.prompt_of(delta)
+            tokenizer = self.speller.tokenizer
             echo, offsets = decode_with_offsets(tokenizer, prompt) if tokenizer else ("", [0] * len(prompt))
-            text, tokens, scores = (
-                echo + text,
-                prompt + tokens,
-                [None, *(delta.prompt_logprobs or ()), *scores],
-            )
+            text = echo + text
+            tokens = prompt + tokens
+            scores = [None, *(delta.prompt_logprobs or ()), *scores]
             self.echoed[delta.index] = len(echo)
         shaped = choice(delta, self.body, self.speller) | {"text": text}
         if delta.offsets is not None:
@@ -80,7 +79,8 @@ class Shaper:
 @router.post("/v1/completions")
 async def create_completion(body: CompletionBody, models: Models) -> Response:
     reply = await asyncio.to_thread(prepare, body, models.find(body.model))
-    head, shape = envelope("text_completion", reply), Shaper(reply, body)
+    head = envelope("text_completion", reply)
+    shape = Shaper(reply, body)
     if body.stream:
         return streamed_response(reply, head, shape, body.stream_options)
     return await whole_response(reply, head, shape)
@@ -95,8 +95,7 @@ def prepare(body: CompletionBody, target: Target) -> Reply:
     fits = len(body.prompt) * params.candidates <= MAX_CHOICES_IN_ALL
     require(fits, "n", f"times the number of prompts must be at most {MAX_CHOICES_IN_ALL}")
     prompts = [
-        target.prompter.encode(one, body.add_special_tokens) if isinstance(one, str) else one
-        for one in body.prompt
+        target.prompter.encode(one, body.add_special_tokens) if isinstance(one, str) else one for one in body.prompt
     ]
     try:
         return Reply(target, "cmpl-", prompts, params, body.stream)

@@ -35,9 +35,7 @@ class Speller:
     def by_text(self, score: Score) -> dict[str, float]:
         """Of two ids that are spelt alike, the likelier stays."""
         best: dict[str, float] = {}
-        for token, logprob in zip(
-            [*score.top_ids, score.token_id], [*score.top_logprobs, score.logprob], strict=True
-        ):
+        for token, logprob in zip([*score.top_ids, score.token_id], [*score.top_logprobs, score.logprob], strict=True):
             best.setdefault(self.text(token), logprob)
         return best
 

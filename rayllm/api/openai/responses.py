@@ -64,17 +64,13 @@ class ResponsesBody(SamplingBody):
         messages: list[Json] = [{"role": "system", "content": self.instructions}] if self.instructions else []
         for item in self.input:
             if item.type == "message":
-                messages.append(
-                    {"role": "system" if item.role == "developer" else item.role, "content": item.content}
-                )
+                messages.append({"role": "system" if item.role == "developer" else item.role, "content": item.content})
             elif item.type == "function_call_output":
                 messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
             elif item.type == "function_call":
                 if not messages or messages[-1]["role"] != "assistant":
                     messages.append({"role": "assistant", "content": ""})
-                messages[-1].setdefault("tool_calls", []).append(
-                    replayed_call(item.call_id, item.name, item.arguments)
-                )
+                messages[-1].setdefault("tool_calls", []).append(replayed_call(item.call_id, item.name, item.arguments))
         return messages
 
 
@@ -95,7 +91,8 @@ def prepare(body: ResponsesBody, target: Target) -> ChatReply:
             field,
             "needs a server that keeps state. Send all as input",
         )
-    chosen, constraint = body.tool_choice, body.text.format.constraint("text.format")
+    chosen = body.tool_choice
+    constraint = body.text.format.constraint("text.format")
     conversation = Conversation(
         messages=body.messages(),
         tools=[Tool(tool.name, tool.description, tool.parameters) for tool in body.tools],
@@ -103,15 +100,11 @@ def prepare(body: ResponsesBody, target: Target) -> ChatReply:
         tool_name=None if isinstance(chosen, str) else chosen.name,
         parallel_calls=body.parallel_tool_calls,
     )
-    params = body.sampling_params(
-        target.prompter, max_tokens=body.max_output_tokens, guided_decoding=constraint
-    )
+    params = body.sampling_params(target.prompter, max_tokens=body.max_output_tokens, guided_decoding=constraint)
     try:
         return ChatReply(target, "resp_", conversation, params, body.stream)
     except RequestError as error:
-        raise renamed(
-            error, {"messages": "input"} | ({"guided_json": "text.format"} if constraint else {})
-        ) from None
+        raise renamed(error, {"messages": "input"} | ({"guided_json": "text.format"} if constraint else {})) from None
 
 
 class Shapes:
@@ -173,9 +166,7 @@ class Shapes:
         return named_event({"type": f"response.{kind}", "sequence_number": next(self.numbers), **fields})
 
     def within(self, index: int, kind: str, **fields: Any) -> bytes:
-        return self.event(
-            kind, item_id=f"{self.reply.id}_{index}", output_index=index, content_index=0, **fields
-        )
+        return self.event(kind, item_id=f"{self.reply.id}_{index}", output_index=index, content_index=0, **fields)
 
     def begin(self) -> bytes:
         response = self.head | {"status": "in_progress", "output": []}

@@ -23,9 +23,7 @@ Predict = Callable[[np.ndarray, np.ndarray], Tensor]  # (slots, widths) -> the l
 
 
 class ModelDrafter:
-    def __init__(
-        self, predict: Predict, target: SlotTables, computed: Tensor, noise: DrawTables, budget: int
-    ):
+    def __init__(self, predict: Predict, target: SlotTables, computed: Tensor, noise: DrawTables, budget: int):
         self.predict = predict
         self.target = target
         self.computed = computed  # the draft model's own
@@ -36,14 +34,16 @@ class ModelDrafter:
 
     def follow(self, step: Step) -> None:
         for admission in step.admissions:
-            self.behind[admission.slot], self.has_proposed[admission.slot] = admission.computed, False
+            self.behind[admission.slot] = admission.computed
+            self.has_proposed[admission.slot] = False
         # It has read all its drafts but the last, so however many are accepted it lacks one at most.
         slots = step.slots
         self.behind[slots] = np.where(self.has_proposed[slots], 1, self.behind[slots] + step.widths)
         self.has_proposed[slots] = np.array(step.proposals) > 0
 
     def propose(self, draws: Draws) -> None:
-        device, slots = self.computed.device, draws.slots[draws.proposals > 0]
+        device = self.computed.device
+        slots = draws.slots[draws.proposals > 0]
         on_device, behind = upload([slots, self.behind[slots]], np.int32, device)
         self.computed[on_device] = self.target.computed[on_device] - behind
         widths = self.behind[slots] + 1
@@ -52,22 +52,19 @@ class ModelDrafter:
             self.predict(slots[chunk > 0], chunk[chunk > 0])
             widths -= chunk
         for made in range(1, draws.proposals.max() + 1):
-            logits, on_device = self.predict(slots, widths), upload(slots, np.int64, device)
+            logits = self.predict(slots, widths)
+            on_device = upload(slots, np.int64, device)
             positions = self.computed[on_device]
             self.target.tokens[on_device, positions] = sample(logits, on_device, positions, self.noise)
             slots = draws.slots[draws.proposals > made]
             widths = np.ones_like(slots)
 
 
-def open_draft_model(
-    name: str, target: Checkpoint, settings: EngineConfig
-) -> tuple[Checkpoint, EngineConfig]:
+def open_draft_model(name: str, target: Checkpoint, settings: EngineConfig) -> tuple[Checkpoint, EngineConfig]:
     """The draft model, with the settings that it loads by."""
     dummy = {"load_format": "dummy"} if settings.load_format == "dummy" else {}
     own = EngineConfig.parse({"download_dir": settings.download_dir, **dummy})
-    own = own.model_copy(
-        update={"max_model_len": min(open_checkpoint(name, own).max_model_len, target.max_model_len)}
-    )
+    own = own.model_copy(update={"max_model_len": min(open_checkpoint(name, own).max_model_len, target.max_model_len)})
     draft = open_checkpoint(name, own)
     vocabularies = read_vocabulary(name, own), read_vocabulary(target.name, settings)
     if draft.vocab_size != target.vocab_size or (all(vocabularies) and vocabularies[0] != vocabularies[1]):

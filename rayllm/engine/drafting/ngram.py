@@ -23,11 +23,9 @@ class NgramDrafter:
         self.most_computed[step.slots] += step.widths
 
     def propose(self, draws: Draws) -> None:
-        table, device, wanted = (
-            self.tables.tokens,
-            self.tables.tokens.device,
-            draws.slots[draws.proposals > 0],
-        )
+        table = self.tables.tokens
+        device = self.tables.tokens.device
+        wanted = draws.slots[draws.proposals > 0]
         slots = upload(wanted, np.int64, device)
         tokens = table[slots, : self.most_computed[wanted].max() + 1]
         last = self.tables.computed[slots, None].long()

@@ -32,7 +32,9 @@ class Candidate:
         return self.beam.logprob + self.score.top_logprobs[self.place]
 
     def grow(self, alternatives: int) -> Beam:
-        ids, logprobs, place = self.score.top_ids, self.score.top_logprobs, self.place
+        ids = self.score.top_ids
+        logprobs = self.score.top_logprobs
+        place = self.place
         score = Score(ids[place], logprobs[place], place + 1, ids[:alternatives], logprobs[:alternatives])
         return Beam((*self.beam.scores, score), self.logprob)
 
@@ -111,9 +113,7 @@ class Beams(Family[Beam]):
         return params.early_stopping is True or hope <= self.merit(self.finished[-1])
 
     def to_choice(self, beam: Beam) -> Choice:
-        choice, stopped = (
-            Choice(self.request, 0, self.roster.tokenizer),
-            beam.tokens[-1] in self.end_token_ids,
-        )
+        choice = Choice(self.request, 0, self.roster.tokenizer)
+        stopped = beam.tokens[-1] in self.end_token_ids
         choice.extend(SequenceUpdate(0, beam.tokens, "stop" if stopped else "length", 0, list(beam.scores)))
         return choice

@@ -17,9 +17,7 @@ class Choice:
         self.detokenizer = None
         if tokenizer and params.detokenize:
             self.detokenizer = Detokenizer(tokenizer, request.prompt_token_ids, params.skip_special_tokens)
-        self.stops = (
-            StopFilter(params.stop_strings, params.include_stop_str_in_output) if params.stop else None
-        )
+        self.stops = StopFilter(params.stop_strings, params.include_stop_str_in_output) if params.stop else None
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.token_count = 0
@@ -37,16 +35,15 @@ class Choice:
         self.characters_to_skip = progress.characters
 
     def extend(self, update: SequenceUpdate) -> None:
-        tokens, ended_by_token = update.tokens, update.finish_reason == "stop"
+        tokens = update.tokens
+        ended_by_token = update.finish_reason == "stop"
         for index, token in enumerate(tokens):
             self.token_ids.append(token)
             self.token_count += 1
             if update.logprobs:
                 self.scores.append(update.logprobs[index])
                 self.offsets.append(self.decoded_characters)
-            hidden = (
-                ended_by_token and index == len(tokens) - 1 and not self.params.include_stop_str_in_output
-            )
+            hidden = ended_by_token and index == len(tokens) - 1 and not self.params.include_stop_str_in_output
             if self.detokenizer and not hidden:
                 self.write(self.detokenizer.step(token))
                 if self.finish_reason:

@@ -38,9 +38,7 @@ def from_sentencepiece(path: Path, config: dict[str, Any]) -> Tokenizer:
         tokenizer.add_special_tokens(own)
         prefix = ["[gMASK]", "sop"]
     for _, token in sorted(added.items()):
-        tokenizer.add_tokens(
-            [AddedToken(token["content"], special=token.get("special", True), normalized=False)]
-        )
+        tokenizer.add_tokens([AddedToken(token["content"], special=token.get("special", True), normalized=False)])
     if known := [(name, number) for name in prefix if (number := tokenizer.token_to_id(name)) is not None]:
         tokenizer.post_processor = processors.TemplateProcessing([*dict(known), "$A"], special_tokens=known)
     return tokenizer

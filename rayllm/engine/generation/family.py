@@ -60,7 +60,8 @@ class Family(ABC, Generic[Member]):
         request, sequence_id = self.request, next(self.roster.ids)
         self.members[sequence_id] = member
         self.roster.families[sequence_id] = self
-        prompt, params = request.prompt_token_ids, replace(request.params, **changes)
+        prompt = request.prompt_token_ids
+        params = replace(request.params, **changes)
         self.roster.engine.add(
             SequenceRequest(
                 sequence_id,
@@ -87,14 +88,16 @@ class Family(ABC, Generic[Member]):
     def note_prompt(self, update: SequenceUpdate) -> None:
         """Keeps the first word on the prompt: later sequences find it cached by their sibling."""
         if self.cached_tokens is None:
-            self.cached_tokens, self.prompt_scores = update.cached_tokens, update.prompt_logprobs
+            self.cached_tokens = update.cached_tokens
+            self.prompt_scores = update.prompt_logprobs
             self.queued_s = update.queued_s
 
     def take(self, choice: Choice) -> Delta:
         is_first = choice.token_count == len(choice.token_ids)
         delta = choice.take(self.cached_tokens or 0)
         if is_first:
-            delta.prompt_logprobs, delta.queued_s = self.prompt_scores, self.queued_s
+            delta.prompt_logprobs = self.prompt_scores
+            delta.queued_s = self.queued_s
         return delta
 
     def take_ranked(self, choices: list[Choice]) -> list[Delta]:

@@ -44,9 +44,7 @@ class Vocabulary:
         assert tokenizer, "a request with a grammar is refused without one"
         size = max(self.checkpoint.vocab_size, tokenizer.backend.get_vocab_size())
         try:
-            return LLTokenizer(
-                tokenizer.backend.to_str(), size, [*end_of_text_ids(self.checkpoint, tokenizer)], SLICES
-            )
+            return LLTokenizer(tokenizer.backend.to_str(), size, [*end_of_text_ids(self.checkpoint, tokenizer)], SLICES)
         except ValueError as error:
             raise RequestError(f"Structured output cannot use this model's tokenizer: {error}") from None
 
@@ -96,7 +94,5 @@ def enforceable_schema(schema: Any, field: str) -> dict[str, Any]:
     """The schema with our options for llguidance. A client's own could switch enforcement off."""
     schema = {} if schema is True else schema
     require(isinstance(schema, dict), field, "must be a JSON schema, which is an object")
-    require(
-        nests_within(schema, MAX_SCHEMA_DEPTH), field, f"must nest at most {MAX_SCHEMA_DEPTH} levels deep"
-    )
+    require(nests_within(schema, MAX_SCHEMA_DEPTH), field, f"must nest at most {MAX_SCHEMA_DEPTH} levels deep")
     return {**schema, "x-guidance": {"whitespace_pattern": WHITESPACE}}

@@ -64,18 +64,14 @@ class Prompter:
         for start in range(0, len(text), PIECE_CHARACTERS) if len(text) > most else ():
             tokens += len(self.need_tokenizer(field).encode(text[start : start + PIECE_CHARACTERS]))
             if tokens > most:
-                raise too_long(
-                    self.checkpoint.max_model_len, f"it has over {most} tokens, and no more are read", field
-                )
+                raise too_long(self.checkpoint.max_model_len, f"it has over {most} tokens, and no more are read", field)
 
     def chat_template(self, tools: list[dict[str, Any]] | None = None) -> str | None:
         """The template that `encode_chat` uses, if there is one. The first call imports transformers."""
         if self.tokenizer is None:
             return None
         templater = self.tokenizer.templater
-        return self.own_template or (
-            templater.get_chat_template(None, tools) if templater.chat_template else None
-        )
+        return self.own_template or (templater.get_chat_template(None, tools) if templater.chat_template else None)
 
     def encode_chat(
         self,
@@ -140,7 +136,8 @@ class Prompter:
         ]
 
     def params_for(self, prompt: list[int], params: SamplingParams) -> SamplingParams:
-        own, room = copy(params), self.checkpoint.max_model_len - len(prompt)
+        own = copy(params)
+        room = self.checkpoint.max_model_len - len(prompt)
         own.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         own.min_tokens = min(params.min_tokens, own.max_tokens)
         if own.seed is None:
@@ -169,10 +166,12 @@ class Prompter:
             token_ids = check_token_ids(list(params.logit_bias), "logit_bias", vocab_size)
             params.logit_bias = dict(zip(token_ids, params.logit_bias.values(), strict=True))
         if params.bad_words or params.bad_words_token_ids is not None:
-            params.bad_words, params.bad_words_token_ids = None, self.encode_bad_words(params)
+            params.bad_words = None
+            params.bad_words_token_ids = self.encode_bad_words(params)
 
     def encode_bad_words(self, params: SamplingParams) -> list[list[int]]:
-        field, given = "bad_words_token_ids", params.bad_words_token_ids or []
+        field = "bad_words_token_ids"
+        given = params.bad_words_token_ids or []
         require(is_list(given) and len(given) <= MAX_BAD_WORDS, field, f"takes {MAX_BAD_WORDS} lists at most")
         words = [check_token_ids(word, field, self.checkpoint.vocab_size) for word in given]
         # A word is spelt with other tokens at the start of a line than after a space.
@@ -196,9 +195,7 @@ class Prompter:
 
 def too_long(context: int, detail: str, field: str) -> RequestError:
     """In the words that clients look for."""
-    message = (
-        f"This model's maximum context length is {context} tokens, and the prompt is too long: {detail}."
-    )
+    message = f"This model's maximum context length is {context} tokens, and the prompt is too long: {detail}."
     return RequestError(message, field, "context_length_exceeded")
 
 
@@ -209,6 +206,4 @@ def read_template(template: str | None) -> str | None:
     try:
         return Path(template).read_text(encoding="utf-8")
     except (OSError, ValueError) as error:
-        raise SetupError(
-            f"chat_template is neither a template nor a file that can be read: {error}"
-        ) from None
+        raise SetupError(f"chat_template is neither a template nor a file that can be read: {error}") from None

@@ -14,9 +14,7 @@ class Detokenizer:
         self.backend = tokenizer.backend
         self.skip_special_tokens = skip_special_tokens
         # Decoders treat the start of a text differently, so follow some token of the prompt that is whole.
-        whole = (
-            token for token in reversed(prompt) if (text := self.decode([token])) and REPLACEMENT not in text
-        )
+        whole = (token for token in reversed(prompt) if (text := self.decode([token])) and REPLACEMENT not in text)
         first = next(whole, None)
         self.context = [] if first is None else [first]
         self.restart()
@@ -44,7 +42,8 @@ class Detokenizer:
         """The text of the pending tokens, with U+FFFD for bytes that make no character."""
         if not self.pending:
             return ""
-        before, text = self.decode(self.context), self.decode(self.context + self.pending)
+        before = self.decode(self.context)
+        text = self.decode(self.context + self.pending)
         text = text[len(before) :] if text.startswith(before) else self.decode(self.pending)
         self.restart()
         return text
@@ -63,9 +62,7 @@ class StopFilter:
         """Gives the text that is now certain. The stop string that is completed first wins."""
         old, text = len(self.held), self.held + new
         starts = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self.stops)
-        if may_stop and (
-            matches := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]
-        ):
+        if may_stop and (matches := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]):
             end, start, self.found = min(matches)
             self.held = ""
             return text[: end if self.include_stop else start]

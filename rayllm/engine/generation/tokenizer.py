@@ -50,13 +50,8 @@ class Tokenizer:
         template = self.folder / "chat_template.jinja"
         return PreTrainedTokenizerFast(
             tokenizer_object=self.backend,
-            chat_template=template.read_text("utf-8")
-            if template.exists()
-            else self.config.get("chat_template"),
-            **{
-                name: self.special_token(name)
-                for name in ("bos_token", "eos_token", "pad_token", "unk_token")
-            },
+            chat_template=template.read_text("utf-8") if template.exists() else self.config.get("chat_template"),
+            **{name: self.special_token(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")},
         )
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
@@ -79,7 +74,8 @@ class Tokenizer:
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token's bytes, which may be only part of a character."""
-        text, name = self.token_text(token_id), self.backend.id_to_token(token_id) or ""
+        text = self.token_text(token_id)
+        name = self.backend.id_to_token(token_id) or ""
         if REPLACEMENT not in text or REPLACEMENT in name:
             return text.encode()
         if byte := re.fullmatch("<0x(..)>", name):
@@ -97,9 +93,7 @@ def load_tokenizer(model: str, settings: EngineConfig) -> Tokenizer | None:
     try:
         return Tokenizer(folder)
     except ImportError as error:
-        raise SetupError(
-            f"The tokenizer of {name} must be converted. Run: pip install 'rayllm[tokenizers]'"
-        ) from error
+        raise SetupError(f"The tokenizer of {name} must be converted. Run: pip install 'rayllm[tokenizers]'") from error
     except Exception as error:  # `tokenizers` raises no narrower class
         raise SetupError(
             f"The tokenizer of {name} cannot be loaded: {error}. Name another with `tokenizer`, "

@@ -24,9 +24,7 @@ class Attention:
     clip: float | None
 
     def __call__(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
-        qkv = self.qkv(x, batch.adapters).view(
-            x.shape[0], -1, self.head_size
-        )  # [tokens, heads + 2 * kv_heads, size]
+        qkv = self.qkv(x, batch.adapters).view(x.shape[0], -1, self.head_size)  # [tokens, heads + 2 * kv_heads, size]
         if self.clip:
             qkv.clamp_(-self.clip, self.clip)
         if self.head_norm:

@@ -38,9 +38,7 @@ class SequentialLayer:
     mlp_out_norm: Norm | None
     branch_scale: float
 
-    def __call__(
-        self, x: Tensor, residual: Tensor, batch: Batch, cache: Tensor, wanted: Tensor | None
-    ) -> Stream:
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: Tensor, wanted: Tensor | None) -> Stream:
         x = self.attention(normalize(x, self.attention_norm, residual), batch, cache)
         adapters, (x, residual) = narrow(wanted, batch, x, residual)
         x = self.end_branch(self.attention.out(x, adapters), self.attention_out_norm)
@@ -62,9 +60,7 @@ class ParallelLayer:
     mlp_norm: Norm | None  # None where both branches share one norm
     mlp: Mlp
 
-    def __call__(
-        self, x: Tensor, residual: Tensor, batch: Batch, cache: Tensor, wanted: Tensor | None
-    ) -> Stream:
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: Tensor, wanted: Tensor | None) -> Stream:
         normed = normalize(x, self.attention_norm, residual)
         x = self.attention(normed, batch, cache)
         adapters, (x, normed, residual) = narrow(wanted, batch, x, normed, residual)
@@ -82,9 +78,7 @@ class PostNormLayer:
     mlp_norm: Norm
     mlp: Mlp
 
-    def __call__(
-        self, x: Tensor, residual: Tensor, batch: Batch, cache: Tensor, wanted: Tensor | None
-    ) -> Stream:
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: Tensor, wanted: Tensor | None) -> Stream:
         x = self.attention(residual.add_(x), batch, cache)
         adapters, (x, residual) = narrow(wanted, batch, x, residual)
         x = normalize(self.attention.out(x, adapters), self.attention_norm, residual)

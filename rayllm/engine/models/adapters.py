@@ -55,13 +55,12 @@ class AdapterStore:
 
     def check(self, modules: dict[str, LowRank]) -> None:
         elsewhere = tuple(f"{module}." for module in self.sites.elsewhere)
-        if strays := [
-            name for name in modules if name not in self.shapes and not f"{name}.".startswith(elsewhere)
-        ]:
+        if strays := [name for name in modules if name not in self.shapes and not f"{name}.".startswith(elsewhere)]:
             listed = ", ".join(strays[:8]) + (f" and {len(strays) - 8} more" if len(strays) > 8 else "")
             raise SetupError(f"It is for modules that this model lacks or cannot adapt: {listed}.")
         for name, module in modules.items():
-            shape, rank = (len(module.up), module.down.shape[1]), len(module.down)
+            shape = (len(module.up), module.down.shape[1])
+            rank = len(module.down)
             if shape != self.shapes.get(name, shape):
                 raise SetupError(
                     f"It changes {name} as a matrix of {list(shape)}, and this model's is "

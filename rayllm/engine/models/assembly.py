@@ -63,11 +63,7 @@ class Assembly:
         names, ranks = self.names, self.shard.ranks
         project_in, project_out = names.projections or (None, None)
         layers = [f"{names.layers}.{i}" for i in range(self.model.layers) if i not in self.shard.layers]
-        first = (
-            []
-            if ranks.is_first_stage
-            else [names.embedding, names.positions, names.embedding_norm, project_in]
-        )
+        first = [] if ranks.is_first_stage else [names.embedding, names.positions, names.embedding_norm, project_in]
         last = [] if ranks.is_last_stage else [names.final_norm, names.head, project_out]
         return [name for name in (*first, *layers, *last) if name]
 
@@ -79,9 +75,7 @@ class Assembly:
         positions = None
         if names.positions:
             skipped = model.quirks.skipped_positions
-            stored = self.take(
-                f"{names.positions}.weight", skipped + model.learned_positions, model.hidden_size
-            )
+            stored = self.take(f"{names.positions}.weight", skipped + model.learned_positions, model.hidden_size)
             positions = self.place([stored[skipped:]])
         size, tokens = self.embedding_size, model.vocab_size
         share = Share(names.embedding, (size, tokens), range(size), range(tokens))
@@ -102,9 +96,7 @@ class Assembly:
         else:
             stored = self.token_table(names.head, tied_to=names.embedding)
             table = self.place_tokens(F.normalize(stored.float()) if model.quirks.unit_head_rows else stored)
-        bias = (
-            self.place_tokens(self.take(f"{names.head}.bias", model.vocab_size)) if model.head_bias else None
-        )
+        bias = self.place_tokens(self.take(f"{names.head}.bias", model.vocab_size)) if model.head_bias else None
         size = self.embedding_size
         share = Share(names.head, (model.vocab_size, size), self.shard.tokens, range(size))
         return Head(
@@ -123,9 +115,7 @@ class Assembly:
             return False
         if f"{names.head}.weight" not in inventory or f"{names.embedding}.weight" not in inventory:
             return True
-        return self.token_table(names.head, names.embedding).equal(
-            self.token_table(names.embedding, names.head)
-        )
+        return self.token_table(names.head, names.embedding).equal(self.token_table(names.embedding, names.head))
 
     def token_table(self, name: str, tied_to: str) -> Tensor:
         inventory = self.parts.inventory
@@ -141,12 +131,12 @@ class Assembly:
     def projection(self, which: int, outputs: int, inputs: int) -> Linear | None:
         if not self.names.projections:
             return None
-        return self.parts.fuse(
-            [self.parts.stored(self.names.projections[which], outputs, inputs, bias=False)]
-        )
+        return self.parts.fuse([self.parts.stored(self.names.projections[which], outputs, inputs, bias=False)])
 
     def layer(self, index: int) -> Layer:
-        model, names, prefix = self.model, self.names, f"{self.names.layers}.{index}."
+        model = self.model
+        names = self.names
+        prefix = f"{self.names.layers}.{index}."
         attention_norm = self.parts.norm(prefix + names.attention_norm, model.hidden_size)
         attention = self.attention(prefix, index)
         mlp_norm = self.norm(names.mlp_norm, prefix)
@@ -174,9 +164,7 @@ class Assembly:
         model, width = self.model, self.model.heads * self.model.head_size
         window = model.windows[index] if model.windows else 0
         qkv = self.parts.fuse(self.qkv(prefix, index))
-        out = self.stored(
-            prefix + self.names.attention_out, model.hidden_size, width, model.attention_out_bias
-        )
+        out = self.stored(prefix + self.names.attention_out, model.hidden_size, width, model.attention_out_bias)
         cache_scales = self.cache_scales.of(prefix + self.names.attention_out.rpartition(".")[0], index)
         return Attention(
             qkv=qkv,
@@ -192,7 +180,9 @@ class Assembly:
 
     def qkv(self, prefix: str, index: int) -> list[Stored]:
         """This rank's queries, keys and values, wherever the checkpoint has them."""
-        model, quirks, size = self.model, self.model.quirks, self.model.head_size
+        model = self.model
+        quirks = self.model.quirks
+        size = self.model.head_size
         heads = model.heads
         kv_heads = quirks.kv_heads_by_layer[index] if quirks.kv_heads_by_layer else model.kv_heads
         queries = list(self.shard.heads)
@@ -219,7 +209,9 @@ class Assembly:
         """The norms of queries and keys as one, with a row for each of this rank's heads."""
         if not self.names.head_norms:
             return None
-        model, style, size = self.model, self.model.norm, self.model.head_size
+        model = self.model
+        style = self.model.norm
+        size = self.model.head_size
         rows = []
         for name, count in zip(self.names.head_norms, (model.heads, model.kv_heads), strict=True):
             name = f"{prefix}{name}.weight"

@@ -40,13 +40,12 @@ class CacheScales:
 def read_scales(path: Path, shard: Shard) -> list[float]:
     group, values = shard.ranks.tensor, read_json(path)
     try:
-        dtype, by_rank = values["kv_cache"]["dtype"], values["kv_cache"]["scaling_factor"]
+        dtype = values["kv_cache"]["dtype"]
+        by_rank = values["kv_cache"]["scaling_factor"]
         if dtype != "float8_e4m3fn":
             raise SetupError(f"{path} has scales for {dtype}, and the cache is float8_e4m3fn.")
         if len(by_rank) != group.size:
-            raise SetupError(
-                f"{path} has scales for {len(by_rank)} ranks, and tensor_parallel_size is {group.size}."
-            )
+            raise SetupError(f"{path} has scales for {len(by_rank)} ranks, and tensor_parallel_size is {group.size}.")
         return [float(by_rank[str(group.rank)][str(layer)]) for layer in range(shard.model.layers)]
     except (KeyError, TypeError) as error:
         raise SetupError(

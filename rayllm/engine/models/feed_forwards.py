@@ -48,13 +48,13 @@ class FeedForwards:
     def divisors(self, prefix: str) -> Tensor | None:
         size, inventory = self.shard.model.mlp_size, self.parts.inventory
         share = self.shard.share(size)
-        found = [
-            inventory.take(prefix + name, size) for name in ACTIVATION_SCALES if prefix + name in inventory
-        ]
+        found = [inventory.take(prefix + name, size) for name in ACTIVATION_SCALES if prefix + name in inventory]
         return self.parts.copier.place([found[0][share.start : share.stop]]) if found else None
 
     def mixture(self, prefix: str, style: ExpertStyle) -> Mixture:
-        model, parts, inventory = self.shard.model, self.parts, self.parts.inventory
+        model = self.shard.model
+        parts = self.parts
+        inventory = self.parts.inventory
         # transformers 5 can save any family's experts fused, and then calls the block `mlp`.
         block = prefix + ("mlp" if f"{prefix}mlp.experts.gate_up_proj" in inventory else style.block)
         rows = [inventory.take(f"{block}.{style.router}.weight", style.count, model.hidden_size)]
@@ -65,9 +65,7 @@ class FeedForwards:
             shared = self.plain(ups, down, style.shared_size)
         padding = rows[0].new_zeros(-sum(map(len, rows)) % 8, model.hidden_size)
         router = Linear(Dense(parts.copier.place([*rows, padding])))
-        ups_of_all, downs = zip(
-            *(self.expert(f"{block}.experts", style, e) for e in range(style.count)), strict=True
-        )
+        ups_of_all, downs = zip(*(self.expert(f"{block}.experts", style, e) for e in range(style.count)), strict=True)
         up = parts.pack([piece for pieces in ups_of_all for piece in pieces])
         down_shares = parts.pack([whole.select_inputs(self.shard.share(style.size)) for whole in downs])
         experts = Experts(up, down_shares, model.activation, style.top_k, style.renormalized)
@@ -75,7 +73,9 @@ class FeedForwards:
 
     def expert(self, experts: str, style: ExpertStyle, index: int) -> tuple[list[Unread], Unread]:
         """As `stored`. A checkpoint keeps its experts apart, or stacked in one of two ways."""
-        hidden, size, take = self.shard.model.hidden_size, style.size, self.parts.inventory.take
+        hidden = self.shard.model.hidden_size
+        size = style.size
+        take = self.parts.inventory.take
         if f"{experts}.gate_up_proj" in self.parts.inventory:
             gate, up = take(f"{experts}.gate_up_proj", style.count, 2 * size, hidden)[index].chunk(2)
             down = take(f"{experts}.down_proj", style.count, hidden, size)[index]
@@ -87,8 +87,5 @@ class FeedForwards:
             *up_names, down_name = (f"{experts}.{index}.{name}" for name in style.matrices)
             pieces, whole = self.stored(up_names, down_name, size)
             return [piece.weight for piece in pieces], whole.weight
-        ups = [
-            self.parts.ordinary(experts, matrix).select_outputs(self.shard.share(size))
-            for matrix in (gate, up)
-        ]
+        ups = [self.parts.ordinary(experts, matrix).select_outputs(self.shard.share(size)) for matrix in (gate, up)]
         return ups, self.parts.ordinary(experts, down)

@@ -46,9 +46,7 @@ class Parts:
         weight = self.quantization.read(self.inventory, name, (outputs, inputs))
         if weight is None:
             matrix = (
-                take(f"{name}.weight", inputs, outputs).T
-                if transposed
-                else take(f"{name}.weight", outputs, inputs)
+                take(f"{name}.weight", inputs, outputs).T if transposed else take(f"{name}.weight", outputs, inputs)
             )
             weight = self.ordinary(name, matrix)
         elif not bias and f"{name}.bias" in self.inventory and take(f"{name}.bias", outputs).any():
@@ -78,7 +76,9 @@ class Parts:
         return replace(self.fuse([own]), summed_over=self.group)
 
     def norm(self, name: str, size: int) -> Norm:
-        style, take, place = self.style, self.inventory.take, self.copier.place
+        style = self.style
+        take = self.inventory.take
+        place = self.copier.place
         weight = place([take(f"{name}.weight", size) if style.weight else torch.ones(size)])
         bias = place([take(f"{name}.bias", size)]) if style.bias else None
         return Norm(weight, bias, style.eps, style.centered, style.weight_offset)

@@ -50,15 +50,11 @@ def read_peft(folder: Path) -> dict[str, LowRank]:
 
 def check_options(config: dict[str, Any]) -> None:
     refused = [key for key in OPTIONS if config.get(key)]
-    refused += [
-        key for key, plain in (("peft_type", "LORA"), ("bias", "none")) if (config.get(key) or plain) != plain
-    ]
+    refused += [key for key, plain in (("peft_type", "LORA"), ("bias", "none")) if (config.get(key) or plain) != plain]
     if ALTERS_BASE.match(str(config.get("init_lora_weights")).lower()):
         refused.append("init_lora_weights")
     if refused:
-        raise SetupError(
-            f"It sets `{refused[0]}` to {config[refused[0]]!r}, which rayllm does not implement."
-        )
+        raise SetupError(f"It sets `{refused[0]}` to {config[refused[0]]!r}, which rayllm does not implement.")
 
 
 def pair_up(path: str, pair: dict[str, Tensor], config: dict[str, Any]) -> LowRank:

@@ -30,9 +30,7 @@ def frequencies(base: float, size: int) -> Tensor:
     return 1 / base ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
 
 
-def read_rope(
-    config: Config, head_size: int, interleaved: bool = False, scaling: Config | None = None
-) -> Rope:
+def read_rope(config: Config, head_size: int, interleaved: bool = False, scaling: Config | None = None) -> Rope:
     """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
     scaling = scaling or config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     # A scaling added by hand to a newer file leaves the base behind in `rope_parameters`.
@@ -73,7 +71,8 @@ def yarn(scaling: Config, base: float, size: int) -> tuple[Tensor, float]:
     def pair_that_turns(times: float) -> float:
         return size / 2 * math.log(trained / (times * math.tau), base)
 
-    first, last = pair_that_turns(scaling.get("beta_fast", 32)), pair_that_turns(scaling.get("beta_slow", 1))
+    first = pair_that_turns(scaling.get("beta_fast", 32))
+    last = pair_that_turns(scaling.get("beta_slow", 1))
     if scaling.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, size - 1)

@@ -28,19 +28,13 @@ def find_quantization(checkpoint: Checkpoint, settings: EngineConfig) -> Quantiz
     config, asked = find_settings(checkpoint), settings.quantization
     if config is None:
         if asked not in (None, "fp8"):
-            raise SetupError(
-                f"quantization is {asked!r}, but {checkpoint.name} is not quantized. Only `fp8` converts."
-            )
+            raise SetupError(f"quantization is {asked!r}, but {checkpoint.name} is not quantized. Only `fp8` converts.")
         return Quantization(converts=asked == "fp8")
     method = str(config["quant_method"]).lower()
     if asked and ALIASES.get(asked, asked) != ALIASES.get(method, method):
-        raise SetupError(
-            f"quantization is {asked!r}, but {checkpoint.name} is {method!r}. Leave the setting out."
-        )
+        raise SetupError(f"quantization is {asked!r}, but {checkpoint.name} is {method!r}. Leave the setting out.")
     config.require(lm_head=False)
-    return Quantization(
-        Config({"quant_method": method}, 0, config.path).choose("quant_method", METHODS, None)(config)
-    )
+    return Quantization(Config({"quant_method": method}, 0, config.path).choose("quant_method", METHODS, None)(config))
 
 
 def find_settings(checkpoint: Checkpoint) -> Config | None:
@@ -59,9 +53,7 @@ def find_settings(checkpoint: Checkpoint) -> Config | None:
 def gptq(config: Config) -> Reader:
     config.require(pack_dtype="int32")
     config = config.with_defaults(checkpoint_format=config.get("format"))
-    layout = config.choose(
-        "checkpoint_format", {name: name for name in ("gptq", "gptq_v2", "marlin")}, "gptq"
-    )
+    layout = config.choose("checkpoint_format", {name: name for name in ("gptq", "gptq_v2", "marlin")}, "gptq")
     is_marlin = layout == "marlin" or config.get("is_marlin_format") or config["quant_method"] == "marlin"
     config.choose("bits", dict.fromkeys([4] if is_marlin else [2, 3, 4, 8]), 4)
 
@@ -72,16 +64,10 @@ def gptq(config: Config) -> Reader:
         own: dict[str, int] = next(
             (to for rule, to in rules if re.match(rule.removeprefix("+:"), inventory.stored_name(name))), {}
         )
-        bits, group_size = (
-            own.get("bits", config.get("bits", 4)),
-            own.get("group_size", config.get("group_size", -1)),
-        )
+        bits = own.get("bits", config.get("bits", 4))
+        group_size = own.get("group_size", config.get("group_size", -1))
         module = Module(inventory, name, shape, bits, group_size)
-        return (
-            integer_layouts.marlin(module)
-            if is_marlin
-            else integer_layouts.gptq(module, int(layout == "gptq"))
-        )
+        return integer_layouts.marlin(module) if is_marlin else integer_layouts.gptq(module, int(layout == "gptq"))
 
     return read
 
@@ -120,16 +106,10 @@ def compressed_tensors(config: Config) -> Reader:
     def read(inventory: Inventory, name: str, shape: Shape) -> Unread | None:
         if not inventory.offers(f"{name}.weight_scale"):
             return None
-        named = [
-            group
-            for group in groups
-            if any(is_target(t, inventory.stored_name(name)) for t in group["targets"])
-        ]
+        named = [group for group in groups if any(is_target(t, inventory.stored_name(name)) for t in group["targets"])]
         if not (matching := named + [group for group in groups if "Linear" in group["targets"]]):
             raise SetupError(f"{name} is quantized, but no `targets` in config_groups name it.")
-        return compressed_module(
-            matching[0].with_defaults(format=config.get("format")), inventory, name, shape
-        )
+        return compressed_module(matching[0].with_defaults(format=config.get("format")), inventory, name, shape)
 
     return read
 
@@ -139,7 +119,8 @@ def is_target(target: str, name: str) -> bool:
 
 
 def compressed_module(group: Config, inventory: Inventory, name: str, shape: Shape) -> Unread:
-    weights, activations = group.section("weights"), group.section("input_activations")
+    weights = group.section("weights")
+    activations = group.section("input_activations")
     if weights.choose("type", {"int": False, "float": True}, "int"):
         weights.require(num_bits=8, symmetric=True, block_structure=[128, 128])
         blocked = weights.choose("strategy", {"tensor": False, "channel": False, "block": True}, "tensor")

@@ -18,9 +18,7 @@ class Shard:
     def __post_init__(self) -> None:
         model, size = self.model, self.ranks.tensor.size
         if model.heads % model.kv_heads:
-            raise SetupError(
-                f"config.json has {model.heads} heads, no multiple of {model.kv_heads} KV heads."
-            )
+            raise SetupError(f"config.json has {model.heads} heads, no multiple of {model.kv_heads} KV heads.")
         if not self.splits(size):
             sizes = ", ".join(str(size) for size in range(1, model.heads + 1) if self.splits(size))
             raise SetupError(

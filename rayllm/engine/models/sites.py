@@ -45,7 +45,8 @@ class Sites:
         for share in shares:
             parts.setdefault(share.module, []).append(share)
             ends[share.module] = outputs = outputs + len(share.outputs)
-        rank, inputs = -(-self.settings.max_lora_rank // RANK_UNIT) * RANK_UNIT, len(shares[0].inputs)
+        rank = -(-self.settings.max_lora_rank // RANK_UNIT) * RANK_UNIT
+        inputs = len(shares[0].inputs)
         down = self.zeros(inputs, rank) if looks_up else self.zeros(len(parts) * rank, inputs)
         bank = Bank(down, self.zeros(outputs, rank), self.zeros().int(), tuple(ends.values()))
         self.all.append(Site(bank, parts, looks_up))

@@ -43,9 +43,7 @@ def attend_reference(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scor
         entries = cache.view(-1, size).index_select(0, group.entries(cache))
         keys, values = entries.view(2, len(group.tokens), kv_heads, -1, size)
         if cache.dtype == torch.uint8:
-            keys, values = (
-                x.view(FP8).float() * s for x, s in zip((keys, values), scoring.cache_scales, strict=True)
-            )
+            keys, values = (x.view(FP8).float() * s for x, s in zip((keys, values), scoring.cache_scales, strict=True))
         parts = queries[group.tokens].float(), keys.float(), values.float()
         out[group.tokens] = attend_rows(*parts, group.positions, scoring).to(out.dtype)
     return out.flatten(1)

@@ -31,9 +31,7 @@ def cublas_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 def check_rows_are_independent(weight: Tensor, bias: Tensor | None) -> None:
     noise = torch.Generator(weight.device).manual_seed(0)
-    x = torch.randn(max(CHECKED_ROWS), weight.shape[1], generator=noise, device=weight.device).to(
-        weight.dtype
-    )
+    x = torch.randn(max(CHECKED_ROWS), weight.shape[1], generator=noise, device=weight.device).to(weight.dtype)
     first, *others = (F.linear(x[:rows], weight, bias)[:LEAST_ROWS].clone() for rows in CHECKED_ROWS)
     if not all(map(first.equal, others)):
         warnings.warn(

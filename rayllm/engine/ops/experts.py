@@ -31,12 +31,8 @@ def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
     tiles = ids.new_empty(min(choices, count + choices // tile), 4)
     kernels().route(ids, weights, tiles, order, logits, experts.renormalized, tile)
     up, down = experts.up, experts.down
-    inner = decoding_linear(
-        x, up, None, experts.activation, choices, len(up.codes) // count, tile, (tiles, order)
-    )
-    results = decoding_linear(
-        inner, down, None, None, choices, len(down.codes) // count, tile, (tiles, order)
-    )
+    inner = decoding_linear(x, up, None, experts.activation, choices, len(up.codes) // count, tile, (tiles, order))
+    results = decoding_linear(inner, down, None, None, choices, len(down.codes) // count, tile, (tiles, order))
     out = torch.empty_like(x)
     kernels().mix(out, results, weights)
     return out

@@ -45,9 +45,7 @@ def describe_extension() -> str:
         return f"{'stale' if LIBRARY.exists() else 'not built'}. {REBUILD}"
     if not torch.cuda.is_available():
         return f"built from sources {digest}"
-    return (
-        f"built from sources {digest}; this GPU runs the code for {'9.0a' if has_hopper_kernels() else '8.0'}"
-    )
+    return f"built from sources {digest}; this GPU runs the code for {'9.0a' if has_hopper_kernels() else '8.0'}"
 
 
 def source_digest() -> str:

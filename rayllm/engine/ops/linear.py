@@ -46,9 +46,7 @@ def has_own_kernel(outputs: int, inputs: int) -> bool:
     return has_hopper_kernels() and inputs % 64 == 0 and outputs % 8 == 0
 
 
-def own_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, gate: Activation | None, overlap: Overlap
-) -> Tensor:
+def own_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gate: Activation | None, overlap: Overlap) -> Tensor:
     tokens, (width, inputs), gated = x.shape[0], weight.shape, gate is not None
     out = x.new_empty(tokens, width // 2 if gated else width)
     tiling = choose_tiling(tokens, width, inputs, gated)

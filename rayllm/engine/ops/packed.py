@@ -48,9 +48,7 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
     """From uint8 [rows, inputs] to the kernels' layout, for 2, 4 or 8 bits."""
     blocks = F.pad(codes, (0, -codes.shape[1] % BLOCK_INPUTS)).view(len(codes), -1, bits, 16 // bits, 4, 2)
     fields = blocks.permute(0, 1, 4, 2, 5, 3).reshape(len(codes), -1, 8 // bits)  # lane, word, half, pair
-    return (fields << torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)).sum(
-        2, dtype=torch.uint8
-    )
+    return (fields << torch.arange(0, 8, bits, dtype=torch.uint8, device=codes.device)).sum(2, dtype=torch.uint8)
 
 
 def unpack_codes(packed: Packed) -> Tensor:
@@ -82,9 +80,7 @@ def unpack_reference(packed: Packed) -> Tensor:
             scales, zeros = (part.gather(1, tables[of_rows].long()) for part in side.float().unbind(2))
             return (unpack_codes(packed) - zeros) * scales
         case Coding.FLOATS if side is not None:
-            return (
-                unpack_codes(packed).view(FP8).float().view(rows, -1, BLOCK_INPUTS) * side[..., None]
-            ).flatten(1)
+            return (unpack_codes(packed).view(FP8).float().view(rows, -1, BLOCK_INPUTS) * side[..., None]).flatten(1)
         case Coding.LOOKED_UP if of_rows is not None:
             return of_rows.gather(1, unpack_codes(packed).long())
     assert of_rows is not None and tables is not None
@@ -97,11 +93,7 @@ def unpack_reference(packed: Packed) -> Tensor:
 def packed_linear(x: Tensor, packed: Packed, bias: Tensor | None, gate: Activation | None) -> Tensor:
     """With a gate, the rows are [gate; up]."""
     # Only our own dense kernel is sure to give the same bits.
-    if (
-        uses_kernels(x)
-        and len(x)
-        and (len(x) < UNPACKED_FROM or not has_own_kernel(len(packed.codes), packed.inputs))
-    ):
+    if uses_kernels(x) and len(x) and (len(x) < UNPACKED_FROM or not has_own_kernel(len(packed.codes), packed.inputs)):
         return decoding_linear(x, packed, bias, gate, len(x), len(packed.codes), tile_tokens(len(x)))
     matrix = unpack(packed, x.dtype)
     if gate is None:

@@ -18,9 +18,7 @@ def penalize(logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, p
         penalize_reference(logits, slots, positions, tokens, penalties)
 
 
-def penalize_reference(
-    logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, penalties: Tensor
-) -> None:
+def penalize_reference(logits: Tensor, slots: Tensor, positions: Tensor, tokens: Tensor, penalties: Tensor) -> None:
     for row, slot, position in zip(logits, slots.tolist(), positions.tolist(), strict=True):
         repetition, frequency, presence, prompt_length = penalties[slot].tolist()
         seen = tokens[slot, :position].long()

@@ -26,9 +26,7 @@ def rotate_and_store(
     """
     if uses_kernels(qkv):
         table, interleaved = (rotary.table, rotary.interleaved) if rotary else (None, False)
-        kernels().rotate_and_store(
-            qkv, table, interleaved, batch.positions, batch.places, cache, *map(float, scales)
-        )
+        kernels().rotate_and_store(qkv, table, interleaved, batch.positions, batch.places, cache, *map(float, scales))
     else:
         rotate_and_store_reference(qkv, rotary, batch, cache, scales)
     return qkv[:, : -2 * cache.shape[2]]

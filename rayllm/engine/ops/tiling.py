@@ -31,9 +31,7 @@ def choose_tiling(tokens: int, width: int, inputs: int, gated: bool, thin: bool 
     def cycles(shape: tuple[int, int]) -> float:
         """For 16 inputs: the slowest of the tensor cores, shared memory, and the way in from L2."""
         rows, columns = shape
-        return waves(*shape) * max(
-            ceil_div(rows, 64) * max(columns / 2, 16 + columns / 4), 0.7 * (rows + columns)
-        )
+        return waves(*shape) * max(ceil_div(rows, 64) * max(columns / 2, 16 + columns / 4), 0.7 * (rows + columns))
 
     heights = sorted({8 * ceil_div(tokens, 8 * ceil_div(tokens, most)) for most in (64, 128)})
     widths = THIN_COLUMNS if thin and tokens <= MOST_THIN_ROWS else COLUMNS[gated]

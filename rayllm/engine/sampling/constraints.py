@@ -78,9 +78,7 @@ class Constraint:
         mask[: len(self.allowed)] &= self.allowed
         if self.bad_words:
             tokens = self.tokens + self.drafts[:depth]
-            begun = (
-                word for word in self.bad_words.get(tokens[-1], ()) if tokens[1 - len(word) :] == word[:-1]
-            )
+            begun = (word for word in self.bad_words.get(tokens[-1], ()) if tokens[1 - len(word) :] == word[:-1])
             forbid(mask, (word[-1] for word in begun))
         if not mask.any():
             return self.fail(depth, "The request's constraints allow no token at all.")
@@ -98,7 +96,8 @@ class Constraint:
         return not self.matcher or self.matcher.try_consume_tokens([draft]) == 1
 
     def run_processors(self, logits: Tensor, depth: int) -> None:
-        prompt, generated = self.tokens[: self.prompt_length], self.tokens[self.prompt_length :]
+        prompt = self.tokens[: self.prompt_length]
+        generated = self.tokens[self.prompt_length :]
         try:
             for processor in self.params.logits_processors or ():
                 leading = [prompt.copy()] if len(signature(processor).parameters) == 3 else []
@@ -147,9 +146,7 @@ class Constraints:
         walking = [(one, end - count, end) for (one, count), end in zip(constraints, ends, strict=True)]
         depth = 0
         while walking:
-            self.grammars.fill(
-                [(one.matcher, first + depth) for one, first, _ in walking if one.matcher], masks
-            )
+            self.grammars.fill([(one.matcher, first + depth) for one, first, _ in walking if one.matcher], masks)
             going_on = []
             for constraint, first, end in walking:
                 constraint.restrict(masks[first + depth], depth)

@@ -47,7 +47,8 @@ class Sampler:
             cuts = min(max(params.top_k, 0), self.vocab_size), params.top_p, params.min_p
             settings.append((params.temperature, *cuts, *penalties, admission.prompt_length))
             seeds.append((slot, (params.seed or 0) % 2**64))
-            self.penalized[slot], self.in_beam[slot] = penalties != (1, 0, 0), params.use_beam_search
+            self.penalized[slot] = penalties != (1, 0, 0)
+            self.in_beam[slot] = params.use_beam_search
             self.alternatives[slot] = -1 if params.logprobs is None else min(params.logprobs, self.vocab_size)
             self.biases.pop(slot, None)
             if bias := params.logit_bias:
@@ -55,9 +56,7 @@ class Sampler:
             self.constraints.admit(admission)
         slots, signed_seeds = upload(np.array(seeds, np.uint64).view(np.int64), np.int64, self.device).T
         self.draws.seeds[slots] = signed_seeds
-        self.draws.settings[slots], self.penalties[slots] = upload(settings, np.float32, self.device).chunk(
-            2, 1
-        )
+        self.draws.settings[slots], self.penalties[slots] = upload(settings, np.float32, self.device).chunk(2, 1)
 
     def sample(self, logits: Tensor, draws: Draws, constrained: dict[int, Constraint]) -> Sampled:
         """Takes a row of logits for each draw, and the constraints of the rows that have one."""

@@ -20,10 +20,13 @@ class Appetite:
 
     def learn(self, checked: int, accepted: int) -> None:
         if accepted == checked:
-            self.drafts, self.resting, self.next_rest = min(2 * self.drafts, self.most), 0, 1
+            self.drafts = min(2 * self.drafts, self.most)
+            self.resting = 0
+            self.next_rest = 1
         elif accepted:
             self.drafts = max(accepted + 1, self.drafts - 1)
         elif self.drafts > 1:
             self.drafts //= 2
         elif not self.resting:
-            self.resting, self.next_rest = self.next_rest, min(2 * self.next_rest, LONGEST_REST)
+            self.resting = self.next_rest
+            self.next_rest = min(2 * self.next_rest, LONGEST_REST)

@@ -90,7 +90,8 @@ class Scheduler:
             stay.awaits_tokens = False
             update = stay.sequence.extend(tokens, result.logprobs.get(stay.slot))
             if stay.slot in result.errors and not update.finish_reason:
-                update.finish_reason, update.error = "abort", result.errors[stay.slot]
+                update.finish_reason = "abort"
+                update.error = result.errors[stay.slot]
             if drafts and tokens:
                 self.settle_drafts(stay, drafts, accepted=len(tokens) - 1)
             if update.finish_reason:

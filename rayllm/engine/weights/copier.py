@@ -42,9 +42,7 @@ class Copier:
     def place(self, pieces: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
         """The pieces, one after another along their first dimension, as one tensor on the device."""
         lengths = [len(piece) for piece in pieces]
-        placed = torch.empty(
-            sum(lengths), *pieces[0].shape[1:], dtype=dtype or self.dtype, device=self.device
-        )
+        placed = torch.empty(sum(lengths), *pieces[0].shape[1:], dtype=dtype or self.dtype, device=self.device)
         # The memory may have been another tensor's, which work queued on this stream still uses.
         free = torch.cuda.current_stream(self.device).record_event() if placed.is_cuda else None
         for target, piece in zip(placed.split(lengths), pieces, strict=True):

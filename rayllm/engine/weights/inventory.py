@@ -40,16 +40,15 @@ class Inventory:
 
     def take(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         """Without a dtype, any ordinary floating-point one will do."""
-        tensor, stored_name = self.find(name, shape, dtype), self.stored_names.get(name, name)
+        tensor = self.find(name, shape, dtype)
+        stored_name = self.stored_names.get(name, name)
         if tensor.shape != shape:
             raise SetupError(
                 f"The tensor {stored_name} is {list(tensor.shape)}, but config.json calls for {list(shape)}."
             )
         if tensor.dtype != dtype and (dtype or not tensor.is_floating_point() or tensor.itemsize == 1):
             expected = dtype or "no quantization there"
-            raise SetupError(
-                f"The tensor {stored_name} is {tensor.dtype}, but config.json calls for {expected}."
-            )
+            raise SetupError(f"The tensor {stored_name} is {tensor.dtype}, but config.json calls for {expected}.")
         return tensor
 
     def take_scales(self, name: str, *shape: int) -> Tensor:

@@ -70,9 +70,7 @@ class PackedWeight:
     order: Tensor | None = None  # of the inputs, where they were sorted into their groups
 
     def multiply(self, x: Tensor, bias: Tensor | None, gate: Activation | None = None) -> Tensor:
-        return packed_linear(
-            x if self.order is None else x.index_select(1, self.order), self.packed, bias, gate
-        )
+        return packed_linear(x if self.order is None else x.index_select(1, self.order), self.packed, bias, gate)
 
 
 @dataclass(frozen=True)

@@ -50,9 +50,7 @@ class Runner:
     def capture(self, adapters: bool) -> None:
         """Call this once the cache has its final size."""
         for adapted in sorted({False, adapters}) if self.plan else ():
-            self.graphs[adapted] = Graphs(
-                partial(self.forward, adapted=adapted), self.step_tokens, self.device
-            )
+            self.graphs[adapted] = Graphs(partial(self.forward, adapted=adapted), self.step_tokens, self.device)
 
     def run(self, rows: Rows, wanted: np.ndarray) -> Tensor:
         """Computes the rows. The last stage gives the hidden states of the wanted tokens."""

@@ -87,9 +87,7 @@ class Slots:
         scored = np.clip(self.scored[slots] - fed, 0, widths)
         row = np.repeat(np.arange(len(slots)), scored)
         offset = np.arange(len(row)) - (scored.cumsum() - scored)[row]
-        return Work(
-            rows, draws, drawing, np.stack([rows.starts[row] + offset, slots[row], fed[row] + offset + 1])
-        )
+        return Work(rows, draws, drawing, np.stack([rows.starts[row] + offset, slots[row], fed[row] + offset + 1]))
 
     def read_outcome(self, spans: Tensor, tokens: int) -> Tensor:
         """What sampling has changed: for each row, its span and then so many tokens from the first on."""

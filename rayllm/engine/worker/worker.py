@@ -85,9 +85,7 @@ class Worker:
             rig.drafter.follow(step)
 
     def logits(self, hidden: Tensor, slots: np.ndarray, work: Work) -> Tensor:
-        adapters = (
-            upload(self.rig.slots.adapters[slots], np.int32, self.device) if work.rows.adapted else None
-        )
+        adapters = upload(self.rig.slots.adapters[slots], np.int32, self.device) if work.rows.adapted else None
         return self.rig.runner.model.logits(hidden, adapters)
 
     def score_prompts(self, hidden: Tensor, flight: InFlight) -> None:

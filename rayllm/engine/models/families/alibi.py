@@ -22,7 +22,8 @@ NAMES = Names(
 def bloom(config: Config) -> Architecture:
     config.require(apply_residual_connection_post_layernorm=False)
     hidden_size = config.first("hidden_size", "n_embed", "d_model")
-    heads, bias = config.first("n_head", "num_attention_heads", "n_heads"), config.get("bias", True)
+    heads = config.first("n_head", "num_attention_heads", "n_heads")
+    bias = config.get("bias", True)
     return Architecture(
         layers=config.first("n_layer", "num_hidden_layers", "n_layers"),
         hidden_size=hidden_size,
@@ -45,7 +46,8 @@ def bloom(config: Config) -> Architecture:
 
 
 def falcon(config: Config) -> Architecture:
-    model, alibi = bloom(config.with_defaults(bias=False)), config.get("alibi", False)
+    model = bloom(config.with_defaults(bias=False))
+    alibi = config.get("alibi", False)
     is_new = config.get("new_decoder_architecture", bool(config.get("n_head_kv")))
     parallel = is_new or config.get("parallel_attn", True)
     names = replace(NAMES, mlp_norm=None) if parallel else NAMES
@@ -67,11 +69,13 @@ def falcon(config: Config) -> Architecture:
 
 
 def mpt(config: Config) -> Architecture:
-    attention, bias = config.section("attn_config"), not config.get("no_bias", True)
+    attention = config.section("attn_config")
+    bias = not config.get("no_bias", True)
     attention.require(attn_type="multihead_attention", prefix_lm=False, qk_ln=False, qk_gn=False, rope=False)
     config.section("ffn_config").require(ffn_type="mptmlp", ffn_act_fn=None)
     config.choose("norm_type", dict.fromkeys(["layernorm", "low_precision_layernorm"]), "layernorm")
-    model, alibi = bloom(config.with_values(bias=bias)), attention.get("alibi", True)
+    model = bloom(config.with_values(bias=bias))
+    alibi = attention.get("alibi", True)
     logit_scale = config.get("logit_scale", 1.0)
     return replace(
         model,

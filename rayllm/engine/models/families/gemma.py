@@ -21,15 +21,11 @@ def gemma(config: Config) -> Architecture:
     activation = config.get("hidden_activation", config.get("hidden_act", "gelu"))
     config = config.with_values(hidden_act="gelu_pytorch_tanh" if activation == "gelu" else activation)
     model = llama(config.with_defaults(head_dim=256, tie_word_embeddings=True))
-    return replace(
-        model, norm=replace(model.norm, weight_offset=1.0), embedding_scale=math.sqrt(model.hidden_size)
-    )
+    return replace(model, norm=replace(model.norm, weight_offset=1.0), embedding_scale=math.sqrt(model.hidden_size))
 
 
 def gemma2(config: Config) -> Architecture:
-    config = config.with_defaults(
-        sliding_window=4096, attn_logit_softcapping=50.0, final_logit_softcapping=30.0
-    )
+    config = config.with_defaults(sliding_window=4096, attn_logit_softcapping=50.0, final_logit_softcapping=30.0)
     period = config.get("sliding_window_pattern", 2)
     return replace(
         gemma(config),

@@ -17,16 +17,15 @@ def glm(config: Config) -> Architecture:
 
 def glm4(config: Config) -> Architecture:
     model = glm(config)
-    names = replace(
-        model.names, attention_out_norm="post_self_attn_layernorm", mlp_out_norm="post_mlp_layernorm"
-    )
+    names = replace(model.names, attention_out_norm="post_self_attn_layernorm", mlp_out_norm="post_mlp_layernorm")
     return replace(model, names=names)
 
 
 def chatglm(config: Config) -> Architecture:
     config.require(rmsnorm=True, post_layer_norm=True, apply_residual_connection_post_layernorm=False)
     config.require(pre_seq_len=None, quantization_bit=0, position_encoding_2d=False)
-    ratio, bias = config.get("rope_ratio", 1), config.get("add_bias_linear", False)
+    ratio = config.get("rope_ratio", 1)
+    bias = config.get("add_bias_linear", False)
     # The ratio multiplies the base, except in ChatGLM2-32K, where it is 16 and divides the positions.
     rope = {"rope_type": "linear", "factor": ratio} if ratio == 16 else {"rope_theta": 10000 * ratio}
     grouped = config.get("multi_query_attention", False)
@@ -53,6 +52,4 @@ def chatglm(config: Config) -> Architecture:
         up=("mlp.dense_h_to_4h",),
         down="mlp.dense_4h_to_h",
     )
-    return replace(
-        model, attention_out_bias=bias, names=names, quirks=replace(model.quirks, qkv_by_group=not grouped)
-    )
+    return replace(model, attention_out_bias=bias, names=names, quirks=replace(model.quirks, qkv_by_group=not grouped))

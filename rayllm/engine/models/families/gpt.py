@@ -97,16 +97,12 @@ def jais(config: Config) -> Architecture:
 
 
 def opt(config: Config) -> Architecture:
-    hidden_size, heads, bias = (
-        config["hidden_size"],
-        config["num_attention_heads"],
-        config.get("enable_bias", True),
-    )
+    hidden_size = config["hidden_size"]
+    heads = config["num_attention_heads"]
+    bias = config.get("enable_bias", True)
     embedding_size = config.get("word_embed_proj_dim", hidden_size)
-    norms_first, affine = (
-        config.get("do_layer_norm_before", True),
-        config.get("layer_norm_elementwise_affine", True),
-    )
+    norms_first = config.get("do_layer_norm_before", True)
+    affine = config.get("layer_norm_elementwise_affine", True)
     return Architecture(
         layers=config["num_hidden_layers"],
         hidden_size=hidden_size,
@@ -129,9 +125,7 @@ def opt(config: Config) -> Architecture:
             base="model.decoder.|decoder.",
             positions="embed_positions",
             projections=None if embedding_size == hidden_size else ("project_in", "project_out"),
-            final_norm="final_layer_norm"
-            if norms_first and not config.get("_remove_final_layer_norm")
-            else None,
+            final_norm="final_layer_norm" if norms_first and not config.get("_remove_final_layer_norm") else None,
             attention_norm="self_attn_layer_norm",
             attention_out="self_attn.out_proj",
             mlp_norm="final_layer_norm",

@@ -35,7 +35,8 @@ def mistral(config: Config) -> Architecture:
 
 def read_windows(config: Config, slides: Callable[[int], bool] = lambda layer: True) -> tuple[int, ...]:
     """`slides` tells which layers have the window, for a config without `layer_types`."""
-    layers, kinds = range(config["num_hidden_layers"]), config.get("layer_types")
+    layers = range(config["num_hidden_layers"])
+    kinds = config.get("layer_types")
     if kinds and not set(kinds) <= {"full_attention", "sliding_attention"}:
         raise config.refusal("layer_types")
     sliding = [kind == "sliding_attention" for kind in kinds] if kinds else map(slides, layers)
@@ -53,9 +54,7 @@ def granite(config: Config) -> Architecture:
 
 
 def olmo(config: Config) -> Architecture:
-    return replace(
-        llama(config), norm=NormStyle(1e-5, centered=True, weight=False), qkv_clip=config.get("clip_qkv")
-    )
+    return replace(llama(config), norm=NormStyle(1e-5, centered=True, weight=False), qkv_clip=config.get("clip_qkv"))
 
 
 def phi3(config: Config) -> Architecture:

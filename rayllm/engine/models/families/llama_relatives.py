@@ -10,9 +10,7 @@ from rayllm.engine.models.positions import alibi_slopes
 
 
 def yi(config: Config) -> Architecture:
-    return replace(
-        llama(config.with_defaults(rope_theta=5e6)), names=Names(attention_norm="ln1", mlp_norm="ln2")
-    )
+    return replace(llama(config.with_defaults(rope_theta=5e6)), names=Names(attention_norm="ln1", mlp_norm="ln2"))
 
 
 def internlm(config: Config) -> Architecture:

@@ -32,7 +32,8 @@ def qwen3_moe(config: Config) -> Architecture:
 
 
 def qwen_experts(config: Config, shared_size: int) -> ExpertStyle:
-    step, layers = config.get("decoder_sparse_step", 1), range(config["num_hidden_layers"])
+    step = config.get("decoder_sparse_step", 1)
+    layers = range(config["num_hidden_layers"])
     return ExpertStyle(
         count=config.first("num_experts", "num_local_experts"),
         top_k=config["num_experts_per_tok"],
@@ -44,7 +45,8 @@ def qwen_experts(config: Config, shared_size: int) -> ExpertStyle:
 
 
 def dbrx(config: Config) -> Architecture:
-    attention, ffn = config.section("attn_config"), config.section("ffn_config")
+    attention = config.section("attn_config")
+    ffn = config.section("ffn_config")
     ffn = ffn.with_defaults(moe_normalize_expert_weights=1)
     renamed = config.with_values(
         num_hidden_layers=config["n_layers"],
@@ -76,5 +78,6 @@ def dbrx(config: Config) -> Architecture:
         attention_out="norm_attn_norm.attn.out_proj",
         mlp_norm="norm_attn_norm.norm_2",
     )
-    norm, clip = layer_norm(1e-5, bias=False), attention.get("clip_qkv")
+    norm = layer_norm(1e-5, bias=False)
+    clip = attention.get("clip_qkv")
     return replace(llama(renamed), norm=norm, qkv_clip=clip, experts=experts, names=names)

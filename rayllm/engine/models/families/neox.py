@@ -37,9 +37,7 @@ def gpt_neox(config: Config) -> Architecture:
 
 def phi(config: Config) -> Architecture:
     config.require(qk_layernorm=False)
-    config = config.with_defaults(
-        partial_rotary_factor=0.5, attention_bias=True, mlp_bias=True, hidden_act="gelu_new"
-    )
+    config = config.with_defaults(partial_rotary_factor=0.5, attention_bias=True, mlp_bias=True, hidden_act="gelu_new")
     names = Names(
         final_norm="final_layernorm",
         attention_out="self_attn.dense",
@@ -68,7 +66,8 @@ def stablelm(config: Config) -> Architecture:
 
 def cohere(config: Config) -> Architecture:
     config = config.with_defaults(rope_theta=5e5, tie_word_embeddings=True)
-    model, head_norms = llama(config), ("self_attn.q_norm", "self_attn.k_norm")
+    model = llama(config)
+    head_norms = ("self_attn.q_norm", "self_attn.k_norm")
     return replace(
         model,
         norm=layer_norm(config.get("layer_norm_eps", 1e-5), bias=False),
@@ -82,6 +81,7 @@ def cohere(config: Config) -> Architecture:
 
 def cohere2(config: Config) -> Architecture:
     """Only the layers with a window have positions."""
-    model, period = cohere(config.with_defaults(rope_theta=1e4)), config.get("sliding_window_pattern", 4)
+    model = cohere(config.with_defaults(rope_theta=1e4))
+    period = config.get("sliding_window_pattern", 4)
     windows = read_windows(config, lambda layer: (layer + 1) % period > 0)
     return replace(model, rope=None, window_rope=model.rope, windows=windows)

@@ -34,7 +34,8 @@ def qwen1(config: Config) -> Architecture:
 
 def qwen2(config: Config) -> Architecture:
     config.require(dual_chunk_attention_config=None)
-    slides, first = config.get("use_sliding_window", False), config.get("max_window_layers", 28)
+    slides = config.get("use_sliding_window", False)
+    first = config.get("max_window_layers", 28)
     windows = read_windows(config, lambda layer: layer >= first) if slides else ()
     return replace(llama(config), qkv_bias=config.get("qkv_bias", True), windows=windows)
 

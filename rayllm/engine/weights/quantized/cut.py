@@ -57,9 +57,7 @@ def read_fields(words: Tensor, bits: int, span: range, device: torch.device) -> 
     first, last = span.start // 32, -(-span.stop // 32)  # 32 fields always begin on a word
     octets = words[:, first * bits : last * bits].to(device).contiguous().view(torch.uint8)
     unit = 1 if 8 % bits else bits
-    fields = (
-        octets[:, :, None] >> torch.arange(0, 8, unit, dtype=torch.uint8, device=device) & (1 << unit) - 1
-    )
+    fields = octets[:, :, None] >> torch.arange(0, 8, unit, dtype=torch.uint8, device=device) & (1 << unit) - 1
     if unit < bits:
         shifts = torch.arange(bits, dtype=torch.uint8, device=device)
         fields = (fields.view(len(words), -1, bits) << shifts).sum(2, dtype=torch.uint8)

@@ -51,15 +51,9 @@ def read(pieces: Sequence[Floats], copier: Copier) -> tuple[Tensor, Tensor]:
     copier.wait(leaving=0)
     if matrix.dtype != FP8:
         scales = row_scales(matrix)
-        return torch.cat(
-            [to_fp8(m / s) for m, s in zip(matrix.split(4096), scales.split(4096), strict=True)]
-        ), scales
+        return torch.cat([to_fp8(m / s) for m, s in zip(matrix.split(4096), scales.split(4096), strict=True)]), scales
     inputs = pieces[0].inputs
-    blocks = (
-        slice(inputs.start // BLOCK_INPUTS, -(-inputs.stop // BLOCK_INPUTS))
-        if pieces[0].has_blocks
-        else slice(1)
-    )
+    blocks = slice(inputs.start // BLOCK_INPUTS, -(-inputs.stop // BLOCK_INPUTS)) if pieces[0].has_blocks else slice(1)
     scales = torch.cat([piece.scales[piece.rows, blocks] for piece in pieces if piece.scales is not None])
     return matrix, scales.to(copier.device, torch.float32)
 

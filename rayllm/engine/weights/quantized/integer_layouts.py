@@ -31,9 +31,7 @@ class Module:
         return -(-fields * self.bits // 32)
 
     def along_columns(self, words: Tensor) -> Read:
-        return lambda rows, columns, device: read_fields(
-            words[rows.start : rows.stop], self.bits, columns, device
-        )
+        return lambda rows, columns, device: read_fields(words[rows.start : rows.stop], self.bits, columns, device)
 
     def along_outputs(self, words: Tensor) -> Read:
         """For words [columns, outputs]."""
@@ -46,9 +44,7 @@ class Module:
         groups = torch.arange(self.inputs) // self.group_size
         if self.has(group_tensor):
             groups = self.inventory.take_indices(f"{self.name}.{group_tensor}", self.inputs, self.group_count)
-        return Integers(
-            self.name, range(self.outputs), range(self.inputs), self.bits, codes, zeros, scales, groups
-        )
+        return Integers(self.name, range(self.outputs), range(self.inputs), self.bits, codes, zeros, scales, groups)
 
 
 def gptq(module: Module, zero_offset: int) -> Integers:
@@ -56,9 +52,7 @@ def gptq(module: Module, zero_offset: int) -> Integers:
     codes = module.along_columns(module.take("qweight", module.words(module.inputs), module.outputs).T)
     stored = module.along_outputs(module.take("qzeros", module.group_count, module.words(module.outputs)))
     scales = module.take("scales", module.group_count, module.outputs, dtype=None).T
-    return module.integers(
-        codes, lambda *where: (stored(*where).int() + zero_offset) % (1 << module.bits), scales
-    )
+    return module.integers(codes, lambda *where: (stored(*where).int() + zero_offset) % (1 << module.bits), scales)
 
 
 def awq(module: Module) -> Integers:
@@ -72,9 +66,7 @@ def awq(module: Module) -> Integers:
 
     codes = reordered(module.take("qweight", module.inputs, module.outputs // 8))
     zeros = reordered(module.take("qzeros", module.group_count, module.outputs // 8))
-    return module.integers(
-        codes, zeros, module.take("scales", module.group_count, module.outputs, dtype=None).T
-    )
+    return module.integers(codes, zeros, module.take("scales", module.group_count, module.outputs, dtype=None).T)
 
 
 def marlin(module: Module) -> Integers:
@@ -82,9 +74,7 @@ def marlin(module: Module) -> Integers:
     tiles = module.take("B", module.inputs // 16, 2 * module.outputs)
 
     def codes(rows: range, columns: range, device: torch.device) -> Tensor:
-        words = tiles[
-            columns.start // 16 : -(-columns.stop // 16), rows.start // 64 * 128 : -(-rows.stop // 64) * 128
-        ]
+        words = tiles[columns.start // 16 : -(-columns.stop // 16), rows.start // 64 * 128 : -(-rows.stop // 64) * 128]
         fields = read_fields(words, 4, range(8 * words.shape[1]), device)
         # Within a tile, by what each place adds: output 1, input 2, output 16, input 1, output 8, input 8.
         ordered = fields.view(len(words), -1, 8, 4, 4, 2, 2, 2).permute(1, 4, 6, 2, 0, 7, 3, 5)
@@ -113,9 +103,7 @@ def signed_bytes(module: Module, per_tensor: bool) -> Integers:
     stored = module.take("weight", module.outputs, module.inputs, dtype=torch.int8)
 
     def codes(rows: range, columns: range, device: torch.device) -> Tensor:
-        return (
-            stored[rows.start : rows.stop, columns.start : columns.stop].to(device).view(torch.uint8) ^ 0x80
-        )
+        return stored[rows.start : rows.stop, columns.start : columns.stop].to(device).view(torch.uint8) ^ 0x80
 
     shape = module.outputs, module.group_count
     scales = module.inventory.take_scales(f"{module.name}.weight_scale", *([] if per_tensor else shape))

@@ -40,11 +40,7 @@ class Integers(Cut):
 
     def pack(self, pieces: Sequence["Integers"], copier: Copier) -> Packed:
         granule = find_granule(pieces, slice(None))
-        return (
-            pack_in_groups(pieces, slice(None), granule, copier)
-            if granule
-            else pack_scattered(pieces, copier)
-        )
+        return pack_in_groups(pieces, slice(None), granule, copier) if granule else pack_scattered(pieces, copier)
 
     def padded_groups(self, order: Tensor | slice) -> Tensor:
         groups = self.groups[self.columns][order].long()
@@ -53,9 +49,7 @@ class Integers(Cut):
     def side(self, copier: Copier) -> Tensor:
         """[outputs, all groups, 2]"""
         zeros = self.zeros(self.outputs, range(self.scales.shape[1]), copier.device)
-        return torch.stack(
-            [part.to(copier.device, copier.dtype) for part in (self.scales[self.rows], zeros)], 2
-        )
+        return torch.stack([part.to(copier.device, copier.dtype) for part in (self.scales[self.rows], zeros)], 2)
 
 
 def find_granule(pieces: Sequence[Integers], order: Tensor | slice) -> int | None:
@@ -63,14 +57,10 @@ def find_granule(pieces: Sequence[Integers], order: Tensor | slice) -> int | Non
     return next((size for size in GRANULES if not groups.view(-1, size).diff().any()), None)
 
 
-def join_codes(
-    pieces: Sequence[Integers], order: Tensor | slice, least_bits: int, device: torch.device
-) -> Tensor:
+def join_codes(pieces: Sequence[Integers], order: Tensor | slice, least_bits: int, device: torch.device) -> Tensor:
     """Codes of three bits take four."""
     bits = next(bits for bits in (2, 4, 8) if bits >= max(least_bits, *(piece.bits for piece in pieces)))
-    return torch.cat(
-        [pack_codes(one.codes(one.outputs, one.inputs, device)[:, order], bits) for one in pieces]
-    )
+    return torch.cat([pack_codes(one.codes(one.outputs, one.inputs, device)[:, order], bits) for one in pieces])
 
 
 def pack_in_groups(pieces: Sequence[Integers], order: Tensor | slice, granule: int, copier: Copier) -> Packed:
@@ -79,7 +69,8 @@ def pack_in_groups(pieces: Sequence[Integers], order: Tensor | slice, granule: i
 
 
 def pack_scattered(pieces: Sequence[Integers], copier: Copier) -> Packed:
-    device, most = copier.device, max(piece.scales.shape[1] for piece in pieces)
+    device = copier.device
+    most = max(piece.scales.shape[1] for piece in pieces)
     side = torch.cat([F.pad(piece.side(copier), (0, 0, 0, most - piece.scales.shape[1])) for piece in pieces])
     lists = torch.stack([piece.padded_groups(slice(None)) for piece in pieces])
     of_rows = torch.repeat_interleave(torch.tensor([len(piece.outputs) for piece in pieces]))

@@ -35,9 +35,7 @@ class LookedUp(Cut):
 
 def squeezellm(inventory: Inventory, name: str, shape: tuple[int, int], bits: int) -> LookedUp:
     if f"{name}.vals" in inventory or f"{name}.full_rows" in inventory:
-        raise SetupError(
-            f"{name} has sparse outliers (`vals`), a variant of SqueezeLLM that rayllm does not read."
-        )
+        raise SetupError(f"{name} has sparse outliers (`vals`), a variant of SqueezeLLM that rayllm does not read.")
     outputs, inputs = shape
     words = inventory.take(f"{name}.qweight", inputs * bits // 32, outputs, dtype=torch.int32)
     table = inventory.take(f"{name}.lookup_table", outputs, 1 << bits)
@@ -60,9 +58,7 @@ class Booked(Cut):
         stored = [piece.codes[piece.rows, inputs.start // VECTOR : inputs.stop // VECTOR] for piece in pieces]
         codes = torch.cat(stored).to(device).flatten(1).view(torch.int16)
         books = {piece.module: piece.books for piece in pieces}
-        sets = torch.cat(
-            [torch.full((len(piece.outputs),), [*books].index(piece.module)) for piece in pieces]
-        )
+        sets = torch.cat([torch.full((len(piece.outputs),), [*books].index(piece.module)) for piece in pieces])
         scales = torch.cat([piece.scales[piece.rows] for piece in pieces]).float().cpu()
         return Packed(
             Coding.ONE_BOOK if len(self.books) == 1 else Coding.TWO_BOOKS,
