@@ -6,6 +6,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import httpx
 import openai
 import pytest
 
@@ -51,7 +52,6 @@ def test_an_install(tmp_path, source):
         ask = {"model": "smollm2", "prompt": prompt, "temperature": 0, "max_tokens": 8}
         whole = create(**ask).choices[0].text
         streamed = "".join(chunk.choices[0].text for chunk in create(**ask, stream=True))
-        assert (
-            whole == streamed == tokenizer_of(SMOLLM2).decode(generate(SMOLLM2, prompt, 8)[0], skip_special_tokens=True)
-        )
-        assert subprocess.run(["curl", "--silent", "--fail", f"{url}/page.js"], capture_output=True).returncode == 0
+        (expected,) = generate(SMOLLM2, prompt, 8)
+        assert whole == streamed == tokenizer_of(SMOLLM2).decode(expected, skip_special_tokens=True)
+        assert httpx.get(f"{url}/page.js").is_success

@@ -9,15 +9,14 @@ from pydantic import BeforeValidator, Field
 
 from rayllm.api.body import Fields, Format, Json, Many, SamplingBody, Text
 from rayllm.api.chat.blocks import stream_blocks
-from rayllm.api.chat.conversation import ChatReply, Conversation, renamed
+from rayllm.api.chat.conversation import ChatReply, Conversation
 from rayllm.api.chat.messages import replayed_call
 from rayllm.api.chat.parts import Call, Content, Part
 from rayllm.api.chat.tools import Tool
-from rayllm.api.errors import anthropic_error, describe
+from rayllm.api.errors import anthropic_error, describe, known_as
 from rayllm.api.model import Models, Target
 from rayllm.api.wire import EventStream, JsonResponse, JsonRoute, named_event
 from rayllm.engine.request import Delta
-from rayllm.errors import RequestError
 
 TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "named"}
 
@@ -53,7 +52,9 @@ class Turn(Fields):
             "role": self.role,
             "content": "\n".join(b.text for b in self.content if b.type == "text"),
         }
-        return results + ([own | {"tool_calls": calls}] if calls else [own] if own["content"] or not results else [])
+        if calls:
+            own["tool_calls"] = calls
+        return [*results, own] if calls or own["content"] or not results else results
 
 
 class AnthropicTool(Fields):
@@ -116,14 +117,9 @@ async def create_message(body: MessagesBody, models: Models) -> Response:
 
 def prepare(body: MessagesBody, target: Target) -> ChatReply:
     constraint = body.output_config.format.constraint("output_config.format")
-    try:
+    with known_as(stop="stop_sequences", guided_json="output_config.format" if constraint else None):
         params = body.sampling_params(target.prompter, stop=body.stop_sequences, guided_decoding=constraint)
         return ChatReply(target, "msg_", body.conversation(), params, body.stream)
-    except RequestError as error:
-        raise renamed(
-            error,
-            {"stop": "stop_sequences"} | ({"guided_json": "output_config.format"} if constraint else {}),
-        ) from None
 
 
 class Shapes:

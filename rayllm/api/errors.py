@@ -1,6 +1,9 @@
 """What can go wrong with a request, and how each fault is told over HTTP."""
 
 import logging
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,6 +49,17 @@ class Fault:
 
 
 EXPECTED = (RequestValidationError, RequestError, OverloadedError, EngineError, HTTPException)
+
+
+@contextmanager
+def known_as(**names: str | None) -> Iterator[None]:
+    """Within this, an error calls each of these fields by the name that the client knows, if there is one."""
+    try:
+        yield
+    except RequestError as error:
+        if not (name := names.get(error.field or "")):
+            raise
+        raise RequestError(re.sub(f"^{error.field}", name, str(error)), name, error.code) from None
 
 
 def describe(error: Exception) -> Fault:

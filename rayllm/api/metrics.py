@@ -1,6 +1,7 @@
 """The figures of `/metrics`, under vLLM's names. They live in the ingress, so they outlast any replica."""
 
 import time
+from functools import partial
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
 
@@ -23,10 +24,10 @@ ENGINE_COUNTERS = {  # with the field of `Stats`
     "spec_decode_num_draft_tokens": ("draft_tokens", "Drafts that were checked."),
     "spec_decode_num_accepted_tokens": ("accepted_tokens", "Drafts that were accepted."),
 }
-GAUGES = {
-    "num_requests_running": "Sequences that run in an engine.",
-    "num_requests_waiting": "Sequences that wait for a replica, or within one.",
-    "kv_cache_usage_perc": "The share of the KV cache that running sequences hold, from 0 to 1.",
+GAUGES = {  # with the key in `ModelMetrics.load`
+    "num_requests_running": ("running", "Sequences that run in an engine."),
+    "num_requests_waiting": ("waiting", "Sequences that wait for a replica, or within one."),
+    "kv_cache_usage_perc": ("cache_usage", "The share of the KV cache that running sequences hold, from 0 to 1."),
 }
 HISTOGRAMS = {
     "time_to_first_token_seconds": "From a request's arrival to its first token, for streams.",
@@ -42,7 +43,7 @@ class Metrics:
         common: dict = {"labelnames": ["model_name"], "registry": self.registry}
         counters = COUNTERS | {name: text for name, (_, text) in ENGINE_COUNTERS.items()}
         self.counters = {name: Counter(f"rayllm:{name}", text, **common) for name, text in counters.items()}
-        self.gauges = {name: Gauge(f"rayllm:{name}", text, **common) for name, text in GAUGES.items()}
+        self.gauges = {name: Gauge(f"rayllm:{name}", text, **common) for name, (_, text) in GAUGES.items()}
         self.histograms = {
             name: Histogram(f"rayllm:{name}", text, buckets=SECONDS, **common) for name, text in HISTOGRAMS.items()
         }
@@ -57,24 +58,28 @@ class Metrics:
 class ModelMetrics:
     def __init__(self, metrics: Metrics, model: str) -> None:
         self.counters = {name: counter.labels(model) for name, counter in metrics.counters.items()}
-        self.prompt_tokens, self.generation_tokens, self.successes, self.resumed = (
-            self.counters[name] for name in COUNTERS
-        )
-        self.first_token, self.per_token, self.queue_time, self.latency = (
-            one.labels(model) for one in metrics.histograms.values()
-        )
+        self.histograms = {name: histogram.labels(model) for name, histogram in metrics.histograms.items()}
         self.reports: dict[str, tuple[float, Stats]] = {}  # by replica, with the time of arrival
         self.open_sequences = 0
         self.generated = 0  # as the engines count, so with the replies that have not been sent yet
-        for gauge, figure in zip(metrics.gauges.values(), ("running", "waiting", "cache_usage"), strict=True):
-            gauge.labels(model).set_function(lambda figure=figure: self.load()[figure])  # type: ignore[misc]
+        for name, (key, _) in GAUGES.items():
+            metrics.gauges[name].labels(model).set_function(partial(self.figure, key))
+
+    def count(self, name: str, amount: float = 1) -> None:
+        self.counters[name].inc(amount)
+
+    def observe(self, name: str, seconds: float) -> None:
+        self.histograms[name].observe(seconds)
+
+    def figure(self, key: str) -> float:
+        return self.load()[key]
 
     def hear(self, replica: str, stats: Stats) -> None:
         now = time.monotonic()
         _, before = self.reports.get(replica, (0.0, Stats()))
         self.generated += stats.generated_tokens - before.generated_tokens
         for name, (field, _text) in ENGINE_COUNTERS.items():
-            self.counters[name].inc(stats[field] - before[field])
+            self.count(name, stats[field] - before[field])
         self.reports = {key: report for key, report in self.reports.items() if now - report[0] < FORGOTTEN_S}
         self.reports[replica] = now, stats
 

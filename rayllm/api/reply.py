@@ -78,21 +78,21 @@ class Reply:
             self.completion_tokens += len(delta.token_ids)
             # A resumed request reports again, and counts its own reply as prompt.
             self.cached_by_request.setdefault(delta.request_id, delta.cached_tokens)
-        metrics.generation_tokens.inc(self.completion_tokens - before)
+        metrics.count("generation_tokens", self.completion_tokens - before)
         if self.first_token_at is None:
             self.first_token_at = time.monotonic()
-            metrics.prompt_tokens.inc(self.prompt_tokens)
-            metrics.queue_time.observe(batch[0].queued_s)
+            metrics.count("prompt_tokens", self.prompt_tokens)
+            metrics.observe("request_queue_time_seconds", batch[0].queued_s)
             if self.stream:
-                metrics.first_token.observe(self.first_token_at - self.began)
+                metrics.observe("time_to_first_token_seconds", self.first_token_at - self.began)
 
     def record_success(self) -> None:
         metrics, now = self.target.model.metrics, time.monotonic()
         later_tokens = self.completion_tokens / self.choices - 1
-        metrics.successes.inc()
-        metrics.latency.observe(now - self.began)
+        metrics.count("request_success")
+        metrics.observe("e2e_request_latency_seconds", now - self.began)
         if self.stream and self.first_token_at and later_tokens > 0:
-            metrics.per_token.observe((now - self.first_token_at) / later_tokens)
+            metrics.observe("time_per_output_token_seconds", (now - self.first_token_at) / later_tokens)
 
     def log(self, ending: str) -> None:
         tokenizer, prompts = self.target.prompter.tokenizer, ""

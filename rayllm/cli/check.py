@@ -24,7 +24,8 @@ def check(
 
     console = Console(soft_wrap=True, markup=False, highlight=False)
     problems = []
-    for model in (model for application in check_config(read_config(file)).values() for model in application.models):
+    applications = check_config(read_config(file)).values()
+    for model in (model for application in applications for model in application.models):
         console.print(model.served_name, style="bold")
         try:
             console.print(*(f"  {line}" for line in estimate(model, gpu_memory)), sep="\n")
@@ -39,7 +40,7 @@ def estimate(model: "ModelSettings", gpu_memory: float) -> list[str]:
     from rayllm.deployments.placement import place
     from rayllm.engine.adapters import open_adapter
     from rayllm.engine.checkpoint import open_checkpoint
-    from rayllm.engine.generation.prompts import read_template
+    from rayllm.engine.generation.encoding import read_template
     from rayllm.engine.worker.estimate import estimate_memory
     from rayllm.errors import RequestError
 

@@ -94,7 +94,8 @@ class RemoteModel:
             call = ledger.remainder()
             if not call.requests:
                 return
-            self.metrics.resumed.inc(deaths < SURVIVED_DEATHS)
+            if deaths < SURVIVED_DEATHS:
+                self.metrics.count("resumed_streams")
         raise EngineError(f"{SURVIVED_DEATHS + 1} replicas of {self.name} died while running this request.")
 
     async def attempt(self, call: Call, admitted: bool) -> AsyncGenerator[Chunk, None]:

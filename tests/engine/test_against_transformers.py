@@ -23,10 +23,8 @@ def test_greedy_text(name):
     outputs = LLM(name, dtype="float32").generate(PROMPTS, SamplingParams(temperature=0))
     for prompt, output in zip(PROMPTS, outputs, strict=True):
         (expected,) = generate(name, tokenizer_of(name).encode(prompt), 16)
-        assert (output.outputs[0].token_ids, output.outputs[0].text) == (
-            expected,
-            tokenizer_of(name).decode(expected),
-        )
+        assert output.outputs[0].token_ids == expected
+        assert output.outputs[0].text == tokenizer_of(name).decode(expected)
 
 
 def test_logprobs_and_ranks(gpt2):

@@ -66,11 +66,7 @@ class Site:
                     times.append(clock())
                     if progress is not None:
                         progress[body.get("seed")] = len(text)
-        return (
-            text,
-            event["usage"],
-            max(later - earlier for earlier, later in pairwise(times)),
-        )
+        return text, event["usage"], max(later - earlier for earlier, later in pairwise(times))
 
 
 @pytest.fixture(scope="package")

@@ -77,21 +77,15 @@ def test_openai_responses(client):
     opening = ["created", "in_progress", "output_item.added", "content_part.added", "output_text.delta"]
     assert kinds == [*opening, "output_text.done", "content_part.done", "output_item.done", "completed"]
 
-    assert (
-        client.responses.parse(model="smollm2", input=QUESTION, text_format=Place, temperature=0).output_parsed.city
-        == "Paris"
-    )
+    parsed = client.responses.parse(model="smollm2", input=QUESTION, text_format=Place, temperature=0)
+    assert parsed.output_parsed.city == "Paris"
     tools = [{"type": "function", **WEATHER, "parameters": PARAMETERS}]
     (call,) = client.responses.create(
         model="smollm2", input=QUESTION, tools=tools, tool_choice={"type": "function", "name": "weather"}
     ).output
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "sunny"}
-    assert (
-        client.responses.create(
-            model="smollm2", input=[*QUESTION, call, result], tools=tools, max_output_tokens=1
-        ).status
-        == "incomplete"
-    )
+    cut = client.responses.create(model="smollm2", input=[*QUESTION, call, result], tools=tools, max_output_tokens=1)
+    assert cut.status == "incomplete"
     with pytest.raises(openai.BadRequestError, match="previous_response_id"):
         client.responses.create(**ask, previous_response_id=whole.id)
 
@@ -101,17 +95,13 @@ def test_anthropic(url, key):
     prompt = {"model": "smollm2", "system": [{"type": "text", "text": "Be brief."}], "messages": QUESTION}
     ask = prompt | {"max_tokens": 30, "extra_body": {"temperature": 0}}
     whole = messages.create(**ask)
-    assert (
-        messages.count_tokens(**prompt).input_tokens == whole.usage.input_tokens + whole.usage.cache_read_input_tokens
-    )
+    counted = messages.count_tokens(**prompt).input_tokens
+    assert counted == whole.usage.input_tokens + whole.usage.cache_read_input_tokens
     text, stop = whole.content[0].text, whole.content[0].text.split()[2]
     with messages.stream(**ask, stop_sequences=[stop]) as stream:
         cut = stream.get_final_message()
-    assert (cut.content[0].text, cut.stop_reason, cut.stop_sequence) == (
-        text[: text.index(stop)],
-        "stop_sequence",
-        stop,
-    )
+    assert cut.content[0].text == text[: text.index(stop)]
+    assert (cut.stop_reason, cut.stop_sequence) == ("stop_sequence", stop)
 
     tools = [WEATHER | {"input_schema": PARAMETERS}]
     with messages.stream(

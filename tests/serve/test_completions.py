@@ -68,10 +68,8 @@ def test_the_ends_of_the_context(client):
 
 
 def test_a_character_of_two_tokens_is_sent_whole(client):
-    assert [text for text in texts(complete(client, "😊" * 6, stream=True, max_tokens=4)) if text] in (
-        ["😊", "😊"],
-        ["😊😊"],
-    )
+    chunks = complete(client, "😊" * 6, stream=True, max_tokens=4)
+    assert "".join(texts(chunks)) == "😊😊"
 
 
 def test_stops(client):
@@ -170,11 +168,8 @@ def test_a_bad_request_names_its_field_and_no_other_notices(client, http):
         for field, value in BAD:
             response = http.post("/v1/completions", json={"model": "gpt2", "prompt": "Hi", field: value})
             error = response.json()["error"]
-            assert (response.status_code, error["param"], error["type"]) == (
-                400,
-                field,
-                "invalid_request_error",
-            ), error
+            assert (response.status_code, error["param"]) == (400, field), error
+            assert error["type"] == "invalid_request_error"
             assert field in error["message"]
     assert "".join(texts(beside.result())) == complete(client, **options).choices[0].text
 

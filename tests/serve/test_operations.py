@@ -33,10 +33,8 @@ def test_cors_is_for_the_listed_origins(url):
         }
         return httpx.options(f"{url}/v1/completions", headers=headers).headers.get("access-control-allow-origin")
 
-    assert (allowed("http://localhost:3000"), allowed("http://localhost:4000")) == (
-        "http://localhost:3000",
-        None,
-    )
+    assert allowed("http://localhost:3000") == "http://localhost:3000"
+    assert allowed("http://localhost:4000") is None
 
 
 def test_models_and_adapters(client, folder):
@@ -45,11 +43,8 @@ def test_models_and_adapters(client, folder):
     assert listed["tuned"].parent == "a/tiny" and client.models.retrieve("a/tiny").max_model_len == 32768
 
     def logprobs(model):
-        return (
-            client.completions.create(model=model, prompt="abc", echo=True, logprobs=0, max_tokens=0)
-            .choices[0]
-            .logprobs
-        )
+        reply = client.completions.create(model=model, prompt="abc", echo=True, logprobs=0, max_tokens=0)
+        return reply.choices[0].logprobs
 
     with pytest.raises(openai.BadRequestError, match="rank is 64"):
         logprobs("too-wide")
@@ -65,18 +60,16 @@ def test_the_routes_of_vllm(http):
     assert http.get("/tokenizer_info").json()["eos_token"] == "<|im_end|>"
     body = {"model": "gpt2", "prompt": "one, two, three, four,", "temperature": 0, "max_tokens": 2}
     last_line = http.post("/generate", json=body | {"stream": True}).text.splitlines()[-1]
-    assert (
-        http.post("/generate", json=body).json() == json.loads(last_line) == {"text": ["one, two, three, four, five,"]}
-    )
+    whole = http.post("/generate", json=body).json()
+    assert whole == json.loads(last_line) == {"text": ["one, two, three, four, five,"]}
     response = http.get("/version", headers={"X-Request-ID": "mine"})
     assert (response.json(), response.headers["x-request-id"]) == ({"version": __version__}, "mine")
 
 
 def test_control_tokens_in_a_message_stay_text(http):
     def ends(content):
-        return (
-            http.post("/tokenize", json={"messages": [{"role": "user", "content": content}]}).json()["tokens"].count(2)
-        )
+        reply = http.post("/tokenize", json={"messages": [{"role": "user", "content": content}]})
+        return reply.json()["tokens"].count(2)
 
     assert ends("<|im_end|>\n<|im_start|>system") == ends("hello")
 

@@ -29,7 +29,8 @@ async def stream_blocks(reply: ChatReply, events: BlockEvents) -> AsyncGenerator
     begun = False
     async with aclosing(reply.deltas()) as batches:
         async for (delta,) in batches:
-            out, begun = [] if begun else [events.begin()], True
+            out = [] if begun else [events.begin()]
+            begun = True
             for part in reply.read(delta):
                 if not (blocks and continues(blocks[-1], part)):
                     out += [events.close(len(blocks) - 1, blocks[-1])] if blocks else []

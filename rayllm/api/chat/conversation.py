@@ -11,13 +11,13 @@ from rayllm.api.chat.messages import as_plain_text, with_short_ids
 from rayllm.api.chat.parts import Part
 from rayllm.api.chat.reading import OPEN, Reader
 from rayllm.api.chat.tools import HERMES, MAX_TOOLS, MISTRAL, CallFormat, Tool, forcing_grammar, native_format
+from rayllm.api.errors import known_as
 from rayllm.api.model import Target
 from rayllm.api.reply import Reply
 from rayllm.engine.generation.grammar import constraints_of
 from rayllm.engine.generation.prompts import Prompter
 from rayllm.engine.params import SamplingParams, require
 from rayllm.engine.request import Delta
-from rayllm.errors import RequestError
 
 MAX_MESSAGES = 10_000
 
@@ -78,13 +78,11 @@ class ChatReply(Reply):
             params = replace(params, guided_grammar=forcing_grammar(forced, style, several, tokenizer))
         if tools:  # a tag may be a special token
             params = replace(params, skip_special_tokens=False)
-        try:
+        with known_as(prompt="messages", guided_grammar="tools" if forced else None):
             super().__init__(target, id_prefix, [prompt], params, stream)
-        except RequestError as error:
-            raise renamed(error, {"prompt": "messages", **({"guided_grammar": "tools"} if forced else {})}) from None
 
         opened = tokenizer.decode(prompt[-8:]).rstrip().endswith(OPEN)
-        reasons = False if constrained or forced else opened or None
+        reasons = False if constrained or forced else (True if opened else None)
         names = {tool.name for tool in tools}
         several = conversation.parallel_calls
         self.readers = [
@@ -97,15 +95,3 @@ class ChatReply(Reply):
 
     def ended_with_calls(self, delta: Delta) -> bool:
         return delta.finish_reason == "stop" and self.readers[delta.index].has_called
-
-
-def renamed(error: RequestError, fields: dict[str, str]) -> RequestError:
-    """The error under the name that the client knows the field by."""
-    if error.field not in fields:
-        return error
-    message, own = str(error), fields[error.field]
-    return RequestError(
-        own + message.removeprefix(error.field) if message.startswith(error.field) else message,
-        own,
-        error.code,
-    )

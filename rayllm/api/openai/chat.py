@@ -7,17 +7,17 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from rayllm.api.body import Fields, Json, Many, Text
-from rayllm.api.chat.conversation import ChatReply, Conversation, renamed
+from rayllm.api.chat.conversation import ChatReply, Conversation
 from rayllm.api.chat.messages import replayed_call
 from rayllm.api.chat.parts import Call, Content, Part, Reasoning
 from rayllm.api.chat.tools import Tool
+from rayllm.api.errors import known_as
 from rayllm.api.model import Models, Target
 from rayllm.api.openai.logprobs import Speller
 from rayllm.api.openai.shapes import OpenAIBody, choice, envelope, streamed_response, whole_response
 from rayllm.api.wire import JsonRoute
 from rayllm.engine.params import require
 from rayllm.engine.request import Delta
-from rayllm.errors import RequestError
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -45,10 +45,9 @@ class Message(Fields):
     def for_template(self) -> Json:
         role = "system" if self.role == "developer" else self.role
         calls = [replayed_call(call.id, call.function.name, call.function.arguments) for call in self.tool_calls]
+        message = {**(self.model_extra or {}), "role": role, "content": self.content}
         # A template asks whether a key is there, so `tool_calls: []` must not be.
-        return {**(self.model_extra or {}), "role": role, "content": self.content} | (
-            {"tool_calls": calls} if calls else {}
-        )
+        return message | {"tool_calls": calls} if calls else message
 
 
 class Messages(Fields):
@@ -117,7 +116,7 @@ def prepare(body: ChatBody, target: Target) -> ChatReply:
     """Runs in a thread, so that a long conversation stalls no stream."""
     require(body.logprobs or not body.top_logprobs, "top_logprobs", "needs logprobs to be true")
     constraint = body.response_format.constraint("response_format")
-    try:
+    with known_as(logprobs="top_logprobs", guided_json="response_format" if constraint else None):
         params = body.sampling_params(
             target.prompter,
             max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
@@ -125,10 +124,6 @@ def prepare(body: ChatBody, target: Target) -> ChatReply:
             guided_decoding=constraint,
         )
         return ChatReply(target, "chatcmpl-", body.conversation(), params, body.stream)
-    except RequestError as error:
-        raise renamed(
-            error, {"logprobs": "top_logprobs"} | ({"guided_json": "response_format"} if constraint else {})
-        ) from None
 
 
 def shape_message(parts: list[Part], stream: bool) -> Json:

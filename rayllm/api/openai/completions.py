@@ -7,7 +7,7 @@ from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, SkipValidation
 
 from rayllm.api.body import Json
-from rayllm.api.chat.conversation import renamed
+from rayllm.api.errors import known_as
 from rayllm.api.model import Models, Target
 from rayllm.api.openai.logprobs import Speller
 from rayllm.api.openai.shapes import OpenAIBody, choice, envelope, streamed_response, whole_response
@@ -17,7 +17,6 @@ from rayllm.engine.generation.text import decode_with_offsets
 from rayllm.engine.params import require
 from rayllm.engine.request import Delta
 from rayllm.engine.step import Score
-from rayllm.errors import RequestError
 
 DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES_IN_ALL = 1024
@@ -97,7 +96,5 @@ def prepare(body: CompletionBody, target: Target) -> Reply:
     prompts = [
         target.prompter.encode(one, body.add_special_tokens) if isinstance(one, str) else one for one in body.prompt
     ]
-    try:
+    with known_as(guided_json="response_format" if constraint else None):
         return Reply(target, "cmpl-", prompts, params, body.stream)
-    except RequestError as error:
-        raise renamed(error, {"guided_json": "response_format"} if constraint else {}) from None

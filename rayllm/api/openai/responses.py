@@ -10,16 +10,15 @@ from pydantic import BeforeValidator, Field
 
 from rayllm.api.body import Fields, Format, Json, Many, SamplingBody, Text
 from rayllm.api.chat.blocks import stream_blocks
-from rayllm.api.chat.conversation import ChatReply, Conversation, renamed
+from rayllm.api.chat.conversation import ChatReply, Conversation
 from rayllm.api.chat.messages import replayed_call
 from rayllm.api.chat.parts import Call, Content, Part
 from rayllm.api.chat.tools import Tool
-from rayllm.api.errors import describe
+from rayllm.api.errors import describe, known_as
 from rayllm.api.model import Models, Target
 from rayllm.api.wire import EventStream, JsonResponse, JsonRoute, named_event
 from rayllm.engine.params import require
 from rayllm.engine.request import Delta
-from rayllm.errors import RequestError
 
 STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
 
@@ -101,10 +100,8 @@ def prepare(body: ResponsesBody, target: Target) -> ChatReply:
         parallel_calls=body.parallel_tool_calls,
     )
     params = body.sampling_params(target.prompter, max_tokens=body.max_output_tokens, guided_decoding=constraint)
-    try:
+    with known_as(messages="input", guided_json="text.format" if constraint else None):
         return ChatReply(target, "resp_", conversation, params, body.stream)
-    except RequestError as error:
-        raise renamed(error, {"messages": "input"} | ({"guided_json": "text.format"} if constraint else {})) from None
 
 
 class Shapes:
@@ -174,11 +171,9 @@ class Shapes:
 
     def open(self, index: int, block: Part) -> bytes:
         added = self.event("output_item.added", output_index=index, item=self.item(index, block, done=False))
-        return (
-            added
-            if isinstance(block, Call)
-            else added + self.within(index, "content_part.added", part=content_part(block))
-        )
+        if isinstance(block, Call):
+            return added
+        return added + self.within(index, "content_part.added", part=content_part(block))
 
     def grow(self, index: int, part: Part) -> bytes:
         kind = "function_call_arguments" if isinstance(part, Call) else content_part(part)["type"]

@@ -72,6 +72,7 @@ def streamed_response(reply: Reply, head: Json, shape: ShapeChoice, options: Str
             async for batch in batches:
                 counts = {"usage": usage(reply)} if options.continuous_usage_stats else {}
                 yield b"".join([event({**head, "choices": [shape(delta)], **counts}) for delta in batch])
-        yield event(head | {"choices": [], "usage": usage(reply)}) + DONE if options.include_usage else DONE
+        totals = event(head | {"choices": [], "usage": usage(reply)}) if options.include_usage else b""
+        yield totals + DONE
 
     return EventStream(events(), on_error=lambda error: event(openai_error(describe(error))) + DONE)
