@@ -16,13 +16,7 @@ from setuptools.command.build_ext import build_ext
 
 SOURCES = sorted(Path("kernels").glob("*.cu*"))
 NVCC = shutil.which("nvcc")
-FLAGS = [
-    "-std=c++20",
-    "-O3",
-    "-lineinfo",
-    "--threads=2",
-    "-Xcompiler=-fPIC,-fvisibility=hidden,-Wno-narrowing",
-]
+FLAGS = ["-std=c++20", "-O3", "-lineinfo", "--threads=2", "-Xcompiler=-fPIC,-fvisibility=hidden,-Wno-narrowing"]
 FLAGS += ["-Xfatbin=-compress-all", "-diag-suppress=2361"]  # narrowing, as when a size becomes a dim3
 HOPPER = ["-gencode=arch=compute_90a,code=sm_90a"]
 AMPERE = ["-gencode=arch=compute_80,code=[sm_80,compute_80]"]  # the PTX serves later GPUs
@@ -80,7 +74,4 @@ class AnyPythonWheel(bdist_wheel):
 kernels = Extension("rayllm.libkernels", [str(path) for path in SOURCES if path.suffix == ".cu"])
 if not NVCC:
     print("rayllm: nvcc is not on the PATH, so this install is CPU-only.", file=sys.stderr)
-setup(
-    ext_modules=[kernels] if NVCC else [],
-    cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel},
-)
+setup(ext_modules=[kernels] if NVCC else [], cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel})

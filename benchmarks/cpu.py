@@ -5,7 +5,6 @@ import inspect
 import math
 import random
 import sys
-import time
 import timeit
 from collections import deque
 
@@ -71,10 +70,7 @@ def perplexity() -> None:
             for position in output.prompt_logprobs[1:]
             for entry in position.values()
         ]
-        print(
-            settings,
-            f"perplexity {math.exp(-sum(logprobs) / len(logprobs)):.3f} over {len(logprobs)} positions",
-        )
+        print(settings, f"perplexity {math.exp(-sum(logprobs) / len(logprobs)):.3f} over {len(logprobs)} positions")
 
 
 class NoModel:
@@ -93,13 +89,15 @@ class NoModel:
 
 
 def host_step() -> None:
-    for waiting in 100, 10_000:
-        loop = Loop(NoModel(), EngineConfig())
-        params = SamplingParams(max_tokens=2000)
+    """The two loops take turns, so that a slow spell of the machine falls on both."""
+    loops = {waiting: Loop(NoModel(), EngineConfig()) for waiting in (100, 10_000)}
+    params = SamplingParams(max_tokens=2000)
+    for waiting, loop in loops.items():
         for number in range(NoModel.capacity.slots + waiting):
             loop.add(SequenceRequest(number, random.choices(range(30000), k=32), 32, params, []))
-        seconds = min(timeit.repeat(loop.step, timer=time.process_time, number=160, repeat=8)) / 160
-        print(f"256 running and {loop.stats().waiting} waiting: {seconds * 1e6:.0f} us a step")
+    rounds = [[timeit.timeit(loop.step, number=160) / 160 for loop in loops.values()] for _ in range(8)]
+    for loop, seconds in zip(loops.values(), zip(*rounds, strict=True), strict=True):
+        print(f"256 running and {loop.stats().waiting} waiting: {min(seconds) * 1e6:.0f} us a step")
 
 
 if __name__ == "__main__":

@@ -59,10 +59,7 @@ def controls() -> None:
     extras = {"repetition_penalty": 1.1, "presence_penalty": 0.5, "frequency_penalty": 0.5, "logprobs": 5}
     with start() as llm:
         print("chat", warm_speed(llm, chat))
-        print(
-            "chat with penalties and logprobs",
-            warm_speed(llm, Workload(chat.lengths, chat.sampling | extras)),
-        )
+        print("chat with penalties and logprobs", warm_speed(llm, Workload(chat.lengths, chat.sampling | extras)))
         print("64 streams", warm_speed(llm, Workload(streams, {})))
         print("64 streams under a schema", warm_speed(llm, Workload(streams, {"guided_json": SCHEMA})))
 

@@ -34,12 +34,7 @@ LLAMA_1B = LLAMA_8B | {
     "intermediate_size": 8192,
     "tie_word_embeddings": True,
 }
-TINY = LLAMA_8B | {
-    "num_hidden_layers": 2,
-    "hidden_size": 128,
-    "intermediate_size": 256,
-    "num_attention_heads": 4,
-}
+TINY = LLAMA_8B | {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
 TINY |= {"num_key_value_heads": 2, "vocab_size": 512, "eos_token_id": 511, "max_position_embeddings": 2048}
 QWEN3_30B_A3B = LLAMA_8B | {
     "architectures": ["Qwen3MoeForCausalLM"],
@@ -61,11 +56,7 @@ def projections(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
     hidden, inner = config["hidden_size"], config["intermediate_size"]
     keys = hidden * config["num_key_value_heads"] // config["num_attention_heads"]
     layer = {f"self_attn.{name}_proj": (keys if name in "kv" else hidden, hidden) for name in "qkvo"}
-    layer |= {
-        "mlp.gate_proj": (inner, hidden),
-        "mlp.up_proj": (inner, hidden),
-        "mlp.down_proj": (hidden, inner),
-    }
+    layer |= {"mlp.gate_proj": (inner, hidden), "mlp.up_proj": (inner, hidden), "mlp.down_proj": (hidden, inner)}
     return {
         f"model.layers.{i}.{name}": shape for i in range(config["num_hidden_layers"]) for name, shape in layer.items()
     }
@@ -101,10 +92,7 @@ def write_weights(folder: Path, config: dict[str, Any]) -> None:
     norms = [f"layers.{i}.{place}_layernorm" for i in layers for place in ("input", "post_attention")]
     tensors = {f"{module}.weight": noise(*shape) for module, shape in projections(config).items()}
     tensors |= {f"model.{norm}.weight": 1 + noise(config["hidden_size"]) for norm in (*norms, "norm")}
-    tensors |= {
-        "model.embed_tokens.weight": noise(*table, scale=1),
-        "lm_head.weight": noise(*table, scale=0.06),
-    }
+    tensors |= {"model.embed_tokens.weight": noise(*table, scale=1), "lm_head.weight": noise(*table, scale=0.06)}
     save_file(tensors, folder / "model.safetensors")
 
 

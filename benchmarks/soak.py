@@ -21,18 +21,10 @@ from rayllm.deployments.local import private_ray
 
 URL = "http://127.0.0.1:8000"
 KILL_EVERY_S, CLIENTS = 180, 6
-DIGIT = {
-    "type": "object",
-    "properties": {"n": {"enum": [1, 2, 3]}},
-    "required": ["n"],
-    "additionalProperties": False,
-}
+DIGIT = {"type": "object", "properties": {"n": {"enum": [1, 2, 3]}}, "required": ["n"], "additionalProperties": False}
 KINDS = {
     "chat": {"ignore_eos": True, "n": 2},
-    "tools": {
-        "tools": [{"function": {"name": "f", "parameters": DIGIT}}],
-        "tool_choice": {"function": {"name": "f"}},
-    },
+    "tools": {"tools": [{"function": {"name": "f", "parameters": DIGIT}}], "tool_choice": {"function": {"name": "f"}}},
     "schema": {"guided_json": DIGIT},
     "adapter": {"model": "tuned", "ignore_eos": True},
     "hang-up": {"ignore_eos": True, "max_tokens": 900},
@@ -41,12 +33,7 @@ KINDS = {
 
 
 async def ask(session: aiohttp.ClientSession, kind: str, seed: int) -> object:
-    body = {
-        "messages": [{"role": "user", "content": "word " * seed}],
-        "seed": seed,
-        "max_tokens": 150,
-        "stream": True,
-    }
+    body = {"messages": [{"role": "user", "content": "word " * seed}], "seed": seed, "max_tokens": 150, "stream": True}
     async with session.post(f"{URL}/v1/chat/completions", json=body | KINDS[kind]) as response:
         if kind in ("hang-up", "bad") or not response.ok:
             return response.status

@@ -5,14 +5,4 @@ from rayllm.engine.models.config import Config
 from rayllm.engine.models.families.llama import llama
 from rayllm.engine.models.positions import read_rope
 
-__all__ = [
-    "Architecture",
-    "Config",
-    "ExpertStyle",
-    "Names",
-    "NormStyle",
-    "Quirks",
-    "Wiring",
-    "llama",
-    "read_rope",
-]
+__all__ = ["Architecture", "Config", "ExpertStyle", "Names", "NormStyle", "Quirks", "Wiring", "llama", "read_rope"]

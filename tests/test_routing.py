@@ -31,10 +31,7 @@ def test_a_replica_that_is_clearly_busier_or_gone_is_passed_over():
 
 def test_a_short_system_prompt_draws_nobody():
     memory = PrefixMemory()
-    assert Counter(memory.choose(prompt(0, 64) + prompt(seed, 512), IDLE) for seed in range(1, 11)) == {
-        "a": 5,
-        "b": 5,
-    }
+    assert Counter(memory.choose(prompt(0, 64) + prompt(seed, 512), IDLE) for seed in range(1, 11)) == {"a": 5, "b": 5}
 
 
 def test_an_adapter_goes_where_it_is():

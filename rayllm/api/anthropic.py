@@ -48,10 +48,7 @@ class Turn(Fields):
             if b.type == "tool_result"
         ]
         calls = [replayed_call(b.id, b.name, b.input) for b in self.content if b.type == "tool_use"]
-        own: Json = {
-            "role": self.role,
-            "content": "\n".join(b.text for b in self.content if b.type == "text"),
-        }
+        own: Json = {"role": self.role, "content": "\n".join(b.text for b in self.content if b.type == "text")}
         if calls:
             own["tool_calls"] = calls
         return [*results, own] if calls or own["content"] or not results else results
@@ -145,10 +142,7 @@ class Shapes:
         if isinstance(last.stop_reason, str):
             return {"stop_reason": "stop_sequence", "stop_sequence": last.stop_reason}
         natural = "tool_use" if self.reply.ended_with_calls(last) else "end_turn"
-        return {
-            "stop_reason": "max_tokens" if last.finish_reason == "length" else natural,
-            "stop_sequence": None,
-        }
+        return {"stop_reason": "max_tokens" if last.finish_reason == "length" else natural, "stop_sequence": None}
 
     def begin(self) -> bytes:
         return named_event({"type": "message_start", "message": self.message([])})

@@ -15,18 +15,8 @@ from rayllm.errors import EngineError, RequestError
 
 logger = logging.getLogger("ray.serve.rayllm")
 
-OPENAI_TYPES = {
-    401: "authentication_error",
-    429: "rate_limit_error",
-    500: "server_error",
-    503: "server_error",
-}
-ANTHROPIC_TYPES = OPENAI_TYPES | {
-    404: "not_found_error",
-    413: "request_too_large",
-    500: "api_error",
-    503: "api_error",
-}
+OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+ANTHROPIC_TYPES = OPENAI_TYPES | {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "api_error"}
 
 
 class UnknownModelError(RequestError):

@@ -76,8 +76,5 @@ def announce(url: str, model: str, has_keys: bool) -> None:
 def drain(names: list[str]) -> None:
     from rayllm.deployments import launch
 
-    with (
-        suppress(KeyboardInterrupt),
-        console.status("Finishing the requests that run. Press Ctrl-C to cut them."),
-    ):
+    with suppress(KeyboardInterrupt), console.status("Finishing the requests that run. Press Ctrl-C to cut them."):
         launch.delete(names)

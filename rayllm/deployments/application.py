@@ -19,10 +19,7 @@ from rayllm.engine.checkpoint import open_checkpoint
 from rayllm.errors import SetupError
 
 # Nothing in these actors blocks, so Serve need not pass every chunk between three threads.
-ONE_EVENT_LOOP = {
-    "RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0",
-    "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0",
-}
+ONE_EVENT_LOOP = {"RAY_SERVE_RUN_USER_CODE_IN_SEPARATE_THREAD": "0", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
 ROUTER: dict[str, Any] = {"request_router_class": PrefixRouter}
 COMMON: dict[str, Any] = {
     "ray_actor_options": {"num_cpus": DEFAULT_CPUS, "runtime_env": {"env_vars": ONE_EVENT_LOOP}},

@@ -67,13 +67,7 @@ def private_ray(**options: Any) -> Iterator[None]:
             import ray
 
             # The program may have imported Ray before the environment was set.
-            ray.init(
-                "local",
-                include_dashboard=False,
-                runtime_env=runtime_env,
-                _node_ip_address="127.0.0.1",
-                **options,
-            )
+            ray.init("local", include_dashboard=False, runtime_env=runtime_env, _node_ip_address="127.0.0.1", **options)
         try:
             yield
         finally:

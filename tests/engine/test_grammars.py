@@ -10,12 +10,7 @@ from tests.servers import SMOLLM2
 
 
 def record(**properties):
-    return {
-        "type": "object",
-        "properties": properties,
-        "required": list(properties),
-        "additionalProperties": False,
-    }
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
 
 
 WORD = {"type": "string", "maxLength": 20}

@@ -72,10 +72,7 @@ def test_after_preemption_and_swap(model, alone, swap_space):
 
 @pytest.mark.parametrize("drafter", ["ngram", "itself"])
 def test_with_drafts(model, alone, drafter):
-    speculation = {
-        "speculative_model": model if drafter == "itself" else drafter,
-        "num_speculative_tokens": 5,
-    }
+    speculation = {"speculative_model": model if drafter == "itself" else drafter, "num_speculative_tokens": 5}
     with LLM(model, **speculation, **ROOMY) as llm:
         assert_same(logits_of(llm, LENGTHS), alone)
         assert llm.stats().draft_tokens > 0

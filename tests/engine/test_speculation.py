@@ -40,14 +40,7 @@ def assert_same(actual, expected):
 
 @pytest.mark.parametrize("drafter", DRAFTERS)
 def test_gpt2_with_a_starved_cache(gpt2, drafter):
-    llm = LLM(
-        GPT2,
-        device="cpu",
-        speculative_model=drafter,
-        max_model_len=64,
-        block_size=4,
-        num_gpu_blocks_override=16,
-    )
+    llm = LLM(GPT2, device="cpu", speculative_model=drafter, max_model_len=64, block_size=4, num_gpu_blocks_override=16)
     assert_same(run(llm, 4, 24), run(gpt2, 4, 24))
     assert llm.stats().accepted_tokens and llm.stats().preemptions
 

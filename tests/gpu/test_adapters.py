@@ -11,10 +11,7 @@ PARAMS = SamplingParams(max_tokens=20, prompt_logprobs=0, logprobs=3, allowed_to
 
 def test_they_match_the_references_and_are_the_same_in_any_batch(tmp_path):
     model = write_model(tmp_path, TINY)
-    requests = [
-        None,
-        *(LoRARequest("a", 1, write_adapter(tmp_path / str(n), TINY, n, 0.1)) for n in (4, 16, 24)),
-    ]
+    requests = [None, *(LoRARequest("a", 1, write_adapter(tmp_path / str(n), TINY, n, 0.1)) for n in (4, 16, 24))]
     settings = {
         "load_format": "dummy",
         "enable_lora": True,

@@ -56,31 +56,20 @@ def marlin(outputs, inputs, group_size):
     n = 64 * (w // 128) + 16 * (w % 4) + t // 4 + 8 * (e // 2 % 2)
     several = 64 * (p // 64) + p % 64 // 8 + 8 * (p % 8)
     one = 32 * (p // 32) + 2 * (p % 32 // 8) + p % 2 + 8 * (p % 8 // 2)
-    return {
-        "B": stream(codes[n, k].flatten(1), 4),
-        "s": scales[several if scales.shape[1] > 1 else one].T,
-    }, matrix
+    return {"B": stream(codes[n, k].flatten(1), 4), "s": scales[several if scales.shape[1] > 1 else one].T}, matrix
 
 
 def packed(outputs, inputs, bits, group_size, symmetric, act_order=False):
     groups = shuffled_groups(inputs, group_size, True) if act_order else None
     codes, zeros, scales, groups, matrix = random_integers(outputs, inputs, bits, group_size, symmetric, groups)
-    stored = {
-        "weight_packed": stream(codes, bits),
-        "weight_scale": scales,
-        "weight_shape": torch.tensor(matrix.shape),
-    }
+    stored = {"weight_packed": stream(codes, bits), "weight_scale": scales, "weight_shape": torch.tensor(matrix.shape)}
     stored |= {} if symmetric else {"weight_zero_point": stream(zeros.T, bits).T}
     return stored | ({"weight_g_idx": groups} if act_order else {}), matrix
 
 
 def signed_bytes(outputs, inputs):
     codes, _, scales, _, matrix = random_integers(outputs, inputs, 8, -1, symmetric=True)
-    return {
-        "weight": (codes - 128).to(torch.int8),
-        "weight_scale": scales,
-        "input_scale": torch.ones(1),
-    }, matrix
+    return {"weight": (codes - 128).to(torch.int8), "weight_scale": scales, "input_scale": torch.ones(1)}, matrix
 
 
 def fp8(outputs, inputs, strategy, name="weight_scale", input_scale=None):
@@ -104,11 +93,7 @@ def aqlm(outputs, inputs, books):
     vectors = torch.randn(books, 2**bits, 1, 8).half()
     scales = (0.5 + torch.rand(outputs, 1, 1, 1)) * inputs**-0.5
     matrix = sum(vectors[book, codes[..., book] % 2**bits].float() for book in range(books)) * scales
-    return {
-        "codes": codes.to(getattr(torch, f"int{bits}")),
-        "codebooks": vectors,
-        "scales": scales,
-    }, matrix.flatten(1)
+    return {"codes": codes.to(getattr(torch, f"int{bits}")), "codebooks": vectors, "scales": scales}, matrix.flatten(1)
 
 
 def gptq_case(bits, group_size, version=1, act_order=None):
@@ -129,13 +114,7 @@ def compressed(layout, activations=None, **weights):
 
 def packed_case(bits, group_size, symmetric, act_order=False):
     strategy = "group" if group_size > 0 else "channel"
-    weights = {
-        "num_bits": bits,
-        "type": "int",
-        "strategy": strategy,
-        "group_size": group_size,
-        "symmetric": symmetric,
-    }
+    weights = {"num_bits": bits, "type": "int", "strategy": strategy, "group_size": group_size, "symmetric": symmetric}
     writer = partial(packed, bits=bits, group_size=group_size, symmetric=symmetric, act_order=act_order)
     return compressed("pack-quantized", **weights), writer
 
@@ -158,14 +137,8 @@ WEIGHTS_ONLY = {
     "w4a16": packed_case(4, 128, True),
     "w4a16-asymmetric": packed_case(4, 32, False, act_order=True),
     "w8a16": packed_case(8, -1, True),
-    "w8a8": (
-        compressed("int-quantized", {"dynamic": False}, num_bits=8, type="int", strategy="channel"),
-        signed_bytes,
-    ),
-    "fp8-weights": (
-        compressed("float-quantized", **FLOATS, strategy="channel"),
-        partial(fp8, strategy="channel"),
-    ),
+    "w8a8": (compressed("int-quantized", {"dynamic": False}, num_bits=8, type="int", strategy="channel"), signed_bytes),
+    "fp8-weights": (compressed("float-quantized", **FLOATS, strategy="channel"), partial(fp8, strategy="channel")),
     "fp8-blocks": (
         {"quant_method": "fp8", "weight_block_size": [128, 128]},
         partial(fp8, strategy="block", name="weight_scale_inv"),

@@ -19,6 +19,10 @@ def rope(kind="default", **settings):
 
 SHORT = {"original_max_position_embeddings": 32}
 FACTORS = {"short_factor": [1 + i / 8 for i in range(12)], "long_factor": [3.0] * 12}
+LONG_ROPE = rope("longrope", partial_rotary_factor=0.75, **FACTORS)
+LINEAR = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+CAPS = {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0}
+MULTIPLIERS = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.1}
 CASES = {
     "llama": LLAMA | rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, **SHORT),
     "llama-tied": LLAMA | {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True, "head_dim": 64},
@@ -28,24 +32,11 @@ CASES = {
     "qwen3": LLAMA | rope() | {"head_dim": 64, "tie_word_embeddings": True},
     "mistral": LLAMA | WINDOW | {"head_dim": 48},
     "gemma": GEMMA,
-    "gemma2": GEMMA
-    | WINDOW
-    | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 3.0, "query_pre_attn_scalar": 50},
-    "gemma3_text": GEMMA
-    | WINDOW
-    | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 8.0}},
+    "gemma2": GEMMA | WINDOW | CAPS | {"query_pre_attn_scalar": 50},
+    "gemma3_text": GEMMA | WINDOW | LINEAR | {"sliding_window_pattern": 2},
     "phi": MLP | rope(partial_rotary_factor=0.375),
-    "phi3": LLAMA
-    | WINDOW
-    | rope("longrope", partial_rotary_factor=0.75, **FACTORS)
-    | {"original_max_position_embeddings": 256},
-    "granite": LLAMA
-    | {
-        "embedding_multiplier": 3.0,
-        "residual_multiplier": 0.4,
-        "attention_multiplier": 0.1,
-        "logits_scaling": 2.0,
-    },
+    "phi3": LLAMA | WINDOW | LONG_ROPE | {"original_max_position_embeddings": 256},
+    "granite": LLAMA | MULTIPLIERS | {"logits_scaling": 2.0},
     "olmo": LLAMA | {"clip_qkv": 1.5},
     "stablelm": LLAMA | {"use_qkv_bias": True},
     "stablelm-parallel": LLAMA | {"use_parallel_residual": True, "qk_layernorm": True},
@@ -65,18 +56,8 @@ CASES = {
     "bloom": {"hidden_size": 192, "num_attention_heads": 6},
     "falcon": {},
     "falcon-new": {"new_decoder_architecture": True, "num_kv_heads": 2},
-    "falcon-alibi": {
-        "alibi": True,
-        "parallel_attn": False,
-        "multi_query": False,
-        "bias": True,
-        "attention": "sdpa",
-    },
-    "mpt": {
-        "hidden_size": 192,
-        "num_attention_heads": 6,
-        "attn_config": {"clip_qkv": 2.0, "softmax_scale": 0.1},
-    },
+    "falcon-alibi": {"alibi": True, "parallel_attn": False, "multi_query": False, "bias": True, "attention": "sdpa"},
+    "mpt": {"hidden_size": 192, "num_attention_heads": 6, "attn_config": {"clip_qkv": 2.0, "softmax_scale": 0.1}},
     "mixtral": LLAMA | WINDOW | {"num_local_experts": 4},
     "qwen2_moe": QWEN_MOE | {"shared_expert_intermediate_size": 64},
     "qwen3_moe": QWEN_MOE | {"norm_topk_prob": True, "mlp_only_layers": [0]},

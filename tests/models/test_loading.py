@@ -136,11 +136,7 @@ def test_gemma3_beside_a_vision_tower(tmp_path):
     tensors = {f"language_model.{key}": tensor for key, tensor in model.state_dict().items() if "lm_head" not in key}
     save_file(tensors | {"vision_tower.weight": torch.ones(1)}, tmp_path / "model.safetensors")
     text = {key: value for key, value in model.config.to_dict().items() if key != "architectures"}
-    config = {
-        "architectures": ["Gemma3ForConditionalGeneration"],
-        "model_type": "gemma3",
-        "text_config": text,
-    }
+    config = {"architectures": ["Gemma3ForConditionalGeneration"], "model_type": "gemma3", "text_config": text}
     (tmp_path / "config.json").write_text(json.dumps(config))
     assert_same_logits(logits_of(tmp_path, SEQUENCES), reference_logits(model, SEQUENCES))
 

@@ -11,14 +11,7 @@ from transformers import AutoModelForCausalLM
 
 from rayllm import LLM, SamplingParams, SetupError
 from tests.checkpoints import VOCAB_SIZE, edit_config, make_checkpoint
-from tests.models.drive import (
-    DEVICES,
-    assert_same_logits,
-    load,
-    logits_of,
-    random_sequences,
-    reference_logits,
-)
+from tests.models.drive import DEVICES, assert_same_logits, load, logits_of, random_sequences, reference_logits
 from tests.models.quantizers import FORMATS, FP8, STATIC_SCALE, WEIGHTS_ONLY, WITH_ACTIVATIONS
 
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 2}

@@ -25,8 +25,8 @@ def fused(tensors, parts, name, groups=1):
     return tensors
 
 
-def renamed(tensors, *pairs):
-    for old, new in pairs:
+def renamed(tensors, patterns):
+    for old, new in patterns.items():
         tensors = {re.sub(old, new, key): tensor for key, tensor in tensors.items()}
     return tensors
 
@@ -38,31 +38,29 @@ def aquila():
 
 def yi():
     model = make_model("llama", **GROUPED, rope_theta=5e6)
-    tensors = renamed(model.state_dict(), ("input_layernorm", "ln1"), ("post_attention_layernorm", "ln2"))
+    tensors = renamed(model.state_dict(), {"input_layernorm": "ln1", "post_attention_layernorm": "ln2"})
     return model, tensors, "YiForCausalLM", GROUPED
 
 
 def internlm():
     model = make_model("llama", **LLAMA, attention_bias=True, rope_theta=500.0)
-    return (
-        model,
-        model.state_dict(),
-        "InternLMForCausalLM",
-        LLAMA | {"rotary": {"type": "dynamic", "base": 500}},
-    )
+    return (model, model.state_dict(), "InternLMForCausalLM", LLAMA | {"rotary": {"type": "dynamic", "base": 500}})
 
 
 def internlm2():
     model = make_model("llama", **GROUPED, rope_theta=1e6)
     tensors = renamed(
         fused(model.state_dict(), QKV, "attention.wqkv", groups=2),
-        *(("embed_tokens", "tok_embeddings"), ("lm_head", "output"), ("self_attn.o_proj", "attention.wo")),
-        *(("input_layernorm", "attention_norm"), ("post_attention_layernorm", "ffn_norm")),
-        *(
-            ("mlp.gate_proj", "feed_forward.w1"),
-            ("mlp.up_proj", "feed_forward.w3"),
-            ("mlp.down_proj", "feed_forward.w2"),
-        ),
+        {
+            "embed_tokens": "tok_embeddings",
+            "lm_head": "output",
+            "self_attn.o_proj": "attention.wo",
+            "input_layernorm": "attention_norm",
+            "post_attention_layernorm": "ffn_norm",
+            "mlp.gate_proj": "feed_forward.w1",
+            "mlp.up_proj": "feed_forward.w3",
+            "mlp.down_proj": "feed_forward.w2",
+        },
     )
     return model, tensors, "InternLM2ForCausalLM", GROUPED | {"bias": False, "rope_theta": 1e6}
 
@@ -100,19 +98,15 @@ def chatglm(ratio, rope):
     model = make_model("glm", **GROUPED, head_dim=32, rope_parameters=rope | {"partial_rotary_factor": 0.5})
     tensors = renamed(
         fused(model.state_dict(), QKV, "self_attention.query_key_value"),
-        *(
-            ("model.embed_tokens", "transformer.embedding.word_embeddings"),
-            ("lm_head", "transformer.output_layer"),
-        ),
-        *(
-            ("model.norm", "transformer.encoder.final_layernorm"),
-            ("model.layers", "transformer.encoder.layers"),
-        ),
-        *(
-            ("self_attn.o_proj", "self_attention.dense"),
-            ("gate_up_proj", "dense_h_to_4h"),
-            ("down_proj", "dense_4h_to_h"),
-        ),
+        {
+            "model.embed_tokens": "transformer.embedding.word_embeddings",
+            "lm_head": "transformer.output_layer",
+            "model.norm": "transformer.encoder.final_layernorm",
+            "model.layers": "transformer.encoder.layers",
+            "self_attn.o_proj": "self_attention.dense",
+            "gate_up_proj": "dense_h_to_4h",
+            "down_proj": "dense_4h_to_h",
+        },
     )
     config = {
         "num_layers": 2,
@@ -121,12 +115,7 @@ def chatglm(ratio, rope):
         "padded_vocab_size": VOCAB_SIZE,
         "seq_length": 256,
     }
-    config |= {
-        "multi_query_attention": True,
-        "multi_query_group_num": 2,
-        "add_qkv_bias": True,
-        "rope_ratio": ratio,
-    }
+    config |= {"multi_query_attention": True, "multi_query_group_num": 2, "add_qkv_bias": True, "rope_ratio": ratio}
     return model, tensors | {"transformer.rotary_pos_emb.inv_freq": torch.ones(8)}, "ChatGLMModel", config
 
 
@@ -142,17 +131,17 @@ def qwen1():
     model = make_model("qwen2", **LLAMA, num_key_value_heads=4, rope_theta=1e6)
     tensors = renamed(
         fused(model.state_dict(), QKV, "attn.c_attn"),
-        *(
-            ("model.embed_tokens", "transformer.wte"),
-            ("model.norm", "transformer.ln_f"),
-            ("model.layers", "transformer.h"),
-        ),
-        *(
-            ("input_layernorm", "ln_1"),
-            ("post_attention_layernorm", "ln_2"),
-            ("self_attn.o_proj", "attn.c_proj"),
-        ),
-        *(("gate_proj", "w2"), ("up_proj", "w1"), ("down_proj", "c_proj")),
+        {
+            "model.embed_tokens": "transformer.wte",
+            "model.norm": "transformer.ln_f",
+            "model.layers": "transformer.h",
+            "input_layernorm": "ln_1",
+            "post_attention_layernorm": "ln_2",
+            "self_attn.o_proj": "attn.c_proj",
+            "gate_proj": "w2",
+            "up_proj": "w1",
+            "down_proj": "c_proj",
+        },
     )
     config = {"intermediate_size": 384, "layer_norm_epsilon": 1e-5, "rotary_emb_base": 1e6, "seq_length": 256}
     return model, tensors, "QWenLMHeadModel", config
@@ -162,12 +151,7 @@ def minicpm():
     scales = {"embedding_multiplier": 12.0, "residual_multiplier": 1.4 / 2**0.5, "logits_scaling": 4.0}
     model = make_model("granite", **GROUPED, **scales, attention_multiplier=32**-0.5, tie_word_embeddings=True)
     tensors = {key: tensor for key, tensor in model.state_dict().items() if key != "lm_head.weight"}
-    return (
-        model,
-        tensors,
-        "MiniCPMForCausalLM",
-        GROUPED | {"scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 32},
-    )
+    return (model, tensors, "MiniCPMForCausalLM", GROUPED | {"scale_emb": 12, "scale_depth": 1.4, "dim_model_base": 32})
 
 
 def decilm():
@@ -212,12 +196,8 @@ def jais():
         "n_positions": 256,
         "activation_function": "swiglu",
     }
-    config |= {
-        "position_embedding_type": "alibi",
-        "mup_scale_qk_dot_by_d": True,
-        "mup_embeddings_scale": 14.6,
-    }
-    tensors = renamed(stored | {"relative_pe.slopes": SLOPES[:, None]}, ("^", "transformer."))
+    config |= {"position_embedding_type": "alibi", "mup_scale_qk_dot_by_d": True, "mup_embeddings_scale": 14.6}
+    tensors = renamed(stored | {"relative_pe.slopes": SLOPES[:, None]}, {"^": "transformer."})
     return forward, tensors, "JAISLMHeadModel", config | {"mup_output_alpha": 2.0, "mup_width_scale": 0.25}
 
 

@@ -24,19 +24,10 @@ def load(folder, **config):
 
 
 def train(folder, **options):
-    sentencepiece.SentencePieceTrainer.train(
-        sentence_iterator=iter(CORPUS),
-        model_prefix=str(folder / "tokenizer"),
-        **{
-            "model_type": "bpe",
-            "vocab_size": 600,
-            "byte_fallback": True,
-            "normalization_rule_name": "identity",
-        }
-        | options,
-        remove_extra_whitespaces=False,
-        minloglevel=2,
-    )
+    options |= {"model_type": "bpe", "vocab_size": 600, "byte_fallback": True, "minloglevel": 2}
+    options |= {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
+    prefix = str(folder / "tokenizer")
+    sentencepiece.SentencePieceTrainer.train(sentence_iterator=iter(CORPUS), model_prefix=prefix, **options)
     return sentencepiece.SentencePieceProcessor(str(folder / "tokenizer.model"))
 
 

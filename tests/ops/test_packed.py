@@ -57,10 +57,7 @@ def test_inputs_that_end_within_a_block(tmp_path, dtype):
 
 @pytest.mark.parametrize(("count", "top_k", "renormalized"), [(4, 2, True), (60, 4, False), (128, 8, True)])
 def test_experts_are_right_and_the_same_in_any_batch(dtype, count, top_k, renormalized):
-    up, down = (
-        noise(count * 2 * 72, 328, dtype=dtype, scale=0.05),
-        noise(count * 328, 72, dtype=dtype, scale=0.1),
-    )
+    up, down = (noise(count * 2 * 72, 328, dtype=dtype, scale=0.05), noise(count * 328, 72, dtype=dtype, scale=0.1))
 
     def experts(kind):
         matrices = Packed(Coding.PLAIN, 328, up.to(kind)), Packed(Coding.PLAIN, 72, down.to(kind))
@@ -80,10 +77,7 @@ def test_quantizing_alone_and_in_the_norm(dtype, scale):
     x, norm = noise(7, 4104, dtype=dtype), Norm(noise(4104, dtype=dtype), None, 1e-5, False)
     normed = normalize(x, norm)
     expected = fp8.split(fp8.quantize_reference(normed, scale))
-    for quantized in (
-        fp8.quantize(normed, scale),
-        normalize(x, Norm(norm.weight, None, 1e-5, False, 0.0, scale)),
-    ):
+    for quantized in (fp8.quantize(normed, scale), normalize(x, Norm(norm.weight, None, 1e-5, False, 0.0, scale))):
         values, scales = fp8.split(quantized)
         assert scales.equal(expected[1]) and values.float().equal(expected[0].float())
 

@@ -49,12 +49,7 @@ class Site:
 
     async def stream(self, session, progress=None, **body):
         """Gives the text, the usage, and the longest pause."""
-        body = {
-            "prompt": "Hello",
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        } | body
+        body = {"prompt": "Hello", "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}} | body
         text, clock, times = "", asyncio.get_running_loop().time, []
         async with session.stream("POST", f"{self.url}/v1/completions", json=body) as response:
             response.raise_for_status()

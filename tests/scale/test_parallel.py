@@ -28,11 +28,7 @@ def tokens(model, lora_request=None, **settings):
     [(GPT2, 2, 1, "distilbert/distilgpt2"), (GPT2, 1, 2, None), (GPT2, 2, 2, None), (SMOLLM2, 3, 1, None)],
 )
 def test_real_models(site, model, ranks, stages, drafter):
-    layout = {
-        "tensor_parallel_size": ranks,
-        "pipeline_parallel_size": stages,
-        "max_parallel_loading_workers": 1,
-    }
+    layout = {"tensor_parallel_size": ranks, "pipeline_parallel_size": stages, "max_parallel_loading_workers": 1}
     assert tokens(model, speculative_model=drafter, **layout) == tokens(model)
 
 
@@ -40,12 +36,7 @@ def test_real_models(site, model, ranks, stages, drafter):
 def test_ranks_stages_adapters_drafts_and_swap_together(site, tiny, tmp_path):
     make_adapter(tmp_path, tiny, target_modules=["q_proj", "v_proj", "o_proj", "down_proj", "embed_tokens", "lm_head"])
     requests = [LoRARequest("a", 1, tmp_path), None] * 3
-    starved = {
-        "max_model_len": 128,
-        "num_gpu_blocks_override": 9,
-        "swap_space": 0.01,
-        "speculative_model": tiny,
-    }
+    starved = {"max_model_len": 128, "num_gpu_blocks_override": 9, "swap_space": 0.01, "speculative_model": tiny}
     layout = {"tensor_parallel_size": 2, "pipeline_parallel_size": 2}
     assert tokens(tiny, requests, enable_lora=True, **starved, **layout) == tokens(tiny, requests, enable_lora=True)
 

@@ -110,11 +110,7 @@ def test_anthropic(url, key):
         called = stream.get_final_message()
     assert (called.stop_reason, called.content[0].input) == ("tool_use", {"city": "Paris"})
     result = {"type": "tool_result", "tool_use_id": called.content[0].id, "content": "sunny"}
-    history = [
-        *QUESTION,
-        {"role": "assistant", "content": called.content},
-        {"role": "user", "content": [result]},
-    ]
+    history = [*QUESTION, {"role": "assistant", "content": called.content}, {"role": "user", "content": [result]}]
     assert messages.create(model="smollm2", messages=history, tools=tools, max_tokens=1).stop_reason == "max_tokens"
     shaped = messages.create(
         **ask,

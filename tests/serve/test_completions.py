@@ -134,10 +134,7 @@ def test_choices_differ_and_repeat_by_index(client):
 
 
 def test_beams_and_best_of_stream_their_result(client):
-    for options in (
-        {"use_beam_search": True, "n": 2, "best_of": 3},
-        {"best_of": 3, "temperature": 1, "seed": 1},
-    ):
+    for options in ({"use_beam_search": True, "n": 2, "best_of": 3}, {"best_of": 3, "temperature": 1, "seed": 1}):
         options |= {"model": "a/tiny", "max_tokens": 6}
         assert texts(complete(client, stream=True, **options)) == texts([complete(client, **options)])
 
@@ -189,14 +186,7 @@ def test_a_client_that_hangs_up_frees_its_work(http, stream):
         return model["running"] + model["waiting"], model["cache_usage"]
 
     # 64 sequences run at once, so the others are queued.
-    body = {
-        "model": "a/tiny",
-        "prompt": "a",
-        "n": 70,
-        "max_tokens": 30000,
-        "ignore_eos": True,
-        "stream": stream,
-    }
+    body = {"model": "a/tiny", "prompt": "a", "n": 70, "max_tokens": 30000, "ignore_eos": True, "stream": stream}
     if stream:
         with http.stream("POST", "/v1/completions", json=body):
             wait_until(lambda: load()[1], 10, "the work to begin")

@@ -69,11 +69,7 @@ class ChatReply(Reply):
         forced = conversation.forced
         constrained = bool(constraints_of(params))
         if forced:
-            require(
-                not constrained,
-                "tool_choice",
-                "that forces a call cannot be combined with another constraint",
-            )
+            require(not constrained, "tool_choice", "that forces a call cannot be combined with another constraint")
             several = conversation.parallel_calls and conversation.tool_choice == "required"
             params = replace(params, guided_grammar=forcing_grammar(forced, style, several, tokenizer))
         if tools:  # a tag may be a special token

@@ -63,11 +63,7 @@ class Messages(Fields):
 
     def conversation(self) -> Conversation:
         extra, chosen = self.model_extra or {}, self.tool_choice
-        require(
-            not extra.get("chat_template"),
-            "chat_template",
-            "is for the operator to set, in the engine's settings",
-        )
+        require(not extra.get("chat_template"), "chat_template", "is for the operator to set, in the engine's settings")
         require(not extra.get("functions"), "functions", "is obsolete: send tools")
         require(extra.get("modalities", ["text"]) == ["text"], "modalities", "can only be text")
         return Conversation(
@@ -137,8 +133,4 @@ def shape_call(call: Call, stream: bool) -> Json:
     place = {"index": call.index} if stream else {}
     if call.id is None:
         return place | {"function": {"arguments": call.text}}
-    return place | {
-        "id": call.id,
-        "type": "function",
-        "function": {"name": call.name, "arguments": call.text},
-    }
+    return place | {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.text}}

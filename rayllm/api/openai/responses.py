@@ -85,11 +85,7 @@ async def create_response(body: ResponsesBody, models: Models) -> Response:
 
 def prepare(body: ResponsesBody, target: Target) -> ChatReply:
     for field in STATEFUL:
-        require(
-            not (body.model_extra or {}).get(field),
-            field,
-            "needs a server that keeps state. Send all as input",
-        )
+        require(not (body.model_extra or {}).get(field), field, "needs a server that keeps state. Send all as input")
     chosen = body.tool_choice
     constraint = body.text.format.constraint("text.format")
     conversation = Conversation(
@@ -120,12 +116,7 @@ class Shapes:
             "tool_choice",
             "parallel_tool_calls",
         }
-        self.head = {
-            "id": reply.id,
-            "object": "response",
-            "created_at": int(time.time()),
-            "model": reply.target.name,
-        }
+        self.head = {"id": reply.id, "object": "response", "created_at": int(time.time()), "model": reply.target.name}
         self.head |= body.model_dump(include=echoed, exclude_none=True) | {"store": False, "error": None}
 
     def response(self, blocks: list[Part], last: Delta) -> Json:
@@ -146,12 +137,7 @@ class Shapes:
     def item(self, index: int, block: Part, done: bool = True) -> Json:
         item = {"id": f"{self.reply.id}_{index}", "status": "completed" if done else "in_progress"}
         if isinstance(block, Call):
-            return item | {
-                "type": "function_call",
-                "call_id": block.id,
-                "name": block.name,
-                "arguments": block.text,
-            }
+            return item | {"type": "function_call", "call_id": block.id, "name": block.name, "arguments": block.text}
         kind: Json = (
             {"type": "message", "role": "assistant"}
             if isinstance(block, Content)

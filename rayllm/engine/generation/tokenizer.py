@@ -13,15 +13,7 @@ from rayllm.engine.checkpoint import Checkpoint, fetch, read_json
 from rayllm.engine.generation.conversion import from_qwen_tiktoken, from_sentencepiece
 from rayllm.errors import SetupError
 
-FILES = [
-    "config.json",
-    "*token*.json",
-    "tokenizer.model",
-    "*.tiktoken",
-    "vocab.*",
-    "merges.txt",
-    "*chat_template*",
-]
+FILES = ["config.json", "*token*.json", "tokenizer.model", "*.tiktoken", "vocab.*", "merges.txt", "*chat_template*"]
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 # Byte-level vocabularies spell a visible byte as itself, and number the other bytes from U+0100.

@@ -43,10 +43,7 @@ def find_settings(checkpoint: Checkpoint) -> Config | None:
     for name in "quantize_config.json", "quant_config.json":
         if not values and (checkpoint.folder / name).exists():
             own = read_json(checkpoint.folder / name)
-            values = {
-                "quant_method": "squeezellm" if "wbits" in own else "awq" if "w_bit" in own else "gptq",
-                **own,
-            }
+            values = {"quant_method": "squeezellm" if "wbits" in own else "awq" if "w_bit" in own else "gptq", **own}
     return Config(values, 0, "quantization_config.") if values else None
 
 

@@ -17,13 +17,7 @@ class PendingScores:
 
     def read(self) -> list[Score]:
         token_ids, logprobs, ranks, top_ids, top_logprobs = (field.numpy() for field in self.fields)
-        columns = (
-            token_ids,
-            np.fmax(logprobs, LEAST_LOGPROB),
-            ranks,
-            top_ids,
-            np.fmax(top_logprobs, LEAST_LOGPROB),
-        )
+        columns = (token_ids, np.fmax(logprobs, LEAST_LOGPROB), ranks, top_ids, np.fmax(top_logprobs, LEAST_LOGPROB))
         rows = zip(*(column.tolist() for column in (*columns, self.alternatives)), strict=True)
         return [Score(token, logprob, rank, ids[:n], best[:n]) for token, logprob, rank, ids, best, n in rows]
 

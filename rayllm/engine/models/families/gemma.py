@@ -44,10 +44,7 @@ def gemma3(config: Config) -> Architecture:
     config.require(attn_logit_softcapping=None)
     ropes = config.section("rope_parameters")
     whole = config.with_values(rope_parameters=ropes.get("full_attention")).with_defaults(rope_theta=1e6)
-    local = {
-        "rope_parameters": ropes.get("sliding_attention"),
-        "rope_theta": config.get("rope_local_base_freq"),
-    }
+    local = {"rope_parameters": ropes.get("sliding_attention"), "rope_theta": config.get("rope_local_base_freq")}
     model = gemma2(whole)
     return replace(
         model,

@@ -16,11 +16,7 @@ def yi(config: Config) -> Architecture:
 def internlm(config: Config) -> Architecture:
     rotary = config.section("rotary")
     kind = rotary.choose("type", {"origin": "default", "dynamic": "dynamic"}, "origin")
-    rope = {
-        "rope_type": kind,
-        "rope_theta": rotary.get("base", 10000),
-        "factor": rotary.get("scaling_factor", 1.0),
-    }
+    rope = {"rope_type": kind, "rope_theta": rotary.get("base", 10000), "factor": rotary.get("scaling_factor", 1.0)}
     return llama(config.with_defaults(attention_bias=config.get("bias", True), rope_parameters=rope))
 
 
