@@ -91,7 +91,8 @@ async def soak(seconds: float) -> bool:
         (load,) = (await (await session.get(f"{URL}/status")).json())["models"]
     growth = {name: round(size / early[name] - 1, 3) for name, size in memory().items()}
     print(dict(outcomes), f"at the end: {load}", f"growth of memory since minute two: {growth}", sep="\n")
-    return not outcomes["WRONG"] and load["cache_usage"] == 0 and max(growth.values()) <= 0.1
+    holds_no_block = [engine["cache_usage"] for engine in load["engines"]] == [0, 0]
+    return not outcomes["WRONG"] and holds_no_block and max(growth.values()) <= 0.1
 
 
 if __name__ == "__main__":
