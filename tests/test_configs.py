@@ -75,6 +75,7 @@ def test_as_people_save_them(tmp_path, saved):
     ("old", "new", "message"),
     [
         ("          name:", "\tname:", "line 11, column 1.*not tabs"),
+        ("name: llm", "name:\N{NO-BREAK SPACE}llm", "line 6.*no-break spaces"),
         ("max_replicas", "max_replica", r"models\[0\].autoscaling.max_replica. Did you mean max_replicas"),
         (
             "max_model_len",

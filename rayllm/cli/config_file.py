@@ -7,6 +7,11 @@ import yaml
 
 from rayllm.errors import SetupError
 
+BAD_BLANKS = {
+    "\t": "Indent with spaces, not tabs.",
+    "\N{NO-BREAK SPACE}": "The file has no-break spaces, which YAML does not take for spaces.",
+}
+
 
 class Loader(yaml.SafeLoader):
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
@@ -19,13 +24,12 @@ class Loader(yaml.SafeLoader):
 
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        with path.open("rb") as file:
-            config = yaml.load(file, Loader)
+        config = yaml.load(path.read_bytes(), Loader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
-        advice = " Indent with spaces, not tabs." * ("'\\t'" in str(error.problem))
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        raise SetupError(f"{path}{place}: {error.problem}.{advice}") from None
+        advice = [text for blank, text in BAD_BLANKS.items() if mark and blank in (mark.buffer or "")]
+        raise SetupError(" ".join([f"{path}{place}: {error.problem}.", *advice])) from None
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise SetupError(f"{path} cannot be read: {error}") from None
     if not isinstance(config, dict):
