@@ -56,9 +56,13 @@ def title(process: psutil.Process) -> str:
         return ""
 
 
-def memory() -> dict[str, int]:
+def memory() -> dict[psutil.Process, int]:
     lasting = processes("Ingress", "ProxyActor", "ServeController", "gcs_server", "raylet")
-    return {f"{process.name()} {process.pid}": process.memory_info().rss for process in lasting}
+    return {process: process.memory_info().rss for process in lasting}
+
+
+def growth_since(early: dict[psutil.Process, int]) -> dict[str, float]:
+    return {process.name(): round(process.memory_info().rss / size - 1, 3) for process, size in early.items()}
 
 
 async def soak(seconds: float) -> bool:
@@ -86,10 +90,12 @@ async def soak(seconds: float) -> bool:
         traffic = asyncio.gather(killer(), *(client() for _ in range(CLIENTS)))
         await asyncio.sleep(min(120, seconds))
         early = memory()
+        while not (await asyncio.wait([traffic], timeout=60))[0]:
+            print(f"{outcomes.total()} so far; growth of memory: {growth_since(early)}", flush=True)
         await traffic
         await asyncio.sleep(5)
         (load,) = (await (await session.get(f"{URL}/status")).json())["models"]
-    growth = {name: round(size / early[name] - 1, 3) for name, size in memory().items()}
+    growth = growth_since(early)
     print(dict(outcomes), f"at the end: {load}", f"growth of memory since minute two: {growth}", sep="\n")
     holds_no_block = [engine["cache_usage"] for engine in load["engines"]] == [0, 0]
     return not outcomes["WRONG"] and holds_no_block and max(growth.values()) <= 0.1
