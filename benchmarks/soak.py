@@ -56,13 +56,19 @@ def title(process: psutil.Process) -> str:
         return ""
 
 
+def own_memory(process: psutil.Process) -> int:
+    """Without mapped files, whose pages the system may take back, which would hide a leak."""
+    info = process.memory_info()
+    return info.rss - info.shared
+
+
 def memory() -> dict[psutil.Process, int]:
     lasting = processes("Ingress", "ProxyActor", "ServeController", "gcs_server", "raylet")
-    return {process: process.memory_info().rss for process in lasting}
+    return {process: own_memory(process) for process in lasting}
 
 
 def growth_since(early: dict[psutil.Process, int]) -> dict[str, float]:
-    return {process.name(): round(process.memory_info().rss / size - 1, 3) for process, size in early.items()}
+    return {process.name(): round(own_memory(process) / size - 1, 3) for process, size in early.items()}
 
 
 async def soak(seconds: float) -> bool:
