@@ -92,8 +92,8 @@ class Prompter(Encoder):
             token_ids = check_token_ids(list(params.logit_bias), "logit_bias", vocab_size)
             params.logit_bias = dict(zip(token_ids, params.logit_bias.values(), strict=True))
         if params.bad_words or params.bad_words_token_ids is not None:
-            params.bad_words = None
             params.bad_words_token_ids = self.encode_bad_words(params)
+            params.bad_words = None
 
     def encode_bad_words(self, params: SamplingParams) -> list[list[int]]:
         field = "bad_words_token_ids"
