@@ -1,6 +1,7 @@
 // Attention on Hopper, for heads of 64 and 128 and rows of any width. One block a multiprocessor.
 //
-// Two warpgroups read 64 rows each through the tiles that a third brings.
+// Two warpgroups read 64 rows each through the tiles that a third brings. Items of up to 64 rows go to
+// each in turn, so that one fetches its queries while the other still multiplies.
 #include "tile_feed.cuh"
 #include "wgmma.cuh"
 
@@ -22,16 +23,18 @@ DEVICE void read(const Attention& a, Tiles tiles) {
   auto earlier = [&](int i) -> float& { return earlier_sums[i / 4 * 4 * READERS + i % 4]; };
   if (warpgroup == 1) pass_turn(1);
   await_previous();
-  while (true) {
+  for (int taker = 0;; taker ^= 1) {
     ring.await_full();
     Item item = tiles.item();
     if (item.tokens == 0) break;
     bool both = item.tokens * a.group > 64;
-    if (warpgroup == 1 && !both) {
+    if (!both && warpgroup != taker) {
       for (int left = tiles_of(item); left; left--, ring.next()) ring.await_full(), ring.release();
       continue;
     }
-    Queries<T, SIZE, KEYS> queries(a, item, threadIdx.x / 32 * 16);
+    Queries<T, SIZE, KEYS> queries(a, item, threadIdx.x / 32 % (both ? 8 : 4) * 16);
+    // A decoding item has rows for one warp. The others multiply zeros, which takes less power.
+    bool has_rows = __shfl_sync(ALL_LANES, queries.first_row < item.tokens * a.group, 0);
     for (int key = item.key_begin; key < item.key_end; key += KEYS) {
       queries.begin_tile(key, earlier);
       float scores[KEYS / 2];
@@ -49,7 +52,8 @@ DEVICE void read(const Attention& a, Tiles tiles) {
 
       if (both) await_turn(warpgroup);
       pin(scores);
-      queries.soften(scores, weights, key);
+      if (has_rows) queries.soften(scores, weights, key);
+      else memset(weights, 0, sizeof(weights));
       pin(queries.sums);
       if (both) pass_turn(warpgroup);
 

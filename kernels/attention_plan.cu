@@ -2,7 +2,7 @@
 //
 // A wide row becomes several items of a few tokens. A narrow row that is long beside the step's
 // whole work becomes an item for each segment, so that even one sequence fills the card.
-// Later rows and later tokens come first: they are the longest, and should not be left to the end.
+// Long items should not be left to the end. So the rows over the mean come first, and later tokens.
 #include "attention.cuh"
 #include "reduce.cuh"
 
@@ -23,12 +23,16 @@ __global__ void __launch_bounds__(1024)
     int width = i >= 0 ? starts[i + 1] - starts[i] : 0;
     return width ? Row{slots[i], starts[i], width, positions[starts[i]]} : Row{};
   };
-  float keys = 0;
+  float keys = 0, lengths = 0, count = 0;
   for (int i = threadIdx.x; i < rows; i += blockDim.x) {
     Row row = row_at(i);
     keys += float(ceil_div(row.width, item_tokens)) * row.length();
+    lengths += row.length(), count += row.width > 0;
   }
-  float longest_unsplit = fmaxf(block_sum(keys) * share, SEGMENT);
+  count = block_sum(count);
+  float mean_length = block_sum(lengths) / fmaxf(count, 1);
+  bool fills_card = count * share * ITEMS_PER_BLOCK >= 1;  // then two segments are not worth their merge
+  float longest_unsplit = fmaxf(block_sum(keys) * share, fills_card ? 2 * SEGMENT : SEGMENT);
 
   int item_count = 0, merge_count = 0, partial_count = 0;
   // Reserves `count` places in a list, for every thread at once.
@@ -37,8 +41,10 @@ __global__ void __launch_bounds__(1024)
     used += prefix.total;
     return used - prefix.total + prefix.before;
   };
-  for (int last = rows - 1; last >= 0; last -= blockDim.x) {
-    Row row = row_at(last - threadIdx.x);
+  int rounds = ceil_div(rows, blockDim.x);
+  for (int round = 0; round < 2 * rounds; round++) {
+    Row row = row_at(rows - 1 - round % rounds * blockDim.x - threadIdx.x);
+    if ((row.length() > mean_length) != (round < rounds)) row = {};
     int segments = ceil_div(row.length(), SEGMENT), tiles = ceil_div(row.width, item_tokens);
     bool split = tiles == 1 && row.length() > longest_unsplit;
     int partial = reserve(partial_count, split ? segments * row.width : 0);
