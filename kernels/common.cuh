@@ -116,6 +116,12 @@ DEVICE void sync_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
+// Past the L1 cache, which a kernel that starts early may find stale.
+template <class Words, class T>
+DEVICE Words load_if(bool valid, const T* from) {
+  return valid ? __ldcg(reinterpret_cast<const Words*>(from)) : Words{};
+}
+
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
 DEVICE float fast_exp2(float x) {

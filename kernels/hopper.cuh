@@ -6,27 +6,29 @@
 #include "common.cuh"
 
 // A tensor of 16-bit numbers in four dimensions, innermost first, and the box that one copy takes.
-// The innermost is always 64 numbers: one row of the 128-byte swizzle that wgmma reads.
+// The innermost is 64 numbers, one row of the 128-byte swizzle that wgmma reads; or `unswizzled` many.
 // Whatever of a box lies outside the tensor arrives as zeros.
 struct Axis {
   int64_t size, stride;
   int box;
 };
 
-inline CUtensorMap tensor_map(void* base, Axis second, Axis third, Axis fourth) {
+inline CUtensorMap tensor_map(void* base, Axis second, Axis third, Axis fourth, int unswizzled = 0) {
   static const auto encode = [] {
     void* function;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  cuuint64_t sizes[] = {64, cuuint64_t(second.size), cuuint64_t(third.size), cuuint64_t(fourth.size)};
+  cuuint32_t first = unswizzled ? unswizzled : 64;
+  cuuint64_t sizes[] = {first, cuuint64_t(second.size), cuuint64_t(third.size), cuuint64_t(fourth.size)};
   cuuint64_t strides[] = {cuuint64_t(2 * second.stride), cuuint64_t(2 * third.stride),
                           cuuint64_t(2 * fourth.stride)};
-  cuuint32_t box[] = {64, cuuint32_t(second.box), cuuint32_t(third.box), cuuint32_t(fourth.box)};
+  cuuint32_t box[] = {first, cuuint32_t(second.box), cuuint32_t(third.box), cuuint32_t(fourth.box)};
   cuuint32_t steps[] = {1, 1, 1, 1};
   CUtensorMap map;
   CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, base, sizes, strides, box, steps,
-                           CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                           CU_TENSOR_MAP_INTERLEAVE_NONE,
+                           unswizzled ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
                            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   REQUIRE(status == CUDA_SUCCESS) << "The driver refused a tensor map with error " << status << ".";
   return map;
@@ -70,7 +72,18 @@ DEVICE void prefetch_box(const CUtensorMap& map, int3 at) {
 
 DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-DEVICE void sync_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
+DEVICE void reach_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+DEVICE void sync_cluster() { reach_cluster(), await_cluster(); }
+
+// Writes to that place in the shared memory of one of the cluster's blocks.
+DEVICE void store_in_block(int rank, uint32_t place, const float (&four)[4]) {
+  asm volatile(
+      "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+      "  st.shared::cluster.v4.f32 [there], {%2, %3, %4, %5}; }" ::"r"(place),
+      "r"(rank), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3])
+      : "memory");
+}
 
 // The swizzle repeats every 1,024 bytes, so stages begin on such a boundary. Launch with that much more.
 DEVICE uint32_t aligned_shared_memory() {
@@ -110,8 +123,15 @@ struct Ring {
                  : "memory");
   }
 
-  // A whole warp calls this. It tells every block of the cluster, since any may refill the stage.
-  DEVICE void release(int cluster = 1) const {
+  // A whole warp calls this.
+  DEVICE void release() const {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0)
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(empty()) : "memory");
+  }
+
+  // The same for every block of a cluster, where any may refill the stage.
+  DEVICE void release(int cluster) const {
     __syncwarp();
     if (int block = threadIdx.x % 32; block < cluster)
       asm volatile(

@@ -1,6 +1,6 @@
 // What Hopper's two products share: the tiles of out = x times the transposed weight, and their feed.
 //
-// Every sum walks the inputs in order into one float32 accumulator, so no tiling changes a bit.
+// Every sum walks the inputs in order, in float32, so no tiling changes a bit.
 // One thread feeds a ring of stages by bulk copies. A stage is [x, weights], each `depth` chunks of
 // [rows, 128 bytes of inputs]. A gated tile's weights are its gates and then its ups.
 //
@@ -33,6 +33,7 @@ struct Product : Tiling {
   int tiles_down, tiles_across;  // counted in clusters
   SigmoidGate gate;
   Overlap overlap = TAIL;
+  int splits = 1;  // of the inputs, each with an accumulator of its own
 
   Product(Tensor out, Tensor x, Tensor weight, OptionalTensor bias, int activation, Tiling tiling)
       : Tiling(tiling), out(data(out)), bias(data(bias)), tokens(out.size(0)), outputs(out.size(1)) {

@@ -49,7 +49,8 @@ DEVICE void feed(const Attention& a, const CUtensorMap& cache, Tiles to) {
   };
   int group = locate(item.key_begin);
   // The kernel before may yet write some of these keys, so they can come only as far as the L2 cache.
-  for (int key = item.key_begin; !FP8 && key < min(item.key_end, item.key_begin + 2 * KEYS); key += KEYS)
+  for (int key = item.key_begin;
+       !FP8 && key < min(item.key_end, item.key_begin + (work <= gridDim.x ? 4 : 2) * KEYS); key += KEYS)
     if (int ahead = locate(key); ahead < plane)
       prefetch_box(cache, {0, 0, ahead}), prefetch_box(cache, {0, 0, ahead + plane});
   await_previous();

@@ -67,34 +67,54 @@ DEVICE void store_tile(const float (&sums)[COLUMNS / 2], const T* bias, int2 cor
   }
 }
 
-template <class T, class In, int COLUMNS, bool GATED>
+// Replaces a warpgroup's sums by those of the ring's next stages.
+template <class In, int COLUMNS>
+DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], int steps, Ring& ring, const Product& p) {
+  int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
+  Ring behind = ring;
+  for (int step = 0; step < steps; step++, behind = ring, ring.next()) {
+    ring.await_full();
+    uint64_t a = describe(p.x_at(ring.stage) + warpgroup * 64 * 128), b = describe(p.weights_at(ring.stage));
+#pragma unroll 1
+    for (int chunk = 0; chunk < p.depth; chunk++, a += p.rows * 8, b += COLUMNS * 8) {
+      begin_wgmmas();
+#pragma unroll
+      for (int k = 0; k < 4; k++) wgmma<In>(sums, a + 2 * k, b + 2 * k, step | chunk | k);
+      commit_wgmmas();
+      await_wgmmas<1>();
+      if (chunk == 0 && step > 0) behind.release(p.cluster);
+    }
+  }
+  await_wgmmas<0>();
+  pin(sums);
+  behind.release(p.cluster);
+}
+
+// The same for each split of the inputs, added up from first to last, as `packed_hopper.cu` does.
+template <class In, int COLUMNS>
+DEVICE void multiply_splits(float (&sums)[COLUMNS / 2], Ring& ring, const Product& p) {
+  float of_split[COLUMNS / 2];
+#pragma unroll
+  for (float& sum : sums) sum = 0;
+#pragma unroll 1
+  for (int split = 0; split < p.splits; split++) {
+    multiply_stages<In, COLUMNS>(of_split, p.steps / p.splits, ring, p);
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 2; i++) sums[i] += of_split[i];
+  }
+}
+
+template <class T, class In, int COLUMNS, bool GATED, bool SPLIT = false>
 __global__ void __launch_bounds__(2 * 128 + 32, 1)
     wide_product(const __grid_constant__ Product p, Scales scales) {
   feed_and_multiply(p, [&](Ring ring) {
-    int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
     float sums[COLUMNS / 2];
     for (int tile = p.first_tile(); tile < p.tiles(); tile += p.tile_stride()) {
       int2 corner = p.corner(tile);
       TileScales<COLUMNS, GATED> tile_scales;
       if constexpr (sizeof(In) == 1) await_previous(), tile_scales.read(scales, corner, p);
-      Ring behind = ring;
-      for (int step = 0; step < p.steps; step++, behind = ring, ring.next()) {
-        ring.await_full();
-        uint64_t a = describe(p.x_at(ring.stage) + warpgroup * 64 * 128),
-                 b = describe(p.weights_at(ring.stage));
-#pragma unroll 1
-        for (int chunk = 0; chunk < p.depth; chunk++, a += p.rows * 8, b += COLUMNS * 8) {
-          begin_wgmmas();
-#pragma unroll
-          for (int k = 0; k < 4; k++) wgmma<In>(sums, a + 2 * k, b + 2 * k, step | chunk | k);
-          commit_wgmmas();
-          await_wgmmas<1>();
-          if (chunk == 0 && step > 0) behind.release(p.cluster);
-        }
-      }
-      await_wgmmas<0>();
-      pin(sums);
-      behind.release(p.cluster);
+      if constexpr (SPLIT) multiply_splits<In, COLUMNS>(sums, ring, p);
+      else multiply_stages<In, COLUMNS>(sums, p.steps, ring, p);
       if constexpr (sizeof(In) == 1) tile_scales.apply(sums);
       // Two copies, so that the one without a bias has no branches.
       if (p.bias) store_tile<T, COLUMNS, GATED>(sums, static_cast<const T*>(p.bias), corner, p);
@@ -108,6 +128,9 @@ void launch_wide(Tensor where, const Product& p, Scales scales = {}) {
   Launch how =
       p.launch(ceil_div(p.rows, 64) * 4, std::max(0, round_up(p.rows, 64) - p.rows - p.depth * p.columns));
   auto run = [&](auto kernel) { launch(kernel, where, how, p, scales); };
+  if constexpr (sizeof(In) == 2)
+    if (p.splits > 1)
+      return with_constant<64, 128>(p.columns, [&](auto n) { run(wide_product<T, In, n, false, true>); });
   if (p.parts == 2)
     with_constant<32, 64, 128, 224, 256>(p.columns, [&](auto n) { run(wide_product<T, In, n, true>); });
   else

@@ -34,7 +34,7 @@ def load_weight(name, shape, dtype, folder):
         return unread.concatenate([unread], copier), matrix.cuda()
 
 
-@pytest.mark.parametrize("shape", [(96, 128), (4448, 1408)], ids=str)
+@pytest.mark.parametrize("shape", [(96, 128), (4448, 1408), (608, 1280), (4448, 2560)], ids=str)
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_row_is_right_and_the_same_in_any_batch(tmp_path, name, shape, dtype):
     weight, matrix = load_weight(name, shape, dtype, tmp_path)

@@ -1,5 +1,7 @@
 """The kernels that work on one row at a time, and the block copy."""
 
+from itertools import pairwise
+
 import pytest
 import torch
 
@@ -52,18 +54,31 @@ def test_blocks_go_to_the_host_and_back(dtype):
     assert cache.equal(expected)
 
 
-@pytest.mark.parametrize("ends", [(264,), (512, 1024), (200, 240, 280)], ids=str)
+@pytest.mark.parametrize("ends", [(264,), (512, 1024), (264, 528), (200, 240, 280)], ids=str)
 def test_adapters_are_right_and_the_same_in_any_batch(dtype, ends):
     down, up = noise(3, len(ends), 32, 1000, dtype=dtype, scale=0.03), noise(3, ends[-1], 32, dtype=dtype)
     down[1, :, 16:] = up[1, :, 16:] = down[2] = up[2] = 0
     bank = Bank(down.flatten(1, 2), up, integers([32, 16, 0]), ends)
-    x, base = noise(45, 1000, dtype=dtype), noise(45, ends[-1], dtype=dtype)
-    adapters = torch.randint(-1, 3, (45,), dtype=torch.int32, device="cuda")
+    x, base = noise(525, 1000, dtype=dtype), noise(525, ends[-1], dtype=dtype)
+    adapters = torch.randint(-1, 3, (525,), dtype=torch.int32, device="cuda")
     exact, whole = base.float(), base.clone()
     expand_reference(exact, shrink_reference(x.float(), bank, adapters), bank, adapters)
     expand(whole, shrink(x, bank, adapters), bank, adapters)
     assert_rounded(whole, exact, roundings=3)
-    for token in range(45):
-        one = slice(token, token + 1)
-        expand(base[one], shrink(x[one], bank, adapters[one]), bank, adapters[one])
+    if ends[-1] % 16 == 0:
+        for gate in Activation:
+            gated = expand(base.clone(), shrink(x, bank, adapters), bank, adapters, gate)
+            assert gated.equal(activate(whole, gate, gated=True)), gate
+    for start, end in pairwise([*range(20), 45, 525]):
+        some = slice(start, end)
+        expand(base[some], shrink(x[some], bank, adapters[some]), bank, adapters[some])
     assert base.equal(whole)
+
+
+def test_an_adapter_that_is_not_finite_harms_only_its_own_tokens(dtype):
+    bank = Bank(noise(6, 16, 64, dtype=dtype), noise(6, 64, 16, dtype=dtype), integers([16] * 6), (64,))
+    x, base, adapters = noise(14, 64, dtype=dtype), noise(14, 64, dtype=dtype), integers([*range(-1, 6)] * 2)
+    expected = expand(base.clone(), shrink(x, bank, adapters), bank, adapters, Activation.SILU)
+    bank.up[2] = bank.down[2] = torch.nan
+    actual = expand(base, shrink(x, bank, adapters), bank, adapters, Activation.SILU)
+    assert actual[adapters != 2].equal(expected[adapters != 2]) and actual[adapters == 2].isnan().all()

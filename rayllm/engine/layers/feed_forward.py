@@ -20,7 +20,7 @@ class FeedForward:
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
         if self.gated:
-            x = self.up.gated(x, self.activation, adapters)
+            x = self.up(x, adapters, self.activation)
         else:
             x = activate(self.up(x, adapters), self.activation, gated=False)
         return self.down(x if self.divisors is None else x.div_(self.divisors), adapters)

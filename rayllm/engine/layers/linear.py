@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rayllm.engine.layers.ranks import ALONE, Group
-from rayllm.engine.ops.activation import Activation, activate
+from rayllm.engine.ops.activation import Activation
 from rayllm.engine.ops.linear import Overlap, linear
 from rayllm.engine.ops.lora import Bank, expand, shrink
 from rayllm.engine.weights.weight import Dense, Weight
@@ -22,18 +22,12 @@ class Linear:
     bank: Bank | None = None
     summed_over: Group = ALONE  # the ranks that split the inputs; only the first has the bias
 
-    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, adapters: Tensor | None, gate: Activation | None = None) -> Tensor:
+        """With a gate, the outputs are [gate; up], and this gives f(gate) * up."""
         if adapters is None or not self.bank:
-            return self.summed_over.all_reduce(self.weight.multiply(x, self.bias))
+            return self.summed_over.all_reduce(self.weight.multiply(x, self.bias, gate))
         if isinstance(self.weight, Dense) and len(x) <= MOST_HIDING_TOKENS:
-            out = linear(x, self.weight.matrix, self.bias, Overlap.WHOLE)
+            base = linear(x, self.weight.matrix, self.bias, Overlap.WHOLE)
         else:
-            out = self.weight.multiply(x, self.bias)
-        expand(out, shrink(x, self.bank, adapters), self.bank, adapters)
-        return self.summed_over.all_reduce(out)
-
-    def gated(self, x: Tensor, activation: Activation, adapters: Tensor | None) -> Tensor:
-        """f(gate) * up, for outputs that are [gate; up]."""
-        if adapters is None:
-            return self.weight.multiply(x, self.bias, activation)
-        return activate(self(x, adapters), activation, gated=True)
+            base = self.weight.multiply(x, self.bias)
+        return self.summed_over.all_reduce(expand(base, shrink(x, self.bank, adapters), self.bank, adapters, gate))

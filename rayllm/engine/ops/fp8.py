@@ -9,7 +9,7 @@ from torch import Tensor
 from rayllm.engine.ops.activation import Activation, activate
 from rayllm.engine.ops.extension import has_hopper_kernels, kernels, uses_kernels
 from rayllm.engine.ops.linear import FUSED_GATES
-from rayllm.engine.ops.tiling import choose_tiling
+from rayllm.engine.ops.tiling import COLUMNS, choose_tiling
 
 FP8 = torch.float8_e4m3fn
 MOST = 448.0
@@ -71,7 +71,7 @@ def fp8_linear(
         out, fused = fp8_linear_reference(x, weight, scales, bias).to(dtype), False
     else:
         out = x.new_empty(tokens, width // 2 if fused else width, dtype=dtype)
-        tiling = choose_tiling(tokens, width, inputs // 2, fused, thin=False)
+        tiling = choose_tiling(tokens, width, inputs // 2, COLUMNS[fused])
         kernels().linear_fp8(out, x, weight, scales, bias, int(gate or 0), *tiling)
     return out if gate is None or fused else activate(out, gate, gated=True)
 

@@ -1,5 +1,6 @@
 """Matrix products whose rows do not depend on one another."""
 
+from collections.abc import Sequence
 from enum import IntEnum
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from rayllm.engine.ops.activation import Activation, activate
 from rayllm.engine.ops.cublas import cublas_linear
 from rayllm.engine.ops.extension import has_hopper_kernels, kernels, uses_kernels
 from rayllm.engine.ops.onednn import onednn_linear, suits_onednn
-from rayllm.engine.ops.tiling import choose_tiling
+from rayllm.engine.ops.tiling import COLUMNS, MOST_THIN_ROWS, SPLIT_COLUMNS, THIN_COLUMNS, choose_tiling
 
 FUSED_GATES = (Activation.SILU, Activation.GELU_TANH)
 
@@ -46,9 +47,18 @@ def has_own_kernel(outputs: int, inputs: int) -> bool:
     return has_hopper_kernels() and inputs % 64 == 0 and outputs % 8 == 0
 
 
-def own_linear(x: Tensor, weight: Tensor, bias: Tensor | None, gate: Activation | None, overlap: Overlap) -> Tensor:
-    tokens, (width, inputs), gated = x.shape[0], weight.shape, gate is not None
-    out = x.new_empty(tokens, width // 2 if gated else width)
-    tiling = choose_tiling(tokens, width, inputs, gated)
-    kernels().linear(out, x, weight, bias, int(gate or 0), int(overlap), *tiling)
+def own_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, gate: Activation | None, overlap: Overlap, splits: int = 1
+) -> Tensor:
+    """With `splits`, so many equal parts of the inputs are summed apart and then added."""
+    width, inputs = weight.shape
+    if splits > 1:
+        columns: Sequence[int] = SPLIT_COLUMNS
+    elif len(x) <= MOST_THIN_ROWS:
+        columns = THIN_COLUMNS
+    else:
+        columns = COLUMNS[gate is not None]
+    out = x.new_empty(len(x), width if gate is None else width // 2)
+    tiling = choose_tiling(len(x), width, inputs, columns)
+    kernels().linear(out, x, weight, bias, int(gate or 0), int(overlap), splits, *tiling)
     return out

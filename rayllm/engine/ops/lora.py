@@ -5,7 +5,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rayllm.engine.ops.activation import Activation, activate
 from rayllm.engine.ops.extension import kernels, uses_kernels
+from rayllm.engine.ops.linear import FUSED_GATES
 
 RANK_UNIT = 16
 
@@ -32,12 +34,16 @@ def shrink(x: Tensor, bank: Bank, adapters: Tensor) -> Tensor:
     return out
 
 
-def expand(out: Tensor, shrunk: Tensor, bank: Bank, adapters: Tensor) -> None:
-    """Adds each token's adapter to its outputs, in place."""
-    if uses_kernels(out):
-        kernels().expand(out, shrunk, bank.up, bank.ranks, adapters, *(*bank.ends, out.shape[1])[:2])
+def expand(base: Tensor, shrunk: Tensor, bank: Bank, adapters: Tensor, gate: Activation | None = None) -> Tensor:
+    """Adds each token's adapter to `base`, in place. With a gate, it gives f(gate) * up and spoils `base`."""
+    tokens, width = base.shape
+    fused = uses_kernels(base) and gate in FUSED_GATES
+    out = base.new_empty(tokens, width // 2) if fused else base
+    if uses_kernels(base):
+        kernels().expand(out, base, shrunk, bank.up, bank.ranks, adapters, *(*bank.ends, width)[:2], int(gate or 0))
     else:
-        expand_reference(out, shrunk, bank, adapters)
+        expand_reference(base, shrunk, bank, adapters)
+    return out if gate is None or fused else activate(out, gate, gated=True)
 
 
 def shrink_reference(x: Tensor, bank: Bank, adapters: Tensor) -> Tensor:

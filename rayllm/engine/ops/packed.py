@@ -10,10 +10,12 @@ from torch.nn import functional as F
 from rayllm.engine.ops.activation import Activation, activate
 from rayllm.engine.ops.extension import kernels, uses_kernels
 from rayllm.engine.ops.fp8 import FP8
-from rayllm.engine.ops.linear import FUSED_GATES, Overlap, gated_linear, has_own_kernel, linear
+from rayllm.engine.ops.linear import FUSED_GATES, Overlap, gated_linear, has_own_kernel, linear, own_linear
 
 BLOCK_INPUTS = 128
 UNPACKED_FROM = 192  # with this many tokens, it pays to decode the whole matrix first
+FILLING_ROWS = 20480  # about as many as keep a large card busy
+LEAST_SPLIT_INPUTS = 512
 
 
 class Coding(IntEnum):
@@ -91,14 +93,40 @@ def unpack_reference(packed: Packed) -> Tensor:
 
 
 def packed_linear(x: Tensor, packed: Packed, bias: Tensor | None, gate: Activation | None) -> Tensor:
-    """With a gate, the rows are [gate; up]."""
-    # Only our own dense kernel is sure to give the same bits.
-    if uses_kernels(x) and len(x) and (len(x) < UNPACKED_FROM or not has_own_kernel(len(packed.codes), packed.inputs)):
+    """With a gate, the rows are [gate; up]. Every way here gives a row the same bits."""
+    if not uses_kernels(x) or not len(x):
+        return unpacked_linear(x, packed, bias, gate, splits=1)
+    if not has_own_kernel(len(packed.codes), packed.inputs) or packed.inputs % BLOCK_INPUTS:
         return decoding_linear(x, packed, bias, gate, len(x), len(packed.codes), tile_tokens(len(x)))
+    product = fed_linear if len(x) < UNPACKED_FROM else unpacked_linear
+    return product(x, packed, bias, gate, count_splits(packed))
+
+
+def count_splits(packed: Packed) -> int:
+    """Into how many parts the inputs are cut. That changes a sum's bits, so only the matrix's shape decides."""
+    for splits in 4, 2:
+        has_room = len(packed.codes) * splits <= FILLING_ROWS and packed.inputs >= splits * LEAST_SPLIT_INPUTS
+        if has_room and packed.inputs % (splits * BLOCK_INPUTS) == 0:
+            return splits
+    return 1
+
+
+def unpacked_linear(x: Tensor, packed: Packed, bias: Tensor | None, gate: Activation | None, splits: int) -> Tensor:
     matrix = unpack(packed, x.dtype)
+    if splits > 1:
+        out = own_linear(x, matrix, bias, None, Overlap.NONE, splits)
+        return out if gate is None else activate(out, gate, gated=True)
     if gate is None:
         return linear(x, matrix, bias, Overlap.NONE)
     return gated_linear(x, matrix, bias, gate, Overlap.NONE)
+
+
+def fed_linear(x: Tensor, packed: Packed, bias: Tensor | None, gate: Activation | None, splits: int) -> Tensor:
+    """Runs Hopper's kernel that decodes in registers."""
+    fused = gate in FUSED_GATES
+    out = x.new_empty(len(x), len(packed.codes) // 2 if fused else len(packed.codes))
+    kernels().fed_linear(out, x, *packed.arguments, bias, int(gate or 0), splits)
+    return out if gate is None or fused else activate(out, gate, gated=True)
 
 
 def tile_tokens(tokens: int) -> int:
@@ -115,7 +143,7 @@ def decoding_linear(
     tile: int,
     expert_lists: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> Tensor:
-    """Runs the kernel that decodes in registers. `width` counts the rows of one expert, or of the matrix."""
+    """Runs the kernel for any GPU, and for experts. `width` counts the rows of one expert, or of the matrix."""
     fused = gate in FUSED_GATES
     out = x.new_empty(results, width // 2 if fused else width)
     kernels().packed_linear(out, x, *packed.arguments, bias, fused, int(gate or 0), tile, *expert_lists)

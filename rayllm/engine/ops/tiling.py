@@ -1,12 +1,15 @@
 """Chooses how Hopper's products are cut; see `kernels/product.cuh`. No choice changes a bit of the result."""
 
+from collections.abc import Sequence
 from functools import cache
 from typing import NamedTuple
 
 from rayllm.engine.ops.extension import kernels
 
+# The widths of tile that each kernel is built for.
 COLUMNS = {False: (32, 48, 64, 96, 128, 160, 192, 256), True: (32, 64, 128, 224, 256)}  # by gated
 THIN_COLUMNS = range(16, 257, 16)
+SPLIT_COLUMNS = (64, 128)
 MOST_THIN_ROWS = 32
 MOST_STAGES = 16
 
@@ -21,8 +24,8 @@ class Tiling(NamedTuple):
 
 
 @cache
-def choose_tiling(tokens: int, width: int, inputs: int, gated: bool, thin: bool = True) -> Tiling:
-    """`width` counts the rows of the weight. `thin` says whether there is a kernel for few tokens."""
+def choose_tiling(tokens: int, width: int, inputs: int, widths: Sequence[int]) -> Tiling:
+    """`width` counts the rows of the weight, and a tile may have any of `widths` of them."""
     processors = kernels().multiprocessors()
 
     def waves(rows: int, columns: int) -> int:
@@ -34,7 +37,6 @@ def choose_tiling(tokens: int, width: int, inputs: int, gated: bool, thin: bool 
         return waves(*shape) * max(ceil_div(rows, 64) * max(columns / 2, 16 + columns / 4), 0.7 * (rows + columns))
 
     heights = sorted({8 * ceil_div(tokens, 8 * ceil_div(tokens, most)) for most in (64, 128)})
-    widths = THIN_COLUMNS if thin and tokens <= MOST_THIN_ROWS else COLUMNS[gated]
     rows, columns = min(((rows, columns) for rows in heights for columns in reversed(widths)), key=cycles)
     height = rows + columns
     depth = min(4 if height <= 64 else 2 if height <= 192 else 1, ceil_div(inputs, 64))
@@ -43,7 +45,8 @@ def choose_tiling(tokens: int, width: int, inputs: int, gated: bool, thin: bool 
     stages = min((kibibytes * 8 - -rows % 64) // (depth * height), MOST_STAGES)
     # Sharing copies saves power, but two tiles must then keep in step.
     shares = tokens > 128 and waves(rows, columns) > 1
-    return Tiling(rows, columns, depth, stages, 1 + shares, shares and tokens <= 2 * rows)
+    pairs_down = ceil_div(tokens, rows) % 2 == 0  # then they share the weights, which are the larger operand
+    return Tiling(rows, columns, depth, stages, 1 + shares, shares and pairs_down)
 
 
 def ceil_div(a: int, b: int) -> int:
