@@ -1,7 +1,9 @@
 """Generates for a batch of prompts, in the caller's process."""
 
+import gc
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import count
 from typing import Any, Self, TypeVar
 
@@ -20,6 +22,17 @@ Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 
 
+@contextmanager
+def few_full_collections() -> Iterator[None]:
+    """One over torch's objects takes as long as several steps, and the GPU would wait for it."""
+    young, middle, old = gc.get_threshold()
+    gc.set_threshold(young, middle, max(old, 1000))
+    try:
+        yield
+    finally:
+        gc.set_threshold(young, middle, old)
+
+
 class LLM:
     """`model` is a hub name or a folder. The keywords are those of `EngineConfig`."""
 
@@ -27,6 +40,7 @@ class LLM:
         self.llm_engine = LLMEngine(model, **settings)
         self.request_ids = map(str, count())
 
+    @few_full_collections()
     def generate(
         self,
         prompts: Prompt | Sequence[Prompt] | None = None,
@@ -47,9 +61,10 @@ class LLM:
         order = [request.id for request, _ in prepared]
         outputs = {}
         try:
-            # The longest replies go first, so that fewer steps at the end run half empty.
+            # The longest replies go first, so that the others can fill their steps.
             for request, text in sorted(prepared, key=lambda one: -(one[0].params.max_tokens or 0)):
                 request.stream = False
+                request.patient = True
                 engine.start(request, text)
             with tqdm(total=len(order), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
                 while engine.has_unfinished_requests():

@@ -31,6 +31,7 @@ class Request(Struct):
     grammar: str | None = None  # the constraint of the parameters, in llguidance's form
     stream: bool = True  # if not, each choice gives one delta, at its end
     adapter: Adapter | None = None
+    patient: bool = False  # nobody reads it before its whole batch is done
 
 
 class Delta(Struct, array_like=True, gc=False):
@@ -59,6 +60,7 @@ class SequenceRequest(Struct):
     family: int = 0  # the sequences of a family share blocks even when prefix caching is off
     grammar: str | None = None
     adapter: Adapter | None = None
+    patient: bool = False
 
 
 class SequenceUpdate(Struct, array_like=True, gc=False):

@@ -261,6 +261,13 @@ def test_a_dropped_engine_frees_its_weights_without_a_collection(tiny):
         gc.enable()
 
 
+def test_generating_leaves_the_collector_as_it_was(llm):
+    before = gc.get_threshold()
+    with pytest.raises(RequestError):
+        llm.generate("")
+    assert gc.get_threshold() == before and before[2] < 1000
+
+
 def test_a_huge_text_may_be_truncated_up_to_the_limit(llm):
     assert reply(llm, "a" * 200_000 + "Hello", truncate_prompt_tokens=5) == reply(llm)
     with pytest.raises(RequestError, match="over 262144 tokens") as caught:

@@ -30,6 +30,7 @@ def random_capacity(rng):
         drafts=rng.choice([0, 1, 5]),
         draft_positions=rng.choice([12, CONTEXT]),
         cheap_tokens=rng.choice([8, 100]),
+        full_tokens=rng.choice([0, 2, 6]),
     )
 
 
@@ -44,7 +45,8 @@ def random_requests(rng):
             prompt_logprobs=rng.choice([None, None, 0]),
         )
         ends = rng.choice([[], [], [0]])
-        yield SequenceRequest(number, prompt, len(prompt), params, ends, number, None, rng.choice(adapters))
+        options = {"family": number, "adapter": rng.choice(adapters), "patient": rng.random() < 0.7}
+        yield SequenceRequest(number, prompt, len(prompt), params, ends, **options)
 
 
 def plain_run(request):
@@ -101,6 +103,27 @@ def test_the_engine_gives_the_tokens_of_a_plain_loop(first):
         met.update(hits=stats.cached_tokens > 0, preemptions=stats.preemptions > 0)
         met.update(drafts=stats.draft_tokens > stats.accepted_tokens > 0)
     assert min(met.values()) > 100, met
+
+
+def step_sizes(patient):
+    capacity = Capacity(slots=32, step_tokens=256, block_size=4, device_blocks=400, host_blocks=0, full_tokens=16)
+    loop = Loop(FakeWorker(capacity, random.Random(0)), EngineConfig(enable_prefix_caching=False))
+    sizes, submit = [], loop.executor.submit
+    loop.executor.submit = lambda step: (sizes.append(sum(step.widths)), submit(step))
+    for number, reply in enumerate([24] + [4] * 30):
+        params = SamplingParams(seed=0, max_tokens=reply)
+        loop.add(SequenceRequest(number, [1] * 8, 8, params, [], number, patient=patient))
+        if not number:
+            loop.step()
+    while loop.busy:
+        loop.step()
+    return sizes
+
+
+def test_a_patient_batch_fills_its_steps_evenly_and_takes_no_more():
+    hurried, patient = step_sizes(patient=False), step_sizes(patient=True)
+    assert (len(patient), sum(patient)) == (len(hurried), sum(hurried))
+    assert hurried.count(1) > 15 and patient.count(16) > 15
 
 
 def publish_before_computing(self, stay):

@@ -72,6 +72,7 @@ class Family(ABC, Generic[Member]):
                 self.id,
                 request.grammar,
                 request.adapter,
+                request.patient,
             )
         )
 

@@ -65,7 +65,7 @@ class Scheduler:
         most_rows = -(-len(self.running) // capacity.stages)  # a share for each step that the pipeline holds
         crowd = min(len(self.running) + len(self.waiting), capacity.slots)
         cheap_drafts = max(capacity.cheap_tokens // max(crowd, 1) - 1, 0)
-        plan = Plan(capacity.step_tokens, min(capacity.drafts, cheap_drafts))
+        plan = Plan(self.choose_budget(), min(capacity.drafts, cheap_drafts))
         for stay in list(self.running.values()):
             if stay.ended or not plan.budget or len(plan.step.slots) == most_rows:
                 break
@@ -77,6 +77,23 @@ class Scheduler:
             self.add_row(admitted, plan)
         self.cache.end_step()
         return plan if plan.step.slots else None
+
+    def choose_budget(self) -> int:
+        """In a batch only the end counts, and its longest reply sets the number of steps.
+
+        Started at once, the shorter replies would leave the last steps thin, which costs more for each
+        token. So while the next can start later and still end in time, a step is only topped up.
+        """
+        most = self.capacity.step_tokens
+        full = self.capacity.full_tokens
+        if not (full and self.running and 0 < len(self.waiting) <= len(self.free_slots)):
+            return most
+        oldest = next(iter(self.running.values()))
+        upcoming = next(iter(self.waiting.values()))
+        slack = (oldest.sequence.max_length - oldest.length) - (upcoming.max_length - len(upcoming.tokens))
+        if not upcoming.request.patient or slack <= 0:
+            return most
+        return min((len(self.running) // full + 1) * full, most)
 
     def confirm(self, plan: Plan, result: StepResult) -> list[SequenceUpdate]:
         """Takes in a step's result. What belongs to a stay that has ended is dropped."""
