@@ -16,7 +16,7 @@ from rayllm.errors import SetupError
 GIB = 2**30
 CPU_CACHE_BYTES = 2 * GIB
 CONTEXT_BYTES = GIB  # the most that we put down to our own CUDA context; more is another process's
-SPARE_BYTES = GIB // 2  # for CUDA graphs, kernels not loaded yet, and the allocator's fragments
+SPARE_BYTES = 350 * 2**20  # for CUDA graphs, kernels not loaded yet, and the allocator's fragments
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from rayllm.engine.models.registry import describe
 from rayllm.engine.models.shard import Shard
 from rayllm.engine.worker.cache import CONTEXT_BYTES, CPU_CACHE_BYTES, GIB, SPARE_BYTES
 
-STEP_BYTES = 3 * GIB // 2  # a largest step of an 8B model, and its logits
+STEP_BYTES = GIB  # a largest step of an 8B model, and its logits
 
 
 def estimate_memory(checkpoint: Checkpoint, settings: EngineConfig, gpu_bytes: int) -> tuple[int, int]:

@@ -17,6 +17,7 @@ from rayllm.engine.sampling.sampler import Sampler
 from rayllm.engine.step import Capacity
 from rayllm.engine.worker.cache import GIB, HostCache, count_blocks
 from rayllm.engine.worker.device import choose_device, choose_dtype
+from rayllm.engine.worker.graphs import SIZES
 from rayllm.engine.worker.peers import Peers
 from rayllm.engine.worker.runner import Runner
 from rayllm.engine.worker.slots import Rows, Slots
@@ -25,6 +26,11 @@ from rayllm.engine.worker.slots import Rows, Slots
 SLOTS = {"cuda": 1024, "cpu": 64}
 STEP_TOKENS = {"cuda": 8192, "cpu": 512}
 CHEAP_TOKENS = {"cuda": 256, "cpu": 64}
+
+
+def full_tokens(hidden_size: int) -> int:
+    """A small model must stay within its graphs, or the GPU would wait for the host."""
+    return 1024 if hidden_size >= 2048 else SIZES[-1]
 
 
 class Rig:
@@ -67,6 +73,7 @@ class Rig:
             drafts=drafts,
             draft_positions=self.draft_positions,
             cheap_tokens=CHEAP_TOKENS[device.type],
+            full_tokens=full_tokens(model.hidden_size) if device.type == "cuda" else 0,
         )
 
     def make_drafter(self, checkpoint: Checkpoint, settings: EngineConfig) -> Drafter | None:
@@ -86,6 +93,12 @@ class Rig:
         """Runs a largest step, so that its memory is taken before the cache gets the rest."""
         width = min(-(-self.step_tokens // count), context)
         starts = np.minimum(np.arange(count + 1) * width, self.step_tokens + np.arange(-count, 1))
-        hidden = self.runner.run(Rows(np.arange(count), starts, adapted), starts[1:] - 1)
+        model = self.runner.model
+        torch.cuda.empty_cache()
+        # Logits are the largest tensors. Made first, they leave memory that the layers can use in between.
+        self.rehearse_logits(torch.zeros(count, model.hidden_size, dtype=self.dtype, device=self.device))
+        self.rehearse_logits(self.runner.run(Rows(np.arange(count), starts, adapted), starts[1:] - 1))
+
+    def rehearse_logits(self, hidden: torch.Tensor) -> None:
         if self.runner.model.head:
             self.runner.model.logits(hidden).float()  # the copy that penalties work on
