@@ -28,11 +28,12 @@ class JsonRequest(Request):
 
     async def json(self) -> Any:
         body = await self.body()
-        if count_brackets(body) > MAX_CONTAINERS and count_brackets(without_strings(body)) > MAX_CONTAINERS:
+        brackets = count_brackets(body)
+        if brackets > MAX_CONTAINERS and count_brackets(without_strings(body)) > MAX_CONTAINERS:
             raise HTTPException(400, f"The body is over the limit of {MAX_CONTAINERS} arrays and objects.")
         try:
             value = msgspec.json.decode(body)  # unlike the standard library, it refuses NaN and surrogates
-            fits = count_brackets(body) <= MAX_DEPTH or await asyncio.to_thread(nests_within, value, MAX_DEPTH)
+            fits = brackets <= MAX_DEPTH or await asyncio.to_thread(nests_within, value, MAX_DEPTH)
         except RecursionError:
             fits = False
         except ValueError as error:

@@ -28,7 +28,8 @@ def read_config(path: Path) -> dict[str, Any]:
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
-        advice = [text for blank, text in BAD_BLANKS.items() if mark and blank in (mark.buffer or "")]
+        lines = (mark.buffer or "").splitlines()[max(mark.line - 1, 0) : mark.line + 1] if mark else []
+        advice = [text for blank, text in BAD_BLANKS.items() if any(blank in line for line in lines)]
         raise SetupError(" ".join([f"{path}{place}: {error.problem}.", *advice])) from None
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise SetupError(f"{path} cannot be read: {error}") from None

@@ -74,7 +74,7 @@ class Encoder:
         require(not taken, "chat_template_kwargs", f"cannot set {', '.join(sorted(taken))}")
         render = partial(templater.apply_chat_template, messages, **options, **variables)
         try:
-            self.check_length(render(tokenize=False), "messages")
+            self.check_length(render(tokenize=False), "messages")  # first, since tokenizing costs far more
             return render(sanitize_control_tokens=True, return_dict=False)
         except RequestError:
             raise
