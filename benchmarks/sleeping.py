@@ -1,0 +1,60 @@
+"""The application, with a worker that only sleeps, about as long as an 8B model's step takes on an H100."""
+
+import time
+from collections import deque
+from typing import Any
+
+from ray.serve import Application
+
+from rayllm.config import EngineConfig
+from rayllm.deployments import application, crew
+from rayllm.deployments.rank import Rank
+from rayllm.deployments.replica import ModelReplica
+from rayllm.engine.step import Capacity, Step, StepResult
+
+WEIGHTS_S = 5.4e-3  # to read them all
+TOKEN_S = 23e-6  # to compute one
+CACHED_TOKEN_S = 44e-9  # to attend to one
+
+
+class SleepingWorker:
+    capacity = Capacity(slots=1024, step_tokens=8192, block_size=16, device_blocks=28_000, host_blocks=0)
+
+    def __init__(self) -> None:
+        self.computed: dict[int, int] = {}
+        self.admitted: dict[int, int] = {}
+        self.steps: deque[tuple[float, int]] = deque()  # when each ends, and how many rows sample
+        self.busy_until = 0.0
+
+    def submit(self, step: Step) -> None:
+        for admission in step.admissions:
+            self.computed[admission.slot] = admission.computed
+            self.admitted[admission.slot] = len(admission.tokens)
+        for slot, width in zip(step.slots, step.widths, strict=True):
+            self.computed[slot] += width
+        attention_s = sum(self.computed[slot] for slot in step.slots) * CACHED_TOKEN_S
+        self.busy_until = max(self.busy_until, time.monotonic())
+        self.busy_until += max(WEIGHTS_S, sum(step.widths) * TOKEN_S) + attention_s
+        self.steps.append((self.busy_until, sum(self.computed[slot] >= self.admitted[slot] for slot in step.slots)))
+
+    def collect(self) -> StepResult:
+        end, rows = self.steps.popleft()
+        time.sleep(max(0, end - time.monotonic()))
+        return StepResult([[300]] * rows)
+
+
+class SleepingRank(Rank):
+    def load(self, model: str, settings: EngineConfig, store_address: tuple[str, int] | None) -> None:
+        self.settings = settings
+        self.worker = SleepingWorker()
+
+
+class SleepingReplica(ModelReplica):
+    async def __init__(self, *arguments: Any) -> None:
+        crew.Rank = SleepingRank
+        await super().__init__(*arguments)
+
+
+def build_app(args: dict[str, Any]) -> Application:
+    application.ModelReplica = SleepingReplica
+    return application.build_application(args)
