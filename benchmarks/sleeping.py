@@ -18,9 +18,10 @@ CACHED_TOKEN_S = 44e-9  # to attend to one
 
 
 class SleepingWorker:
-    capacity = Capacity(slots=1024, step_tokens=8192, block_size=16, device_blocks=28_000, host_blocks=0)
-
-    def __init__(self) -> None:
+    def __init__(self, step_tokens: int) -> None:
+        self.capacity = Capacity(
+            slots=1024, step_tokens=step_tokens, block_size=16, device_blocks=28_000, host_blocks=0
+        )
         self.computed: dict[int, int] = {}
         self.admitted: dict[int, int] = {}
         self.steps: deque[tuple[float, int]] = deque()  # when each ends, and how many rows sample
@@ -46,7 +47,7 @@ class SleepingWorker:
 class SleepingRank(Rank):
     def load(self, model: str, settings: EngineConfig, store_address: tuple[str, int] | None) -> None:
         self.settings = settings
-        self.worker = SleepingWorker()
+        self.worker = SleepingWorker(settings.max_num_batched_tokens or 8192)
 
 
 class SleepingReplica(ModelReplica):

@@ -4,6 +4,7 @@ It serves the config, by default configs/llama3.yaml, with a worker that only sl
 """
 
 import asyncio
+import gc
 import sys
 import time
 from pathlib import Path
@@ -26,10 +27,13 @@ def deploy(path: Path, folder: Path) -> None:
     config = read_config(path)
     (application,) = config["applications"]
     application["import_path"] = "benchmarks.sleeping:build_app"
-    application["args"]["models"][0] |= {"model": str(write_model(folder, TINY)), "engine": {"max_num_seqs": 1024}}
+    model = application["args"]["models"][0]
+    model["model"] = str(write_model(folder, TINY))
+    model["engine"] = model.get("engine", {}) | {"max_num_seqs": 1024, "max_model_len": 1024}
     names = launch.deploy(config)
     while launch.not_ready(names):
         time.sleep(1)
+    gc.freeze()  # or this process's own collections would count as gaps
 
 
 def measure(streams: int) -> None:

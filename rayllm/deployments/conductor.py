@@ -9,6 +9,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 from ray.exceptions import RayTaskError
 
+from rayllm.deployments.sockets import listen
 from rayllm.engine.params import SamplingParams
 from rayllm.engine.step import Adapter, Step, StepResult
 
@@ -30,10 +31,9 @@ class Conductor:
         self.encode = msgpack.Encoder().encode
         self.taken_since: deque[set[int]] = deque()  # for each step in flight: slots that have a newer stay
         self.socket: zmq.SyncSocket = zmq.Context.instance().socket(zmq.XPUB)
-        for option, value in (zmq.SNDHWM, 0), (zmq.XPUB_VERBOSE, 1), (zmq.IPV6, int(":" in host)):
-            self.socket.set(option, value)
-        self.socket.bind(f"tcp://[{host}]:*" if ":" in host else f"tcp://{host}:*")
-        worker.peers.store.set(ADDRESS_KEY, self.socket.last_endpoint)
+        self.socket.set(zmq.SNDHWM, 0)
+        self.socket.set(zmq.XPUB_VERBOSE, 1)
+        worker.peers.store.set(ADDRESS_KEY, listen(self.socket, host))
         for _ in followers:
             self.socket.recv()
 

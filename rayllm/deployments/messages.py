@@ -6,19 +6,31 @@ from rayllm.engine.loop import Stats
 from rayllm.engine.request import Delta, Request, SequenceRequest, SequenceUpdate
 
 
+class Address(Struct, frozen=True):
+    """Where an ingress listens."""
+
+    url: str
+    key: bytes
+
+
 class Call(Struct):
-    """Ingress to replica: the prompts of one HTTP request."""
+    """Ingress to replica, through Serve: the prompts of one HTTP request."""
 
     requests: list[Request]
     model: str  # whose tokenizer made the prompts
-    fingerprint: int | None = None  # of the engine that began the replies, if one did
+    fingerprint: int | None  # of the engine that began the replies, if one did
+    address: Address
+    inbox: int
 
 
-class Chunk(Struct, array_like=True):
-    """Replica to ingress. One without deltas only says that the call was taken."""
+class Piece(Struct, array_like=True, gc=False):
+    """Replica to ingress. The first has no delta, and only says that the call was taken."""
 
+    inbox: int
+    number: int
     fingerprint: int
-    deltas: list[Delta]
+    delta: Delta | None
+    last: bool
 
 
 class Report(Struct, array_like=True):

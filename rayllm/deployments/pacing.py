@@ -6,38 +6,68 @@ So the time between a stream's chunks grows with the number of streams. The firs
 
 import asyncio
 from collections.abc import AsyncGenerator
-from dataclasses import dataclass, field
 
-from rayllm.engine.generation.generator import Generator
-from rayllm.engine.request import Delta, Request, SequenceUpdate
-
-RECEIPT_S = 5.0  # a call that has no token by then gets an empty chunk, to show that a replica has it
+from rayllm.deployments.messages import Piece
+from rayllm.engine.request import Delta
 
 
-@dataclass(slots=True)
-class Outbox:
-    """What one call has not been sent yet."""
+class LostPieceError(Exception):
+    """What a replica sent did not all arrive."""
 
-    unfinished: set[str]
-    deltas: dict[tuple[str, int], Delta] = field(default_factory=dict)  # one for each choice
-    due: float = 0.0
-    ready: asyncio.Event = field(default_factory=asyncio.Event)
-    timer: asyncio.TimerHandle | None = None
 
-    def put(self, delta: Delta) -> None:
-        held = self.deltas.setdefault((delta.request_id, delta.index), delta)
-        if held is not delta:
-            extend(held, delta)
+class Inbox:
+    """What has come for one call, and has not gone on to its client."""
 
-    def release_at(self, when: float) -> None:
-        self.timer = asyncio.get_running_loop().call_at(when, self.ready.set)
+    def __init__(self) -> None:
+        self.loop = asyncio.get_running_loop()
+        self.deltas: dict[tuple[str, int], Delta] = {}  # one for each choice
+        self.pieces = 0
+        self.fingerprint: int | None = None
+        self.complete = False
+        self.error: BaseException | None = None
+        self.due = 0.0
+        self.ready = asyncio.Event()
+        self.timer: asyncio.TimerHandle | None = None
 
-    def take(self) -> list[Delta]:
+    def put(self, piece: Piece) -> None:
+        if piece.number != self.pieces:  # a connection broke, or Serve has sent the call to a second replica
+            self.fail(LostPieceError())
+        if self.error:
+            return
+        self.pieces += 1
+        self.fingerprint = piece.fingerprint
+        self.complete = piece.last
+        if delta := piece.delta:
+            held = self.deltas.setdefault((delta.request_id, delta.index), delta)
+            if held is not delta:
+                extend(held, delta)
+        if piece.last or self.loop.time() >= self.due:
+            self.ready.set()
+        elif not self.timer:
+            self.timer = self.loop.call_at(self.due, self.ready.set)
+
+    def fail(self, error: BaseException) -> None:
+        if not (self.error or self.complete):
+            self.error = error
+            self.ready.set()
+
+    async def wait(self) -> None:
+        """Until there is something to take. An error is raised once all that came before it is taken."""
+        await self.ready.wait()
+        if self.error and not self.deltas:
+            raise self.error
+
+    def take(self, pause_s: float) -> list[Delta]:
         if self.timer:
             self.timer.cancel()
-        self.ready.clear()
-        deltas, self.deltas, self.timer = self.deltas, {}, None
-        return list(deltas.values())
+            self.timer = None
+        if not self.error:
+            self.ready.clear()
+        deltas = list(self.deltas.values())
+        self.deltas.clear()
+        if deltas:
+            self.due = self.loop.time() + pause_s
+        return deltas
 
 
 def extend(delta: Delta, later: Delta) -> None:
@@ -52,41 +82,16 @@ def extend(delta: Delta, later: Delta) -> None:
 
 
 class Pacer:
-    def __init__(self, generator: Generator, chunks_per_second: float) -> None:
-        self.generator = generator
+    def __init__(self, chunks_per_second: float) -> None:
         self.chunks_per_second = chunks_per_second
-        self.outboxes: dict[str, Outbox] = {}  # by request id
         self.streams = 0
-        self.clock = asyncio.get_running_loop().time
 
-    async def chunks(self, requests: list[Request]) -> AsyncGenerator[list[Delta], None]:
-        """Closing or cancelling this aborts the requests."""
-        outbox = Outbox({request.id for request in requests})
-        outbox.release_at(self.clock() + RECEIPT_S)
-        self.streams += requests[0].stream
+    async def chunks(self, inbox: Inbox, streamed: bool) -> AsyncGenerator[list[Delta], None]:
+        self.streams += streamed
         try:
-            for request in requests:
-                self.generator.add(request)
-                self.outboxes[request.id] = outbox
-            while outbox.unfinished or outbox.deltas:
-                await outbox.ready.wait()
-                if deltas := outbox.take():
-                    outbox.due = self.clock() + self.streams / self.chunks_per_second
-                yield deltas
+            while inbox.deltas or not inbox.complete:
+                await inbox.wait()
+                if deltas := inbox.take(self.streams / self.chunks_per_second):
+                    yield deltas
         finally:
-            self.streams -= requests[0].stream
-            for request in requests:
-                self.generator.abort(request.id)
-                self.outboxes.pop(request.id, None)
-
-    def deliver(self, updates: list[SequenceUpdate]) -> None:
-        now = self.clock()
-        for delta in self.generator.process(updates):
-            outbox = self.outboxes[delta.request_id]
-            outbox.put(delta)
-            if delta.finish_reason and delta.request_id not in self.generator.requests:
-                outbox.unfinished.discard(delta.request_id)
-            if now >= outbox.due or not outbox.unfinished:
-                outbox.ready.set()
-            elif not outbox.timer:
-                outbox.release_at(outbox.due)
+            self.streams -= streamed

@@ -1,22 +1,20 @@
-"""One replica of a model: it turns its worker's tokens into chunks of text."""
+"""One replica of a model: it turns its worker's tokens into text, and sends that to the ingress."""
 
 import asyncio
 import gc
 import logging
 import os
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
 from hashlib import blake2b
 
 import ray
 from msgspec import msgpack
 
 from rayllm.config import EngineConfig
-from rayllm.deployments.messages import Call, Chunk
-from rayllm.deployments.pacing import Pacer
+from rayllm.deployments.messages import Call
 from rayllm.deployments.placement import Placement
 from rayllm.deployments.remote_loop import RemoteLoop
 from rayllm.deployments.reporting import log_throughput, report_to_ingress
+from rayllm.deployments.sender import Sender
 from rayllm.deployments.settings import ModelSettings
 from rayllm.engine.checkpoint import Checkpoint, open_checkpoint
 from rayllm.engine.generation.generator import Generator
@@ -35,10 +33,8 @@ class ModelReplica:
         self.loop = RemoteLoop(settings.model, placement)
         checkpoint = open_checkpoint(settings.model, placement.engine)
         generator = Generator(self.loop, checkpoint, load_tokenizer(settings.model, placement.engine))
-        self.pacer = Pacer(generator, settings.chunks_per_second)
-        self.encode = msgpack.Encoder().encode
         await self.loop.connect()
-        self.fingerprint = fingerprint(checkpoint, placement.engine)
+        self.sender = Sender(generator, fingerprint(checkpoint, placement.engine))
         reporters = [report_to_ingress] if settings.engine.disable_log_stats else [report_to_ingress, log_throughput]
         self.tasks = [
             asyncio.create_task(report(settings.served_name, lambda: self.loop.stats)) for report in reporters
@@ -49,17 +45,15 @@ class ModelReplica:
     async def live_with_worker(self) -> None:
         """Dies with the worker. It would take Serve three failed health checks to stop sending requests."""
         try:
-            await self.loop.follow(self.pacer.deliver, self.settings.step_timeout_s)
+            await self.loop.follow(self.sender.deliver, self.settings.step_timeout_s)
         except Exception:
             logger.exception("The engine of %s has stopped; this replica exits.", self.settings.served_name)
             ray.kill(ray.get_runtime_context().current_actor)
 
-    async def generate(self, call: Call) -> AsyncGenerator[bytes, None]:
-        if call.model != self.settings.model or call.fingerprint not in (None, self.fingerprint):
+    async def generate(self, call: Call) -> None:
+        if call.model != self.settings.model or call.fingerprint not in (None, self.sender.fingerprint):
             raise EngineError("The model's weights or settings changed during the request. Send it again.")
-        async with aclosing(self.pacer.chunks(call.requests)) as chunks:
-            async for deltas in chunks:
-                yield self.encode(Chunk(self.fingerprint, deltas))
+        await self.sender.answer(call)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
         return {"cache_usage": self.loop.stats.cache_usage, "waiting": self.loop.stats.waiting}

@@ -61,8 +61,6 @@ class ModelSettings(Settings):
     """A worker that is silent for this long is taken to hang, and is replaced."""
     drain_timeout_s: NonNegativeFloat = 600
     """How long a replica that is no longer wanted may go on with its requests."""
-    chunks_per_second: PositiveFloat = 1100
-    """Most chunks that one replica streams in a second. Past it, a chunk holds several tokens."""
 
     @model_validator(mode="before")
     @classmethod
@@ -87,6 +85,8 @@ class AppSettings(Settings):
     """An environment variable of the ingress that holds more keys, with commas between them."""
     ingress_resources: dict[str, PositiveFloat] = Field(default_factory=dict)
     """Custom resources for the ingress, to keep it on a node that lasts. Its streams die with it."""
+    chunks_per_second: PositiveFloat = 1100
+    """Most chunks that the ingress streams in a second. Past it, a chunk holds several tokens."""
     cors_origins: list[str] = Field(default_factory=list)
     """The origins whose pages may call the API from a browser, or `*`. Default: none."""
     log_prompts: bool = False

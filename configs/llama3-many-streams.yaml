@@ -1,0 +1,20 @@
+# llama3.yaml, for even gaps between chunks under hundreds of streams. See docs/scaling.md.
+http_options: {host: 127.0.0.1, port: 8000}
+logging_config: {enable_access_log: false}
+controller_options:  # read only when Serve starts on the cluster
+  runtime_env:
+    env_vars:
+      RAY_SERVE_PROXY_USE_GRPC: "1"
+      RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
+      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "2000000000"  # or a reply over 4 MiB fails
+applications:
+  - name: llm
+    route_prefix: /
+    import_path: rayllm.deployments:build_app
+    args:
+      chunks_per_second: 1200
+      models:
+        - model: meta-llama/Llama-3.1-8B-Instruct
+          name: llama3
+          engine: {max_model_len: 16384, max_num_batched_tokens: 2048}
+          autoscaling: {min_replicas: 1, max_replicas: 1}
