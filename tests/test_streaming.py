@@ -4,6 +4,7 @@ import asyncio
 import pickle
 from collections import defaultdict
 from contextlib import aclosing
+from threading import Thread
 from types import SimpleNamespace
 
 import httpx
@@ -14,11 +15,12 @@ from msgspec.structs import replace
 from rayllm import SamplingParams
 from rayllm.api.metrics import Metrics
 from rayllm.deployments import remote_model
-from rayllm.deployments.messages import Piece
+from rayllm.deployments.messages import Address, Piece
 from rayllm.deployments.pacing import Inbox, Pacer
 from rayllm.deployments.receiver import Receiver
-from rayllm.deployments.sender import Sender
+from rayllm.deployments.sender import Line, Sender
 from rayllm.deployments.settings import ModelSettings
+from rayllm.deployments.sockets import listen
 from rayllm.engine.generation.generator import Generator
 from rayllm.engine.request import Delta, SequenceUpdate
 from rayllm.errors import EngineError
@@ -124,9 +126,9 @@ def test_a_lost_message_loses_no_token(folder, lost):
         line = replica.sender.line_to(model.receiver.address)
         messages, socket = [], line.socket
 
-        def send(message):
+        def send(message, flags):
             if len(messages) != lost:
-                socket.send(message)
+                socket.send(message, flags)
             messages.append(message)
 
         line.socket = SimpleNamespace(send=send)
@@ -162,6 +164,18 @@ def test_a_replica_without_the_key_is_not_heard(folder):
         replica.sender.lines[model.receiver.address].socket.close(0)
 
     asyncio.run(main())
+
+
+def test_a_line_whose_port_another_service_has_taken_does_not_block():
+    with zmq.Context.instance().socket(zmq.PULL) as stranger:
+        line = Line(Address(listen(stranger, "127.0.0.1"), zmq.curve_keypair()[0]))
+        wait_until(lambda: not line.socket.poll(0, zmq.POLLOUT))
+        line.pieces.append(Piece(0, 0, 1, None, last=False))
+        flushing = Thread(target=line.flush, daemon=True)
+        flushing.start()
+        flushing.join(30)
+        assert not line.pieces
+        line.socket.close(0)
 
 
 def test_a_hang_up_frees_the_work_and_a_new_ingress_the_old_line(folder):

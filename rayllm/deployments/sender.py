@@ -1,6 +1,7 @@
 """A replica's end of the line to the ingress: one message after each step, for all of its calls."""
 
 import asyncio
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import zmq
@@ -31,7 +32,9 @@ class Line:
 
     def flush(self) -> None:
         if self.pieces:
-            self.socket.send(encode(self.pieces))
+            # ZeroMQ gives up for good if the ingress is gone and another service has taken its port.
+            with suppress(zmq.Again):
+                self.socket.send(encode(self.pieces), zmq.DONTWAIT)
             self.pieces.clear()
 
 
