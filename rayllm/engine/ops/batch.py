@@ -61,7 +61,8 @@ class Batch:
     @cached_property
     def groups(self) -> list[RowGroup]:
         """The rows as the reference needs them. This waits for the device."""
-        widths, lengths = self.starts.diff().tolist(), (self.positions[self.starts[1:] - 1] + 1).tolist()
+        widths = self.starts.diff().tolist()
+        lengths = (self.positions[self.starts[1:] - 1] + 1).tolist()
         alike = defaultdict(list)
         for row, (width, length) in enumerate(zip(widths, lengths, strict=True)):
             alike[width, -(-length // SPAN_STEP) * SPAN_STEP].append(row)
@@ -72,7 +73,8 @@ class Batch:
         return groups
 
     def group(self, rows: list[int], width: int, span: int) -> RowGroup:
-        count, size = partial(torch.arange, device=self.slots.device), self.tables.block_size
+        count = partial(torch.arange, device=self.slots.device)
+        size = self.tables.block_size
         tokens = self.starts[rows, None] + count(width)
         positions = self.positions[tokens]
         read = count(span).minimum(positions[:, -1:])

@@ -15,7 +15,8 @@ def score_tokens(logits: Tensor, token_ids: Tensor, top: int) -> Scores:
     """
     if not logits.is_cuda:
         return score_tokens_reference(logits, token_ids, top)
-    logprobs, ranks = torch.empty_like(token_ids, dtype=torch.float32), torch.empty_like(token_ids)
+    logprobs = torch.empty_like(token_ids, dtype=torch.float32)
+    ranks = torch.empty_like(token_ids)
     scores = logprobs, ranks, ranks.new_empty(len(ranks), top), logprobs.new_empty(len(ranks), top)
     kernels().score_tokens(*scores, logits, token_ids)
     return scores

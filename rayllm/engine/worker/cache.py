@@ -56,7 +56,8 @@ def count_blocks(block_bytes: int, settings: EngineConfig, max_model_len: int, d
     """The device's number of blocks. On a GPU, torch must still hold the memory of a largest step."""
     needed = -(-max_model_len // settings.block_size)
     if settings.num_gpu_blocks_override:
-        blocks, remedy = settings.num_gpu_blocks_override, f"raise num_gpu_blocks_override to {needed}"
+        blocks = settings.num_gpu_blocks_override
+        remedy = f"raise num_gpu_blocks_override to {needed}"
     elif device.type == "cpu":
         return max(needed, CPU_CACHE_BYTES // block_bytes)
     else:

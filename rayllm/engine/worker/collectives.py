@@ -64,7 +64,8 @@ class Gloo:
     def __init__(self, store: Any, name: str, rank: int, size: int, host: str) -> None:
         distributed: Any = torch.distributed
         options = distributed.ProcessGroupGloo._Options()  # the one way to name the address without a variable
-        options._devices, options._timeout = [distributed.ProcessGroupGloo.create_device(host)], PATIENCE
+        options._devices = [distributed.ProcessGroupGloo.create_device(host)]
+        options._timeout = PATIENCE
         self.group = distributed.ProcessGroupGloo(distributed.PrefixStore(name, store), rank, size, options)
         self.rank = rank
         self.size = size

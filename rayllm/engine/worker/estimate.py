@@ -18,7 +18,8 @@ STEP_BYTES = GIB  # a largest step of an 8B model, and its logits
 
 def estimate_memory(checkpoint: Checkpoint, settings: EngineConfig, gpu_bytes: int) -> tuple[int, int]:
     """Gives the bytes of the weights, and the tokens that one replica's cache holds."""
-    model, on_gpu = describe(Config(checkpoint.config, checkpoint.max_model_len)), settings.device != "cpu"
+    model = describe(Config(checkpoint.config, checkpoint.max_model_len))
+    on_gpu = settings.device != "cpu"
     group: Any = SimpleNamespace(rank=0, size=settings.tensor_parallel_size)
     stages = settings.pipeline_parallel_size
     shard = Shard(model, Ranks(group, stages - 1, stages))

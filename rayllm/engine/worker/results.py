@@ -34,7 +34,8 @@ class InFlight:
         if self.outcome is None:
             return result
         draws, outcome = self.work.draws, self.outcome.numpy()
-        slots, counts = draws.slots.tolist(), (outcome[:, 2] - outcome[:, 1] + 1).tolist()
+        slots = draws.slots.tolist()
+        counts = (outcome[:, 2] - outcome[:, 1] + 1).tolist()
         windows = result.tokens = outcome[:, 3:].tolist()
         if outcome.shape[1] > 4:
             result.tokens = [window[:count] for window, count in zip(windows, counts, strict=True)]
@@ -42,7 +43,8 @@ class InFlight:
             failure, count = constraint.failure, counts[row]
             constraint.advance(result.tokens[row], windows[row][count:])
             if failure and failure[0] < count:
-                result.tokens[row], result.errors[slots[row]] = windows[row][: failure[0]], failure[1]
+                result.tokens[row] = windows[row][: failure[0]]
+                result.errors[slots[row]] = failure[1]
         if self.scores:
             scores, firsts = self.scores.read(), draws.first.tolist()
             for row in np.flatnonzero(self.scores.alternatives[draws.first] >= 0).tolist():

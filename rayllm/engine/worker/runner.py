@@ -75,7 +75,8 @@ class Runner:
         wanted: Tensor | None = None,
         adapted: bool = False,
     ) -> Tensor:
-        batch, hidden = advance(self.tables, slots, starts, token_count, self.plan, adapted), None
+        batch = advance(self.tables, slots, starts, token_count, self.plan, adapted)
+        hidden = None
         if self.pipe and not self.model.embedding:
             hidden = torch.empty(token_count, self.model.hidden_size, dtype=self.dtype, device=self.device)
             self.pipe.receive(hidden, self.pipe.rank - 1)

@@ -62,7 +62,8 @@ class Slots:
             slot, alternatives = admission.slot, admission.params.prompt_logprobs
             self.fed[slot], self.admitted[slot] = admission.computed, len(admission.tokens)
             self.scored[slot] = 0 if alternatives is None else admission.prompt_length - 1
-            self.prompt_alternatives[slot], self.adapters[slot] = alternatives or 0, admission.adapter_slot
+            self.prompt_alternatives[slot] = alternatives or 0
+            self.adapters[slot] = admission.adapter_slot
         tables, stride = self.tables, self.tables.tokens.shape[1]
         places = np.concatenate([a.slot * stride + np.arange(len(a.tokens)) for a in admissions])
         tokens = upload(np.concatenate([np.array(a.tokens) for a in admissions]), np.int32, self.device)

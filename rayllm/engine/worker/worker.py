@@ -104,7 +104,8 @@ class Worker:
         if rig.drafter and draws.proposals.any():
             rig.drafter.propose(draws)
         outcome = rig.slots.read_outcome(sampled.spans, draws.most_new_tokens)
-        flight.outcome, flight.scores = outcome.to("cpu", non_blocking=True), sampled.scores
+        flight.outcome = outcome.to("cpu", non_blocking=True)
+        flight.scores = sampled.scores
         return outcome
 
     def blank_outcome(self, work: Work) -> Tensor:
