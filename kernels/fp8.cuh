@@ -50,3 +50,29 @@ DEVICE void store_fp8(uint8_t* to, const Eight<T>& values, float scale) {
   auto pair = [&](int i) { return to_fp8(values[i] * inverse, values[i + 1] * inverse); };
   *reinterpret_cast<uint2*>(to) = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
 }
+
+// A block quantizes one row, of which make(at) gives eight numbers. Those past what it keeps are made twice.
+template <class Make>
+DEVICE void quantize_row(uint8_t* out, int size, float fixed, Make make) {
+  constexpr int KEPT = 4;
+  int first = threadIdx.x * 8, stride = blockDim.x * 8;
+  decltype(make(0)) kept[KEPT] = {};
+  float greatest = 0;
+#pragma unroll
+  for (int i = 0; i < KEPT; i++)
+    if (first + i * stride < size) kept[i] = make(first + i * stride);
+#pragma unroll
+  for (auto& eight : kept) greatest = greatest_size(eight, greatest);
+  for (int at = first + KEPT * stride; at < size; at += stride) greatest = greatest_size(make(at), greatest);
+  float scale = choose_scale(out, size, fixed, greatest);
+#pragma unroll
+  for (int i = 0; i < KEPT; i++)
+    if (first + i * stride < size) store_fp8(out + first + i * stride, kept[i], scale);
+  for (int at = first + KEPT * stride; at < size; at += stride) store_fp8(out + at, make(at), scale);
+}
+
+// A few rows are done soonest by many threads each. Of many rows, more are in flight with fewer.
+inline Launch launch_quantizing(Tensor out, int size) {
+  int each = out.size(0) <= multiprocessors() ? 8 : 32;
+  return {.grid = out.size(0), .block = std::min(round_up(ceil_div(size, each), 32), 1024), .early = true};
+}

@@ -72,16 +72,23 @@ DEVICE void prefetch_box(const CUtensorMap& map, int3 at) {
 
 DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
 
-DEVICE void reach_cluster() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
 DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-DEVICE void sync_cluster() { reach_cluster(), await_cluster(); }
+DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+  await_cluster();
+}
 
-// Writes to that place in the shared memory of one of the cluster's blocks.
-DEVICE void store_in_block(int rank, uint32_t place, const float (&four)[4]) {
+// Publishes only the barriers that were set up, and so needs no slow fence.
+DEVICE void reach_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+
+// Writes to that place in the shared memory of one of the cluster's blocks, and counts on its barrier.
+DEVICE void send_to_block(int rank, uint32_t place, const float (&four)[4], uint32_t barrier) {
   asm volatile(
-      "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
-      "  st.shared::cluster.v4.f32 [there], {%2, %3, %4, %5}; }" ::"r"(place),
-      "r"(rank), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3])
+      "{ .reg .b32 there, counted; mapa.shared::cluster.u32 there, %0, %2;"
+      "  mapa.shared::cluster.u32 counted, %1, %2;"
+      "  st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [there], {%3, %4, %5, %6}, [counted]; "
+      "}" ::"r"(place),
+      "r"(barrier), "r"(rank), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3])
       : "memory");
 }
 

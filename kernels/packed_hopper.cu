@@ -71,12 +71,12 @@ DEVICE void feed(const Problem<Decoder, TOKENS>& p, Ring ring) {
 #pragma unroll 1
   for (int block = first; block < lead_end; block += p.DEPTH, ahead.next()) copy_codes(block, ahead);
   await_previous();
+  allow_next();
 #pragma unroll 1
   for (int block = first; block < end; block += p.DEPTH, ring.next()) {
     if (block >= lead_end) copy_codes(block, ring);
     copy_box(p.stage_at(ring.stage), p.x, {p.first_token(), 0, 2 * block}, ring.full(), READ_AGAIN);
   }
-  allow_next();
 }
 
 template <class Decoder, int TOKENS>
@@ -129,20 +129,19 @@ DEVICE void multiply(const Problem<Decoder, TOKENS>& p, Ring ring, ThinSums<T, T
 }
 
 // Adds up the like warps of a cluster's blocks, from first to last.
-// Each block takes some of the warps, and this says whether ours has a total. Every thread calls it.
+// Each block takes some of the warps, and this says whether ours has a total. `mail` counts what it is sent.
 template <class T, int TOKENS>
-DEVICE bool join(ThinSums<T, TOKENS>& own, bool has_sums, uint32_t room, int split, int splits) {
+DEVICE bool join(ThinSums<T, TOKENS>& own, uint32_t room, Ring mail, int split, int splits) {
   int warp = threadIdx.x / 32, taker = warp & (splits - 1);
   auto place = [&](int from, int i) {
     return room + (((warp - taker + from) * (TOKENS / 8) + i) * 32 + threadIdx.x % 32) * 16;
   };
-  await_cluster();
 #pragma unroll
-  for (int i = 0; i < TOKENS / 8; i++)
-    if (has_sums) store_in_block(taker, place(split, i), own.sums[i]);
-  sync_cluster();
-  if (!has_sums || taker != split) return false;
+  for (int i = 0; i < TOKENS / 8; i++) send_to_block(taker, place(split, i), own.sums[i], mail.full());
+  if (taker != split) return false;
+  mail.await_full();
   own = {};
+#pragma unroll 1
   for (int from = 0; from < splits; from++)
 #pragma unroll
     for (int i = 0; i < TOKENS / 8; i++) {
@@ -155,26 +154,27 @@ DEVICE bool join(ThinSums<T, TOKENS>& own, bool has_sums, uint32_t room, int spl
 template <class T, class Decoder, int TOKENS>
 __global__ void __launch_bounds__(MOST_WARPS * 32 + 32, 1)
     fed_product(const __grid_constant__ Problem<Decoder, TOKENS> p) {
-  __shared__ Ring::Barriers barriers;
-  Ring ring = {shared_address(barriers), p.stages};
-  int feeder = 2 * p.rows;
-  if (p.splits > 1) reach_cluster();  // nobody may write to a block that has not begun
+  __shared__ Ring::Barriers barriers[2];
+  Ring ring = {shared_address(barriers[0]), p.stages}, mail = {shared_address(barriers[1]), 1};
+  int warps = p.rows / 16, feeder = 32 * warps;
   if (threadIdx.x == feeder) prefetch_map(p.codes);
-  ring.set_up(p.rows / 16);
-  bool has_sums = threadIdx.x < feeder;
-  if (has_sums) fetch_side_words(p);  // first, or they would queue behind all the codes
+  ring.set_up(warps), mail.set_up(1);
+  if (threadIdx.x == 0) mail.expect(round_up(warps - p.split(), p.splits) * 16 * TOKENS * 4);
+  if (p.splits > 1) reach_cluster();
+  if (threadIdx.x < feeder) fetch_side_words(p);  // first, or they would queue behind all the codes
   __syncthreads();
-  ThinSums<T, TOKENS> sums;
-  if (has_sums) multiply(p, ring, sums);
-  else if (threadIdx.x == feeder) feed(p, ring);
+  if (threadIdx.x == feeder) feed(p, ring);
+  if (p.splits > 1) await_cluster();  // nobody may write to a block that has not begun
+  if (threadIdx.x >= feeder) return;
 
-  if (p.splits > 1) has_sums = join(sums, has_sums, p.sums_at(), p.split(), p.splits);
-  auto out_row = [&](int token) {
-    return static_cast<T*>(p.out) + int64_t(p.first_token() + token) * p.outputs;
-  };
-  if (has_sums)
-    sums.store(out_row, p.tokens - p.first_token(), p.first_output() + p.row(0, 0), p.outputs,
-               static_cast<const T*>(p.bias), p.parts == 2, p.gate);
+  ThinSums<T, TOKENS> sums;
+  T* out = static_cast<T*>(p.out) + int64_t(p.first_token()) * p.outputs;
+  uint32_t room = p.sums_at();
+  int first = p.first_output() + p.row(0, 0);
+  multiply(p, ring, sums);
+  if (p.splits == 1 || join(sums, room, mail, p.split(), p.splits))
+    sums.store([&](int token) { return out + token * p.outputs; }, p.tokens - p.first_token(), first,
+               p.outputs, static_cast<const T*>(p.bias), p.parts == 2, p.gate);
 }
 
 // A block takes as few rows as let all run in one round. It takes most of shared memory even if it needs

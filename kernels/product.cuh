@@ -12,9 +12,7 @@
 #include "hopper.cuh"
 
 constexpr int BAND_TOKENS = 2048;  // tiles run down a band of x, which stays in L2, before they run across
-
-// As in `ops/linear.py`.
-enum Overlap { NONE, TAIL, WHOLE };
+constexpr int FEW_TOKENS = 64;     // up to here a product leaves room for small kernels beside it
 
 // Chosen in `ops/tiling.py`.
 struct Tiling {
@@ -32,8 +30,8 @@ struct Product : Tiling {
   int steps;                     // a step is one stage's worth of inputs
   int tiles_down, tiles_across;  // counted in clusters
   SigmoidGate gate;
-  Overlap overlap = TAIL;
-  int splits = 1;  // of the inputs, each with an accumulator of its own
+  bool fresh_weight = false;  // the kernel before writes it, so none of it can be read early
+  int splits = 1;             // of the inputs, each with an accumulator of its own
 
   Product(Tensor out, Tensor x, Tensor weight, OptionalTensor bias, int activation, Tiling tiling)
       : Tiling(tiling), out(data(out)), bias(data(bias)), tokens(out.size(0)), outputs(out.size(1)) {
@@ -56,7 +54,7 @@ struct Product : Tiling {
     return {.grid = std::min(tiles_down * tiles_across, multiprocessors() / cluster) * cluster,
             .block = (multiplying_warps + 1) * 32,
             .shared_bytes = stages * stage_bytes() + spare_rows * 128 + 1024,
-            .early = overlap != NONE,
+            .early = !fresh_weight,
             .cluster = cluster};
   }
 
@@ -108,7 +106,8 @@ DEVICE void feed(const Product& p, Ring ring) {
 #pragma unroll 1
   for (Ring ahead = ring; step < lead; step++, ahead.next()) copy_weights(corner, step, ahead);
   await_previous();
-  if (p.overlap == WHOLE) allow_next();
+  // So the next kernel is in place when we end, and an adapter shrinks x beside us.
+  if (p.tokens <= FEW_TOKENS) allow_next();
 #pragma unroll 1
   for (step = 0; step < lead; step++, ring.next()) copy_x(corner, step, ring);
 
@@ -118,7 +117,6 @@ DEVICE void feed(const Product& p, Ring ring) {
       copy_weights(corner, step, ring);
       copy_x(corner, step, ring);
     }
-  // Usually only now, so that the next product's first reads fall into the gap after our last.
   allow_next();
 }
 

@@ -14,7 +14,7 @@ struct Scales {
 };
 
 // A warp reads a tile's scales between its lanes while the products run, and deals them out afterwards.
-template <int COLUMNS, bool GATED>
+template <int COLUMNS>
 struct TileScales {
   float of_tokens[2], of_columns[ceil_div(COLUMNS, 32)];
 
@@ -23,11 +23,8 @@ struct TileScales {
     for (int h = 0; h < 2; h++)
       of_tokens[h] = scales.tokens[min(token + 8 * h, p.tokens - 1) * scales.token_stride];
 #pragma unroll
-    for (int column = lane, i = 0; i < ceil_div(COLUMNS, 32); i++, column += 32) {
-      bool is_up = GATED && column >= COLUMNS / 2;
-      of_columns[i] =
-          scales.weights[is_up * p.outputs + min(corner.y + column - is_up * COLUMNS / 2, p.outputs - 1)];
-    }
+    for (int i = 0; i < ceil_div(COLUMNS, 32); i++)
+      of_columns[i] = scales.weights[min(corner.y + 32 * i + lane, p.outputs - 1)];
   }
 
   DEVICE void apply(float (&sums)[COLUMNS / 2]) const {
@@ -111,7 +108,7 @@ __global__ void __launch_bounds__(2 * 128 + 32, 1)
     float sums[COLUMNS / 2];
     for (int tile = p.first_tile(); tile < p.tiles(); tile += p.tile_stride()) {
       int2 corner = p.corner(tile);
-      TileScales<COLUMNS, GATED> tile_scales;
+      TileScales<COLUMNS> tile_scales;
       if constexpr (sizeof(In) == 1) await_previous(), tile_scales.read(scales, corner, p);
       if constexpr (SPLIT) multiply_splits<In, COLUMNS>(sums, ring, p);
       else multiply_stages<In, COLUMNS>(sums, p.steps, ring, p);
@@ -128,12 +125,14 @@ void launch_wide(Tensor where, const Product& p, Scales scales = {}) {
   Launch how =
       p.launch(ceil_div(p.rows, 64) * 4, std::max(0, round_up(p.rows, 64) - p.rows - p.depth * p.columns));
   auto run = [&](auto kernel) { launch(kernel, where, how, p, scales); };
-  if constexpr (sizeof(In) == 2)
+  // `ops/tiling.py` chooses among these widths, and the tests launch each.
+  if constexpr (sizeof(In) == 2) {
     if (p.splits > 1)
       return with_constant<64, 128>(p.columns, [&](auto n) { run(wide_product<T, In, n, false, true>); });
-  if (p.parts == 2)
-    with_constant<32, 64, 128, 224, 256>(p.columns, [&](auto n) { run(wide_product<T, In, n, true>); });
-  else
-    with_constant<32, 48, 64, 96, 128, 160, 192, 256>(p.columns,
-                                                      [&](auto n) { run(wide_product<T, In, n, false>); });
+    if (p.parts == 2)
+      return with_constant<32, 64, 128, 224, 256>(p.columns,
+                                                  [&](auto n) { run(wide_product<T, In, n, true>); });
+  }
+  with_constant<32, 48, 64, 96, 128, 160, 192, 224, 256>(p.columns,
+                                                         [&](auto n) { run(wide_product<T, In, n, false>); });
 }

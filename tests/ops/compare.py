@@ -1,5 +1,7 @@
 import torch
 
+from rayllm.engine.ops import fp8
+
 
 def noise(*shape, dtype=torch.float32, scale=1.0):
     return (torch.randn(*shape, device="cuda") * scale).to(dtype)
@@ -17,3 +19,8 @@ def assert_rounded(actual, exact, roundings=1):
     assert actual.shape == exact.shape
     wrong = (~(error <= allowed)).nonzero()
     assert not len(wrong), f"{len(wrong)} wrong, from {wrong[0].tolist()} to {wrong[-1].tolist()}; {error.max()=}"
+
+
+def assert_quantized(actual, whole, scale):
+    (values, scales), expected = fp8.split(actual), fp8.split(fp8.quantize_reference(whole, scale))
+    assert scales.equal(expected[1]) and values.float().equal(expected[0].float())

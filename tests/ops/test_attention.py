@@ -1,14 +1,16 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 
 from rayllm.engine.ops.attention import Scoring, attend, attend_reference
 from rayllm.engine.ops.batch import advance, advance_reference
-from rayllm.engine.ops.fp8 import to_fp8
+from rayllm.engine.ops.fp8 import DYNAMIC, to_fp8
 from rayllm.engine.ops.plan import AttentionPlan
 from rayllm.engine.ops.rope import Rotary, rotate_and_store, rotate_and_store_reference
 from rayllm.engine.worker.slots import Slots
-from tests.ops.compare import assert_rounded, integers, noise
+from tests.ops.compare import assert_quantized, assert_rounded, integers, noise
 
 pytestmark = pytest.mark.gpu
 LONGEST = 2200
@@ -40,7 +42,7 @@ class Scene:
 
     def attend(self, rows, scoring, function=attend):
         queries = torch.cat([self.queries[slot, start : start + width] for slot, (start, width) in rows.items()])
-        queries = queries if function is attend else queries.float()
+        queries = queries.float() if function is attend_reference else queries
         return function(queries[:, :-1], self.cache, self.batch(rows), scoring)
 
 
@@ -70,6 +72,16 @@ def test_block_sizes(block_size, size):
 def test_windows_caps_and_slopes(window, cap, alibi, size):
     slopes = torch.logspace(-1, -8, 6, base=2, device="cuda") if alibi else None
     check(Scene(6, 2, size, torch.bfloat16), Scoring(0.1, window, cap, slopes))
+
+
+@pytest.mark.parametrize("scale", [DYNAMIC, 0.004])
+@pytest.mark.parametrize("heads", [(8, 2, 128), (3, 3, 80)], ids=str)
+def test_quantizing_rows_that_were_split_and_rows_that_were_not(heads, dtype, scale):
+    scene, scoring = Scene(*heads, dtype), Scoring(0.1)
+    for rows in dict(enumerate(ROWS)), {0: (15, 1), 3: (1900, 3)}:
+        quantized = scene.attend(rows, scoring, partial(attend, fp8_scale=scale))
+        assert 0 < scene.plan.counts[1] < len(quantized)
+        assert_quantized(quantized, scene.attend(rows, scoring), scale)
 
 
 def test_advance_and_its_padding():

@@ -42,12 +42,12 @@ def test_no_tiling_changes_a_bit(monkeypatch, gated, cluster, share_weights):
         pytest.skip("only Hopper's kernel has tilings")
     x, weight = noise(301, 704, dtype=torch.bfloat16), noise(5008, 704, dtype=torch.bfloat16, scale=0.05)
     gate = Activation.SILU if gated else None
-    expected = products.own_linear(x, weight, None, gate, products.Overlap.TAIL)
+    expected = products.own_linear(x, weight, None, gate, fresh_weight=False)
     for columns in COLUMNS[gated]:
         for rows, depth, stages in (8, 2, 3), (24, 1, 3), (40, 1, 5), (104, 2, 2), (128, 1, 4):
             tiling = Tiling(rows, columns, depth, stages, cluster, share_weights)
             monkeypatch.setattr(products, "choose_tiling", lambda *_, chosen=tiling: chosen)
-            assert products.own_linear(x, weight, None, gate, products.Overlap.TAIL).equal(expected), tiling
+            assert products.own_linear(x, weight, None, gate, fresh_weight=False).equal(expected), tiling
 
 
 def test_cublas_that_rounds_by_the_batch_is_reported(monkeypatch):

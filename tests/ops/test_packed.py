@@ -1,5 +1,7 @@
 """The kernels for quantized weights, for FP8 and for experts."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -10,13 +12,14 @@ from rayllm.engine.ops import fp8
 from rayllm.engine.ops.activation import Activation, activate
 from rayllm.engine.ops.experts import Experts, mix_experts, mix_experts_reference
 from rayllm.engine.ops.extension import has_hopper_kernels
+from rayllm.engine.ops.fp8_linear import fp8_linear, fp8_linear_reference
 from rayllm.engine.ops.norm import Norm, normalize
 from rayllm.engine.ops.packed import Coding, Packed, unpack, unpack_reference
 from rayllm.engine.weights.copier import Copier
 from rayllm.engine.weights.inventory import Inventory
 from rayllm.engine.weights.source import Tensors
 from tests.models.quantizers import WEIGHTS_ONLY
-from tests.ops.compare import assert_rounded, noise
+from tests.ops.compare import assert_quantized, assert_rounded, noise
 
 pytestmark = pytest.mark.gpu
 TOKENS = (1, 5, 8, 9, 33, 100, 300)
@@ -73,13 +76,18 @@ def test_experts_are_right_and_the_same_in_any_batch(dtype, count, top_k, renorm
 
 
 @pytest.mark.parametrize("scale", [fp8.DYNAMIC, 0.004])
-def test_quantizing_alone_and_in_the_norm(dtype, scale):
+@pytest.mark.parametrize(("tokens", "size"), [(7, 4104), (300, 4104), (3, 40008)])
+def test_quantizing_alone_and_in_the_activation(dtype, tokens, size, scale):
+    x = noise(tokens, 2 * size, dtype=dtype)
+    assert_quantized(fp8.quantize(x[:, :size], scale), x[:, :size], scale)
+    for gated in False, True:
+        assert_quantized(activate(x, Activation.SILU, gated, scale), activate(x, Activation.SILU, gated), scale)
+
+
+@pytest.mark.parametrize("scale", [fp8.DYNAMIC, 0.004])
+def test_quantizing_in_the_norm(dtype, scale):
     x, norm = noise(7, 4104, dtype=dtype), Norm(noise(4104, dtype=dtype), None, 1e-5, False)
-    normed = normalize(x, norm)
-    expected = fp8.split(fp8.quantize_reference(normed, scale))
-    for quantized in (fp8.quantize(normed, scale), normalize(x, Norm(norm.weight, None, 1e-5, False, 0.0, scale))):
-        values, scales = fp8.split(quantized)
-        assert scales.equal(expected[1]) and values.float().equal(expected[0].float())
+    assert_quantized(normalize(x, replace(norm, fp8_scale=scale)), normalize(x, norm), scale)
 
 
 def test_the_fp8_product_is_right_and_the_same_in_any_batch(dtype):
@@ -87,10 +95,8 @@ def test_the_fp8_product_is_right_and_the_same_in_any_batch(dtype):
         pytest.skip("other GPUs keep only the weights in FP8")
     x, bias = fp8.quantize(noise(max(TOKENS), 640, dtype=dtype), fp8.DYNAMIC), noise(2416, dtype=dtype)
     weight = fp8.to_fp8(noise(2416, 640, scale=50)), noise(2416).abs() / 1000
-    whole = fp8.fp8_linear(x, *weight, bias, None, dtype)
+    whole = fp8_linear(x, *weight, bias, dtype)
     # FP8 tensor cores keep about 14 bits of each sum.
-    torch.testing.assert_close(whole.float(), fp8.fp8_linear_reference(x, *weight, bias), rtol=0.01, atol=0.03)
-    gated = activate(whole, Activation.SILU, gated=True)
+    torch.testing.assert_close(whole.float(), fp8_linear_reference(x, *weight, bias), rtol=0.01, atol=0.03)
     for tokens in TOKENS:
-        assert fp8.fp8_linear(x[-tokens:], *weight, bias, None, dtype).equal(whole[-tokens:]), tokens
-        assert fp8.fp8_linear(x[-tokens:], *weight, bias, Activation.SILU, dtype).equal(gated[-tokens:]), tokens
+        assert fp8_linear(x[-tokens:], *weight, bias, dtype).equal(whole[-tokens:]), tokens

@@ -30,4 +30,4 @@ class Attention:
         if self.head_norm:
             normalize_heads(qkv[:, : len(self.head_norm.weight)], self.head_norm)
         queries = rotate_and_store(qkv, self.rotary, batch, cache, self.scoring.cache_scales)
-        return attend(queries, cache, batch, self.scoring)
+        return attend(queries, cache, batch, self.scoring, self.out.fp8_scale)

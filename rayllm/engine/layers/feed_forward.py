@@ -19,10 +19,11 @@ class FeedForward:
     divisors: Tensor | None = None  # of the activation's outputs, which AWQ has multiplied into `down`
 
     def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        if self.gated:
+        fp8_scale = self.down.fp8_scale if self.divisors is None else None
+        if self.gated and fp8_scale is None:
             x = self.up(x, adapters, self.activation)
-        else:
-            x = activate(self.up(x, adapters), self.activation, gated=False)
+        else:  # a row's FP8 scale needs all of the row, which no tile of the product holds
+            x = activate(self.up(x, adapters), self.activation, self.gated, fp8_scale)
         return self.down(x if self.divisors is None else x.div_(self.divisors), adapters)
 
 

@@ -6,11 +6,8 @@ from torch import Tensor
 
 from rayllm.engine.layers.ranks import ALONE, Group
 from rayllm.engine.ops.activation import Activation
-from rayllm.engine.ops.linear import Overlap, linear
 from rayllm.engine.ops.lora import Bank, expand, shrink
-from rayllm.engine.weights.weight import Dense, Weight
-
-MOST_HIDING_TOKENS = 64  # up to here a product leaves room for the adapters to shrink beside it
+from rayllm.engine.weights.weight import Fp8Weight, Weight
 
 
 @dataclass(frozen=True)
@@ -22,12 +19,14 @@ class Linear:
     bank: Bank | None = None
     summed_over: Group = ALONE  # the ranks that split the inputs; only the first has the bias
 
+    @property
+    def fp8_scale(self) -> float | None:
+        """If there is one, whatever makes x may quantize it so. An adapter needs the numbers whole."""
+        return self.weight.input_scale if isinstance(self.weight, Fp8Weight) and not self.bank else None
+
     def __call__(self, x: Tensor, adapters: Tensor | None, gate: Activation | None = None) -> Tensor:
         """With a gate, the outputs are [gate; up], and this gives f(gate) * up."""
         if adapters is None or not self.bank:
             return self.summed_over.all_reduce(self.weight.multiply(x, self.bias, gate))
-        if isinstance(self.weight, Dense) and len(x) <= MOST_HIDING_TOKENS:
-            base = linear(x, self.weight.matrix, self.bias, Overlap.WHOLE)
-        else:
-            base = self.weight.multiply(x, self.bias)
+        base = self.weight.multiply(x, self.bias)
         return self.summed_over.all_reduce(expand(base, shrink(x, self.bank, adapters), self.bank, adapters, gate))

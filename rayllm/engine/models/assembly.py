@@ -21,7 +21,7 @@ from rayllm.engine.models.shard import Shard, rows_of
 from rayllm.engine.models.sites import Share
 from rayllm.engine.ops.attention import Scoring
 from rayllm.engine.ops.norm import Norm
-from rayllm.engine.weights.weight import Dense, Fp8Weight
+from rayllm.engine.weights.weight import Dense
 
 
 class Assembly:
@@ -147,15 +147,10 @@ class Assembly:
         if model.wiring is Wiring.POST_NORM:
             return PostNormLayer(attention_norm, attention, mlp_norm, mlp)
         out_norms = self.norm(names.attention_out_norm, prefix), self.norm(names.mlp_out_norm, prefix)
-        attention_norm = self.feeding(attention_norm, attention.qkv)
-        mlp_norm = self.feeding(mlp_norm, mlp.up) if isinstance(mlp, FeedForward) else mlp_norm
+        attention_norm = replace(attention_norm, fp8_scale=attention.qkv.fp8_scale)
+        if isinstance(mlp, FeedForward):
+            mlp_norm = replace(mlp_norm, fp8_scale=mlp.up.fp8_scale)
         return SequentialLayer(attention_norm, attention, mlp_norm, mlp, *out_norms, model.branch_scale)
-
-    def feeding(self, norm: Norm, linear: Linear) -> Norm:
-        """Lets the norm quantize for the one product that reads it. An adapter needs the numbers whole."""
-        if isinstance(linear.weight, Fp8Weight) and not linear.bank:
-            return replace(norm, fp8_scale=linear.weight.input_scale)
-        return norm
 
     def stored(self, name: str, outputs: int, inputs: int, bias: bool) -> Stored:
         return self.parts.stored(name, outputs, inputs, bias, self.model.quirks.transposed)

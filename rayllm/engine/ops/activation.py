@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rayllm.engine.ops.extension import kernels, uses_kernels
+from rayllm.engine.ops.fp8 import empty_rows, quantize
 
 
 class Activation(IntEnum):
@@ -27,12 +28,12 @@ FUNCTIONS: dict[Activation, Callable[[Tensor], Tensor]] = {
 }
 
 
-def activate(x: Tensor, activation: Activation, gated: bool) -> Tensor:
-    """Gives f(x); or, if gated, f(gate) * up for x = [gate | up]."""
+def activate(x: Tensor, activation: Activation, gated: bool, fp8_scale: float | None = None) -> Tensor:
+    """Gives f(x); or, if gated, f(gate) * up for x = [gate | up]. With a scale, that is quantized."""
     if not uses_kernels(x):
-        return activate_reference(x, activation, gated)
-    out = x.new_empty(x.shape[0], x.shape[1] // 2 if gated else x.shape[1])
-    kernels().activate(out, x, int(activation))
+        return quantize(activate_reference(x, activation, gated), fp8_scale)
+    out = empty_rows(x, x.shape[1] // 2 if gated else x.shape[1], fp8_scale)
+    kernels().activate(out, x, int(activation), gated, fp8_scale or 0.0)
     return out
 
 

@@ -8,7 +8,7 @@ from torch.nn import functional as F
 
 from rayllm.engine.ops.batch import Batch
 from rayllm.engine.ops.extension import kernels
-from rayllm.engine.ops.fp8 import FP8
+from rayllm.engine.ops.fp8 import FP8, empty_rows, quantize
 
 
 @dataclass(frozen=True)
@@ -22,19 +22,21 @@ class Scoring:
     cache_scales: tuple[float, float] = (1.0, 1.0)  # of keys and of values, in an FP8 cache
 
 
-def attend(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
-    """Queries [tokens, heads, size] read their sequence's cache. Gives [tokens, heads * size]."""
+def attend(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring, fp8_scale: float | None = None) -> Tensor:
+    """Queries [tokens, heads, size] read their sequence's cache. Gives [tokens, heads * size], quantized if asked."""
     plan = batch.plan
     if plan is None:
-        return attend_reference(queries, cache, batch, scoring)
+        return quantize(attend_reference(queries, cache, batch, scoring), fp8_scale)
     key_scale, value_scale = scoring.cache_scales
     out = queries.new_empty(queries.shape[0], queries.shape[1] * queries.shape[2])
+    quantized = None if fp8_scale is None else empty_rows(out, out.shape[1], fp8_scale)
     kernels().attend(
         *(out, queries, cache, batch.tables.blocks),
         *(plan.counts, plan.items, plan.merges, plan.partials, plan.hopper),
         *(scoring.scale * key_scale, scoring.window, scoring.soft_cap, value_scale, scoring.alibi_slopes),
+        *(quantized, fp8_scale or 0.0),
     )
-    return out
+    return out if quantized is None else quantized
 
 
 def attend_reference(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tensor:

@@ -1,7 +1,6 @@
 """Matrix products whose rows do not depend on one another."""
 
 from collections.abc import Sequence
-from enum import IntEnum
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -15,32 +14,27 @@ from rayllm.engine.ops.tiling import COLUMNS, MOST_THIN_ROWS, SPLIT_COLUMNS, THI
 FUSED_GATES = (Activation.SILU, Activation.GELU_TANH)
 
 
-class Overlap(IntEnum):
-    """How our own kernel shares the GPU with its neighbours."""
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, fresh_weight: bool = False) -> Tensor:
+    """x [tokens, inputs] times the transpose of weight [outputs, inputs].
 
-    NONE = 0  # the kernel before writes the weight
-    TAIL = 1  # it reads weights while the kernel before runs, and the next starts as it ends
-    WHOLE = 2  # the same, but the next runs beside all of it
-
-
-def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, overlap: Overlap = Overlap.TAIL) -> Tensor:
-    """x [tokens, inputs] times the transpose of weight [outputs, inputs]."""
+    The weight is read while the kernel before still runs, unless it is fresh from that kernel.
+    """
     if not x.shape[0]:
         return x.new_empty(0, weight.shape[0])
     if not uses_kernels(x):
         return onednn_linear(x, weight, bias) if suits_onednn(x) else F.linear(x, weight, bias)
     if has_own_kernel(*weight.shape):
-        return own_linear(x, weight, bias, None, overlap)
+        return own_linear(x, weight, bias, None, fresh_weight)
     return cublas_linear(x, weight, bias)
 
 
 def gated_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, overlap: Overlap = Overlap.TAIL
+    x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, fresh_weight: bool = False
 ) -> Tensor:
     """The gated activation of a product with weight = [gate; up]."""
     if uses_kernels(x) and x.shape[0] and activation in FUSED_GATES and has_own_kernel(*weight.shape):
-        return own_linear(x, weight, bias, activation, overlap)
-    return activate(linear(x, weight, bias, overlap), activation, gated=True)
+        return own_linear(x, weight, bias, activation, fresh_weight)
+    return activate(linear(x, weight, bias, fresh_weight), activation, gated=True)
 
 
 def has_own_kernel(outputs: int, inputs: int) -> bool:
@@ -48,7 +42,7 @@ def has_own_kernel(outputs: int, inputs: int) -> bool:
 
 
 def own_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, gate: Activation | None, overlap: Overlap, splits: int = 1
+    x: Tensor, weight: Tensor, bias: Tensor | None, gate: Activation | None, fresh_weight: bool, splits: int = 1
 ) -> Tensor:
     """With `splits`, so many equal parts of the inputs are summed apart and then added."""
     width, inputs = weight.shape
@@ -60,5 +54,5 @@ def own_linear(
         columns = COLUMNS[gate is not None]
     out = x.new_empty(len(x), width if gate is None else width // 2)
     tiling = choose_tiling(len(x), width, inputs, columns)
-    kernels().linear(out, x, weight, bias, int(gate or 0), int(overlap), splits, *tiling)
+    kernels().linear(out, x, weight, bias, int(gate or 0), fresh_weight, splits, *tiling)
     return out

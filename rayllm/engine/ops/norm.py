@@ -2,12 +2,11 @@
 
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from rayllm.engine.ops.extension import kernels, uses_kernels
-from rayllm.engine.ops.fp8 import empty_quantized, quantize
+from rayllm.engine.ops.fp8 import empty_rows, quantize
 
 
 @dataclass(frozen=True)
@@ -23,9 +22,8 @@ class Norm:
 def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
     """Normalizes x [tokens, size]. With a residual, adds x to it in place and normalizes the sum."""
     if not uses_kernels(x):
-        out = normalize_reference(x if residual is None else residual.add_(x), norm)
-        return out if norm.fp8_scale is None else quantize(out, norm.fp8_scale)
-    out = torch.empty_like(x) if norm.fp8_scale is None else empty_quantized(x)
+        return quantize(normalize_reference(x if residual is None else residual.add_(x), norm), norm.fp8_scale)
+    out = empty_rows(x, x.shape[1], norm.fp8_scale)
     launch(out, x, residual, norm)
     return out
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from rayllm.engine.ops.activation import Activation, activate
 from rayllm.engine.ops.extension import kernels, uses_kernels
 from rayllm.engine.ops.fp8 import FP8
-from rayllm.engine.ops.linear import FUSED_GATES, Overlap, gated_linear, has_own_kernel, linear, own_linear
+from rayllm.engine.ops.linear import FUSED_GATES, gated_linear, has_own_kernel, linear, own_linear
 
 BLOCK_INPUTS = 128
 UNPACKED_FROM = 192  # with this many tokens, it pays to decode the whole matrix first
@@ -114,19 +114,18 @@ def count_splits(packed: Packed) -> int:
 def unpacked_linear(x: Tensor, packed: Packed, bias: Tensor | None, gate: Activation | None, splits: int) -> Tensor:
     matrix = unpack(packed, x.dtype)
     if splits > 1:
-        out = own_linear(x, matrix, bias, None, Overlap.NONE, splits)
+        out = own_linear(x, matrix, bias, None, fresh_weight=True, splits=splits)
         return out if gate is None else activate(out, gate, gated=True)
     if gate is None:
-        return linear(x, matrix, bias, Overlap.NONE)
-    return gated_linear(x, matrix, bias, gate, Overlap.NONE)
+        return linear(x, matrix, bias, fresh_weight=True)
+    return gated_linear(x, matrix, bias, gate, fresh_weight=True)
 
 
 def fed_linear(x: Tensor, packed: Packed, bias: Tensor | None, gate: Activation | None, splits: int) -> Tensor:
     """Runs Hopper's kernel that decodes in registers."""
-    fused = gate in FUSED_GATES
-    out = x.new_empty(len(x), len(packed.codes) // 2 if fused else len(packed.codes))
+    out = empty_result(x, len(x), len(packed.codes), gate)
     kernels().fed_linear(out, x, *packed.arguments, bias, int(gate or 0), splits)
-    return out if gate is None or fused else activate(out, gate, gated=True)
+    return apply_unfused(out, gate)
 
 
 def tile_tokens(tokens: int) -> int:
@@ -144,7 +143,15 @@ def decoding_linear(
     expert_lists: tuple[Tensor | None, Tensor | None] = (None, None),
 ) -> Tensor:
     """Runs the kernel for any GPU, and for experts. `width` counts the rows of one expert, or of the matrix."""
-    fused = gate in FUSED_GATES
-    out = x.new_empty(results, width // 2 if fused else width)
-    kernels().packed_linear(out, x, *packed.arguments, bias, fused, int(gate or 0), tile, *expert_lists)
-    return out if gate is None or fused else activate(out, gate, gated=True)
+    out = empty_result(x, results, width, gate)
+    kernels().packed_linear(out, x, *packed.arguments, bias, gate in FUSED_GATES, int(gate or 0), tile, *expert_lists)
+    return apply_unfused(out, gate)
+
+
+def empty_result(like: Tensor, rows: int, width: int, gate: Activation | None) -> Tensor:
+    return like.new_empty(rows, width // 2 if gate in FUSED_GATES else width)
+
+
+def apply_unfused(out: Tensor, gate: Activation | None) -> Tensor:
+    """Applies a gate that the kernels do not."""
+    return out if gate is None or gate in FUSED_GATES else activate(out, gate, gated=True)

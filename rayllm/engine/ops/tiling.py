@@ -7,7 +7,7 @@ from typing import NamedTuple
 from rayllm.engine.ops.extension import kernels
 
 # The widths of tile that each kernel is built for.
-COLUMNS = {False: (32, 48, 64, 96, 128, 160, 192, 256), True: (32, 64, 128, 224, 256)}  # by gated
+COLUMNS = {False: (32, 48, 64, 96, 128, 160, 192, 224, 256), True: (32, 64, 128, 224, 256)}  # by gated
 THIN_COLUMNS = range(16, 257, 16)
 SPLIT_COLUMNS = (64, 128)
 MOST_THIN_ROWS = 32

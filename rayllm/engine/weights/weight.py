@@ -7,8 +7,9 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rayllm.engine.ops.activation import Activation
-from rayllm.engine.ops.fp8 import fp8_linear, quantize
+from rayllm.engine.ops.activation import Activation, activate
+from rayllm.engine.ops.fp8 import quantize
+from rayllm.engine.ops.fp8_linear import fp8_linear
 from rayllm.engine.ops.linear import gated_linear, linear
 from rayllm.engine.ops.onednn import lay_out_for_onednn, suits_onednn
 from rayllm.engine.ops.packed import Coding, Packed, packed_linear
@@ -84,4 +85,5 @@ class Fp8Weight:
 
     def multiply(self, x: Tensor, bias: Tensor | None, gate: Activation | None = None) -> Tensor:
         quantized = x if x.dtype == torch.uint8 else quantize(x, self.input_scale)
-        return fp8_linear(quantized, self.matrix, self.scales, bias, gate, self.dtype)
+        out = fp8_linear(quantized, self.matrix, self.scales, bias, self.dtype)
+        return out if gate is None else activate(out, gate, gated=True)

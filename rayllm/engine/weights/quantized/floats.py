@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rayllm.engine.ops.fp8 import DYNAMIC, FP8, multiplies_in_fp8, row_scales, to_fp8
+from rayllm.engine.ops.fp8 import DYNAMIC, FP8, row_scales, to_fp8
+from rayllm.engine.ops.fp8_linear import multiplies_in_fp8
 from rayllm.engine.ops.packed import BLOCK_INPUTS, Coding, Packed, pack_codes
 from rayllm.engine.weights.copier import Copier
 from rayllm.engine.weights.inventory import Inventory
