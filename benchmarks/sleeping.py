@@ -8,6 +8,7 @@ from ray.serve import Application
 
 from rayllm.config import EngineConfig
 from rayllm.deployments import application, crew
+from rayllm.deployments.placement import SERVED_STEP_TOKENS
 from rayllm.deployments.rank import Rank
 from rayllm.deployments.replica import ModelReplica
 from rayllm.engine.step import Capacity, Step, StepResult
@@ -47,7 +48,7 @@ class SleepingWorker:
 class SleepingRank(Rank):
     def load(self, model: str, settings: EngineConfig, store_address: tuple[str, int] | None) -> None:
         self.settings = settings
-        self.worker = SleepingWorker(settings.max_num_batched_tokens or 8192)
+        self.worker = SleepingWorker(settings.max_num_batched_tokens or SERVED_STEP_TOKENS)
 
 
 class SleepingReplica(ModelReplica):

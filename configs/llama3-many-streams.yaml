@@ -12,9 +12,9 @@ applications:
     route_prefix: /
     import_path: rayllm.deployments:build_app
     args:
-      chunks_per_second: 1200
+      chunks_per_second: 1600
       models:
         - model: meta-llama/Llama-3.1-8B-Instruct
           name: llama3
-          engine: {max_model_len: 16384, max_num_batched_tokens: 2048}
+          engine: {max_model_len: 16384}
           autoscaling: {min_replicas: 1, max_replicas: 1}

@@ -41,8 +41,8 @@ __global__ void __launch_bounds__(256 / 16 * 32 + 32, 1) thin_product(const __gr
 }
 
 // Gated if the weight has twice out's columns.
-void linear(Tensor out, Tensor x, Tensor weight, OptionalTensor bias, int activation, bool fresh_weight, int splits,
-            int rows, int columns, int depth, int stages, int cluster, bool share_weights) {
+void linear(Tensor out, Tensor x, Tensor weight, OptionalTensor bias, int activation, bool fresh_weight,
+            int splits, int rows, int columns, int depth, int stages, int cluster, bool share_weights) {
   Product p(out, x, weight, bias, activation, {rows, columns, depth, stages, cluster, share_weights});
   p.fresh_weight = fresh_weight, p.splits = splits;
   REQUIRE(splits == 1 || (p.parts == 1 && rows > MOST_THIN_ROWS && x.size(1) % (splits * depth * 64) == 0));

@@ -82,7 +82,7 @@ class EngineConfig(Settings):
     max_num_seqs: int | None = Field(None, ge=1)
     """Most sequences that run at once. Default: 1,024 on a GPU and 64 on a CPU."""
     max_num_batched_tokens: int | None = Field(None, ge=1)
-    """Most positions in one step. Default: 8,192 on a GPU and 512 on a CPU."""
+    """Most positions in one step. Default: on a GPU, 2,048 in a server and 8,192 in Python; on a CPU, 512."""
     block_size: int = Field(16, ge=1)
     """Positions in a cache block. The CUDA kernels take 8, 16, 32, 64 or 128."""
     gpu_memory_utilization: float = Field(0.92, gt=0, le=1)

@@ -50,6 +50,20 @@ def test_stages_fractions_and_kinds_of_gpu():
     assert placement.engine.gpu_memory_utilization == 0.46
 
 
+@pytest.mark.parametrize(
+    ("engine", "served", "tokens"),
+    [
+        ({}, True, 2048),
+        ({"max_num_batched_tokens": 9000}, True, 9000),
+        ({"device": "cpu"}, True, None),
+        ({}, False, None),
+    ],
+)
+def test_a_server_on_a_gpu_takes_shorter_steps_unless_told_otherwise(engine, served, tokens):
+    model = ModelSettings.parse({"model": "m", "engine": engine})
+    assert place(model, cluster_has_gpus=True, served=served).engine.max_num_batched_tokens == tokens
+
+
 def test_the_cluster_files():
     schema = json.loads(files("ray").joinpath("autoscaler/ray-schema.json").read_text())
     jsonschema.validate(read_config(ROOT / "deploy/aws-cluster.yaml"), schema)

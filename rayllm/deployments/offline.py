@@ -75,7 +75,7 @@ def start_ranks(model: str, settings: EngineConfig) -> Iterator[CrewLoop]:
     share = settings.gpu_memory_utilization
     shares_a_gpu = settings.device != "cpu" and 0 < gpus < settings.ranks <= 1 / share
     resources = Resources(num_gpus=share if shares_a_gpu else None)
-    placement = place(ModelSettings(model=model, engine=settings, resources=resources), gpus > 0)
+    placement = place(ModelSettings(model=model, engine=settings, resources=resources), gpus > 0, served=False)
     group = ray.util.placement_group(placement.bundles)
     try:
         if not group.wait(PLACEMENT_TIMEOUT_S):

@@ -14,6 +14,8 @@ from rayllm.errors import SetupError
 
 # Ray's CPUs are bookkeeping, not a limit. Small shares let several replicas fit on a small machine.
 DEFAULT_CPUS = 0.1
+# Requests that start in one step tend to end in one, and the proxy stalls all streams while it handles such a burst.
+SERVED_STEP_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Placement:
     bundles: list[dict[str, float]]
 
 
-def place(model: ModelSettings, cluster_has_gpus: bool) -> Placement:
+def place(model: ModelSettings, cluster_has_gpus: bool, served: bool = True) -> Placement:
     engine, resources = model.engine, model.resources
     asks_for_gpu = bool(resources.num_gpus or resources.accelerator_type)
     if asks_for_gpu and engine.device == "cpu":
@@ -34,6 +36,8 @@ def place(model: ModelSettings, cluster_has_gpus: bool) -> Placement:
     decided: dict[str, Any] = {"device": "cuda" if on_gpu else "cpu"}
     if on_gpu and "gpu_memory_utilization" not in engine.model_fields_set:
         decided["gpu_memory_utilization"] = engine.gpu_memory_utilization * gpus
+    if on_gpu and served:
+        decided["max_num_batched_tokens"] = engine.max_num_batched_tokens or SERVED_STEP_TOKENS
 
     cpus = resources.num_cpus or DEFAULT_CPUS
     custom = dict(resources.custom)
