@@ -11,6 +11,7 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <mutex>
 #include <type_traits>
 
 using Tensor = tvm::ffi::TensorView;
@@ -72,10 +73,14 @@ struct Launch {
   int cluster = 1;
 };
 
+// A kernel's limit on shared memory is the process's, so no other thread may lower it before our launch.
+inline std::mutex launching;
+
 // Launches on torch's current stream for the device of `where`.
 template <class... Parameters, class... Arguments>
 void launch(void (*kernel)(Parameters...), Tensor where, Launch how, Arguments... arguments) {
   if (how.grid.x == 0) return;
+  std::lock_guard alone(launching);
   if (how.shared_bytes > 32 * 1024)
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, how.shared_bytes));
   cudaLaunchAttribute attributes[2] = {};

@@ -181,7 +181,9 @@ __global__ void __launch_bounds__(MOST_WARPS * 32 + 32, 1)
 // less, since small blocks that start early would crowd onto the few multiprocessors that are free.
 template <class T, class Decoder, int TOKENS>
 void launch_fed(Problem<Decoder, TOKENS> p, Tensor x) {
-  constexpr int SHARED_BYTES = (TOKENS == 8 ? 220 : 160) * 1024;
+  constexpr int SHARED_BYTES = 160 * 1024;
+  // With the fewest tokens a longer ring measures slower.
+  constexpr int MOST_STAGES = TOKENS == 8 ? 4 : Ring::MOST_STAGES;
   int tiles_down = ceil_div(p.tokens, TOKENS), row_tiles = ceil_div(p.outputs * p.parts, 16);
   // A cluster lies within one group of multiprocessors, and groups are not multiples of four.
   int processors = p.splits > 2 ? multiprocessors() * 7 / 8 : multiprocessors();
@@ -190,7 +192,7 @@ void launch_fed(Problem<Decoder, TOKENS> p, Tensor x) {
   p.rows = 16 * ceil_div(row_tiles, across * rounds);
   auto stages = [&] { return (SHARED_BYTES - 1024 - p.side_bytes() - p.sums_bytes()) / p.stage_bytes(); };
   while (stages() < 2 && p.rows > 16) p.rows = round_up(p.rows / 2, 16);
-  p.stages = std::min(stages(), Ring::MOST_STAGES);
+  p.stages = std::min(stages(), MOST_STAGES);
   REQUIRE(p.stages >= 2) << "A packed matrix has " << x.size(1) << " inputs.";
 
   int inputs = x.size(1), width = Decoder::BYTES / 2, row = p.matrix.row_bytes / 2;

@@ -1,3 +1,5 @@
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from torch.nn import functional as F
@@ -48,6 +50,17 @@ def test_no_tiling_changes_a_bit(monkeypatch, gated, cluster, share_weights):
             tiling = Tiling(rows, columns, depth, stages, cluster, share_weights)
             monkeypatch.setattr(products, "choose_tiling", lambda *_, chosen=tiling: chosen)
             assert products.own_linear(x, weight, None, gate, fresh_weight=False).equal(expected), tiling
+
+
+def test_threads_launch_one_kernel_with_different_amounts_of_shared_memory():
+    x, weight = noise(64, 1024, dtype=torch.half), noise(256, 1024, dtype=torch.half, scale=0.05)
+    whole = linear(x, weight)
+
+    def multiply(tokens):
+        return [linear(x[:tokens], weight) for _ in range(300)][-1].equal(whole[:tokens])
+
+    with ThreadPoolExecutor(8) as threads:
+        assert all(threads.map(multiply, range(8, 65, 8)))
 
 
 def test_cublas_that_rounds_by_the_batch_is_reported(monkeypatch):
