@@ -4,7 +4,6 @@ import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
-import msgspec
 from fastapi import APIRouter, Response
 from pydantic import Field
 
@@ -13,7 +12,7 @@ from rayllm.api.errors import describe, openai_error
 from rayllm.api.model import Models
 from rayllm.api.openai.chat import Message, Messages
 from rayllm.api.reply import Reply
-from rayllm.api.wire import EventStream, JsonResponse, JsonRoute
+from rayllm.api.wire import EventStream, JsonResponse, JsonRoute, json_line
 from rayllm.engine.params import check_token_ids, require
 
 router = APIRouter(route_class=JsonRoute)
@@ -98,13 +97,9 @@ async def generate(body: GenerateBody, models: Models) -> Response:
             async for batch in batches:
                 for delta in batch:
                     texts[delta.index] += delta.text
-                yield line({"text": texts})
+                yield json_line({"text": texts})
 
     reply = await asyncio.to_thread(prepare)
     if body.stream:
-        return EventStream(lines(), lambda error: line(openai_error(describe(error))), b"application/x-ndjson")
+        return EventStream(lines(), lambda error: json_line(openai_error(describe(error))), b"application/x-ndjson")
     return JsonResponse({"text": [body.prompt + delta.text for delta in await reply.whole()]})
-
-
-def line(data: object) -> bytes:
-    return msgspec.json.encode(data) + b"\n"

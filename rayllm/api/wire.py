@@ -15,6 +15,8 @@ from rayllm.engine.params import nests_within
 MAX_BODY_BYTES = 8 << 20
 MAX_DEPTH = 100
 MAX_CONTAINERS = 50_000  # each takes far longer to check than to send
+# JSON allows these in a string, but the line readers of httpx and requests split at them.
+LINE_BREAKS = {character.encode(): rb"\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
 
 
 class JsonRequest(Request):
@@ -70,8 +72,15 @@ class JsonResponse(Response):
         return msgspec.json.encode(content)
 
 
+def json_line(data: Any) -> bytes:
+    line = msgspec.json.encode(data)
+    for line_break, escaped in LINE_BREAKS.items():
+        line = line.replace(line_break, escaped)
+    return line + b"\n"
+
+
 def event(data: Any) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(data)
+    return b"data: %b\n" % json_line(data)
 
 
 def named_event(data: dict[str, Any]) -> bytes:

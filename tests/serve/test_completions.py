@@ -72,6 +72,15 @@ def test_a_character_of_two_tokens_is_sent_whole(client):
     assert "".join(texts(chunks)) == "😊😊"
 
 
+def test_no_character_of_a_text_breaks_a_line_of_its_stream(http):
+    breaks = "".join(character for character in map(chr, range(0x110000)) if character.splitlines() == [""])
+    body = {"model": "a/tiny", "prompt": breaks, "stream": True, "max_tokens": 1}
+    event = next(http.post("/v1/completions", json=body | {"echo": True}).iter_lines())
+    assert json.loads(event.removeprefix("data: "))["choices"][0]["text"].startswith(breaks)
+    (line,) = http.post("/generate", json=body).iter_lines()
+    assert json.loads(line)["text"][0].startswith(breaks)
+
+
 def test_stops(client):
     chunks = complete(client, stream=True, stop=["six, sev"])
     assert "".join(texts(chunks)) == " five, " and chunks[-2].choices[0].finish_reason == "stop"
