@@ -5,7 +5,7 @@ import random
 
 import pytest
 
-from rayllm.api.chat.calls import CallParser
+from rayllm.api.chat.calls import MOST_HELD_SPACE, CallParser
 from rayllm.api.chat.parts import Call, joined
 from rayllm.api.chat.reading import Reader
 from rayllm.api.chat.tools import HERMES, LLAMA, MISTRAL
@@ -57,15 +57,29 @@ def test_cut_at_every_position(style, text, expected):
 
 
 def test_any_text_reads_the_same_in_any_pieces():
-    words = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<think>", "</think>", G, *'{}[]"\\ \n<a;']
+    words = ["<tool_call>", "</tool_call>", "[TOOL_CALLS]", "<think>", "</think>", "TOOL", G, " " * 40]
+    words += '{}[]"\\ \n<a;'
     for seed in range(3000):
         rng = random.Random(seed)
         style = rng.choice([HERMES, MISTRAL, LLAMA])
         text = "".join(rng.choices(words, k=rng.randint(1, 9)))
         cuts = sorted(rng.choices(range(len(text) + 1), k=4))
-        assert read(style, [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]) == read(
-            style, [text]
-        ), seed
+        pieces = [text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True)]
+        assert read(style, pieces) == read(style, [text]), seed
+
+
+@pytest.mark.parametrize(
+    ("beginning", "repeated", "before"),
+    [("a", " ", [("Content", "a" + " " * (5000 - MOST_HELD_SPACE))]), ("<tool_call>", ", ", [])],
+    ids=["space", "filler"],
+)
+def test_what_is_read_again_with_each_token_stays_short(beginning, repeated, before):
+    pieces = [beginning, *[repeated] * 5000]
+    parser = CallParser(HERMES, {"g"}, several=True)
+    for piece in pieces:
+        parser.feed(piece, last=False)
+        assert len(parser.held) <= MOST_HELD_SPACE
+    assert read(HERMES, [*pieces, f"<tool_call>{G}"]) == [*before, BOTH[1]]
 
 
 def test_one_call_at_most_and_reasoning_that_the_prompt_opened():

@@ -7,6 +7,7 @@ import pytest
 from rayllm import SamplingParams
 from rayllm.config import EngineConfig
 from rayllm.engine.generation.choice import Choice
+from rayllm.engine.generation.text import MOST_PENDING, Detokenizer
 from rayllm.engine.generation.tokenizer import load_tokenizer
 from rayllm.engine.request import Progress, Request, SequenceUpdate
 from tests.servers import GPT2
@@ -22,6 +23,16 @@ def tokenizer():
 def cut_at_first_stop(text, stops, include_stop):
     found = [(text.index(stop) + len(stop), text.index(stop)) for stop in stops if stop in text]
     return text[: min(found)[not include_stop]] if found else text
+
+
+@pytest.mark.parametrize("name", ["<|endoftext|>", "ÿ"], ids=["skipped", "stray byte"])
+def test_tokens_that_give_no_text_do_not_pile_up(tokenizer, name):
+    tokens = [tokenizer.backend.token_to_id(name)] * 2000 + tokenizer.encode("😊 a")
+    detokenizer, text = Detokenizer(tokenizer, [11], skip_special_tokens=True), ""
+    for token in tokens:
+        text += detokenizer.step(token)
+        assert len(detokenizer.pending) < MOST_PENDING
+    assert text == tokenizer.decode(tokens, skip_special_tokens=True)
 
 
 def test_any_stops_any_chunks_and_any_resumption(tokenizer):

@@ -1,6 +1,6 @@
 """What a reply to a conversation is made of."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass
@@ -32,10 +32,10 @@ def continues(earlier: Part, later: Part) -> bool:
 
 def joined(parts: list[Part]) -> list[Part]:
     """Merges each part into the one that it continues."""
-    whole: list[Part] = []
+    runs: list[list[Part]] = []
     for part in parts:
-        if whole and continues(whole[-1], part):
-            whole[-1].text += part.text
+        if runs and continues(runs[-1][0], part):
+            runs[-1].append(part)
         elif part.text or isinstance(part, Call):
-            whole.append(part)
-    return whole
+            runs.append([part])
+    return [replace(run[0], text="".join(part.text for part in run)) for run in runs]

@@ -60,9 +60,8 @@ def usage(reply: Reply) -> Json:
 
 async def whole_response(reply: Reply, head: Json, shape: ShapeChoice) -> Response:
     deltas = await reply.whole()
-    # Many logprobs take long to spell.
-    scored = deltas[0].logprobs is not None or deltas[0].prompt_logprobs is not None
-    choices = await asyncio.to_thread(list, map(shape, deltas)) if scored else [*map(shape, deltas)]
+    # Many logprobs take long to spell, and many choices to search for calls.
+    choices = await asyncio.to_thread(list, map(shape, deltas))
     return JsonResponse(head | {"choices": choices, "usage": usage(reply)})
 
 

@@ -1,10 +1,12 @@
 """Turns tokens into text one at a time, and cuts it at a stop string."""
 
-from itertools import accumulate
+from itertools import accumulate, islice
 
 from tokenizers.decoders import DecodeStream
 
-from rayllm.engine.generation.tokenizer import REPLACEMENT, Tokenizer
+from rayllm.engine.generation.tokenizer import Tokenizer
+
+MOST_PENDING = 256  # the stream decodes them all at each step, and stray bytes may go on for ever
 
 
 class Detokenizer:
@@ -13,10 +15,10 @@ class Detokenizer:
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
         self.backend = tokenizer.backend
         self.skip_special_tokens = skip_special_tokens
+        self.skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         # Decoders treat the start of a text differently, so follow some token of the prompt that is whole.
-        whole = (token for token in reversed(prompt) if (text := self.decode([token])) and REPLACEMENT not in text)
-        first = next(whole, None)
-        self.context = [] if first is None else [first]
+        whole = (token for token in reversed(prompt) if token not in self.skipped and tokenizer.is_whole(token))
+        self.context = list(islice(whole, 1))
         self.restart()
 
     def restart(self) -> None:
@@ -27,14 +29,15 @@ class Detokenizer:
         return self.backend.decode(token_ids, skip_special_tokens=self.skip_special_tokens)
 
     def step(self, token: int) -> str:
+        if token in self.skipped:
+            return ""
+        self.pending.append(token)
         try:
             text = self.stream.step(self.backend, token)
         except Exception:  # a stray byte made the decoder take back earlier text; it has no narrower class
-            self.pending.append(token)
             return self.flush()
         if text is None:
-            self.pending.append(token)
-            return ""
+            return self.flush() if len(self.pending) == MOST_PENDING else ""
         self.pending.clear()
         return text
 
@@ -53,27 +56,29 @@ class StopFilter:
     """Passes text on, but holds back an ending that may turn out to begin a stop string."""
 
     def __init__(self, stops: list[str], include_stop: bool) -> None:
-        self.stops = stops
         self.include_stop = include_stop
         self.held = ""
+        self.begun = dict.fromkeys(stops, 0)  # how many characters of each the text ends with
         self.found: str | None = None
 
     def feed(self, new: str, may_stop: bool) -> str:
         """Gives the text that is now certain. The stop string that is completed first wins."""
         old, text = len(self.held), self.held + new
-        starts = ((text.find(stop, max(0, old - len(stop) + 1)), stop) for stop in self.stops)
+        starts = ((text.find(stop, old - begun), stop) for stop, begun in self.begun.items())
         if may_stop and (matches := [(start + len(stop), start, stop) for start, stop in starts if start >= 0]):
             end, start, self.found = min(matches)
             self.held = ""
             return text[: end if self.include_stop else start]
-        cut = min(unfinished_start(text, stop) for stop in self.stops)
+        for stop, begun in self.begun.items():
+            self.begun[stop] = len(text) - unfinished_start(text, stop, old - begun)
+        cut = len(text) - max(self.begun.values())
         self.held = text[cut:]
         return text[:cut]
 
 
-def unfinished_start(text: str, stop: str) -> int:
+def unfinished_start(text: str, stop: str, earliest: int = 0) -> int:
     """Where the longest ending of the text begins that more text could make into the stop string."""
-    start = text.find(stop[0], max(0, len(text) - len(stop) + 1))
+    start = text.find(stop[0], max(earliest, len(text) - len(stop) + 1))
     while start >= 0 and not stop.startswith(text[start:]):
         start = text.find(stop[0], start + 1)
     return len(text) if start < 0 else start

@@ -30,6 +30,9 @@ class Tokenizer:
         self.backend.no_padding()
         self.backend.no_truncation()
         self.token_text = cache(self.spell)
+        self.is_whole = cache(self.decodes_alone)
+        added = self.backend.get_added_tokens_decoder()
+        self.special_ids = frozenset(number for number, token in added.items() if token.special)
 
     @cached_property
     def templater(self) -> Any:
@@ -63,6 +66,11 @@ class Tokenizer:
         # Some decoders strip a leading space from the first token, so take the second of a pair.
         once = self.decode([token_id])
         return once if REPLACEMENT in once else self.decode([token_id] * 2)[len(once) :]
+
+    def decodes_alone(self, token_id: int) -> bool:
+        """Whether a token has text, and no part of a character. `is_whole` is this with a cache."""
+        text = self.decode([token_id])
+        return bool(text) and REPLACEMENT not in text
 
     def token_bytes(self, token_id: int) -> bytes:
         """A token's bytes, which may be only part of a character."""
