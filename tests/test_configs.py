@@ -104,12 +104,19 @@ def test_as_people_save_them(tmp_path, saved):
             "      models:\n        - {model: other, name: llama3}",
             r"models\[1\] repeats the name 'llama3'",
         ),
+        ("    args:", "    deployments: [Ingress]\n    args:", "`deployments` must be a mapping"),
         ("16384", "many", r"models\[0\].engine.max_model_len.*integer"),
     ],
 )
 def test_a_mistake_is_told_with_its_place(tmp_path, old, new, message):
     with pytest.raises(SetupError, match=message):
         checked(tmp_path, LLAMA3.replace(old, new))
+
+
+def test_http_options_that_are_no_mapping(tmp_path):
+    (tmp_path / "config.yaml").write_text(re.sub("http_options.*", "http_options: 8000", LLAMA3))
+    refusal = CliRunner().invoke(app, ["serve", str(tmp_path / "config.yaml")]).exception
+    assert isinstance(refusal, SetupError) and "http_options must be a mapping" in str(refusal)
 
 
 def test_the_check_command(tmp_path):

@@ -10,6 +10,8 @@ from rich.console import Console
 from rich.table import Table
 from typer import Argument, Exit, Option
 
+from rayllm.errors import SetupError
+
 
 def bench(
     url: Annotated[str, Argument(help="The base URL of any OpenAI-compatible server.")] = "http://127.0.0.1:8000/v1",
@@ -53,5 +55,9 @@ def bench(
     if to_stdout:
         print(json.dumps(figures))
     elif json_file:
-        json_file.write_text(json.dumps(figures, indent=2) + "\n")
+        try:
+            json_file.write_text(json.dumps(figures, indent=2) + "\n")
+        except OSError as error:
+            print(json.dumps(figures))
+            raise SetupError(f"--json cannot be written, so the figures went to stdout: {error}") from None
     raise Exit(bool(figures["errors"]))

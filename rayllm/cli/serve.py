@@ -58,7 +58,9 @@ def serve(
         config = {"logging_config": {"enable_access_log": False}, "applications": [application]}
     http = {"host": host, "port": port, "ssl_certfile": ssl_certfile, "ssl_keyfile": ssl_keyfile}
     given = {key: value for key, value in http.items() if value is not None}
-    config["http_options"] = {"host": "127.0.0.1", "port": 8000} | (config.get("http_options") or {}) | given
+    if not isinstance(own := config.get("http_options") or {}, dict):
+        raise SetupError("http_options must be a mapping, such as {host: 127.0.0.1, port: 8000}.")
+    config["http_options"] = {"host": "127.0.0.1", "port": 8000} | own | given
 
     from rayllm.cli.server import run_server
 

@@ -20,6 +20,8 @@ def check_config(config: dict[str, Any]) -> dict[str, AppSettings]:
     except ValidationError as error:
         problem = error.errors()[0]
         raise SetupError(f"{'.'.join(map(str, problem['loc']))}: {problem['msg']}.") from None
+    except AttributeError:  # Serve's own check takes this for granted
+        raise SetupError("Each entry of `deployments` must be a mapping with a `name`.") from None
     check_keys(config.get("http_options", {}), schema.HTTPOptionsSchema.model_fields, "http_options.")
     found = {}
     for index, (given, application) in enumerate(zip(config["applications"], applications, strict=True)):

@@ -46,18 +46,19 @@ def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
     defaults = folder / "generation_config.json"
     generation_config = read_json(defaults) if defaults.exists() else {}
     vocab_size = config.get("padded_vocab_size") or config.get("vocab_size")
-    if not isinstance(vocab_size, int):
+    if vocab_size is None:
         raise SetupError(f"The config.json of {model} has no `vocab_size`. Is it a language model?")
     eos = generation_config.get("eos_token_id")
     eos = config.get("eos_token_id") if eos is None else eos
+    eos = eos if isinstance(eos, list) else [] if eos is None else [eos]
     return Checkpoint(
         name=model,
         folder=folder,
         config=config,
         generation_config=generation_config,
-        vocab_size=vocab_size,
+        vocab_size=checked(vocab_size, "vocab_size"),
         max_model_len=choose_context(config, settings.max_model_len),
-        eos_token_ids=(eos,) if isinstance(eos, int) else tuple(eos or ()),
+        eos_token_ids=tuple(checked(token, "eos_token_id", least=-1) for token in eos),
     )
 
 
@@ -104,16 +105,24 @@ def read_json(path: Path) -> dict[str, Any]:
     return values
 
 
+def checked(value: Any, key: str, kind: Any = int, least: int = 1) -> Any:
+    if not isinstance(value, kind) or value < least:
+        noun = "an integer" if kind is int else "a number"
+        raise SetupError(f"The model's `{key}` is {value!r}. It must be {noun} of at least {least}, without quotes.")
+    return value
+
+
 def choose_context(config: dict[str, Any], max_model_len: int | None) -> int:
-    stated = next((config[key] for key in CONTEXT_KEYS if config.get(key)), None)
+    stated = next((checked(config[key], key) for key in CONTEXT_KEYS if config.get(key)), None)
     if stated is None:
         return max_model_len or UNSTATED_CONTEXT
     scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
     scaling = scaling.get("full_attention", scaling)
     kind = scaling.get("rope_type", scaling.get("type"))
-    factor = scaling.get("factor") or 1
+    factor = checked(scaling.get("factor") or 1, "factor", int | float, least=0)
     if kind == "yarn":
-        stated = max(stated, int(factor * scaling.get("original_max_position_embeddings", stated)))
+        key = "original_max_position_embeddings"
+        stated = max(stated, int(factor * checked(scaling.get(key, stated), key)))
     # These two may be counted in the stated context already, so going past it is left to the user.
     limit = int(factor * stated) if kind in ("linear", "dynamic") else stated
     if max_model_len and max_model_len > limit:

@@ -16,9 +16,8 @@ from tests.references import logprobs_of, model_of
 
 
 def reply(llm, prompt="Hello", **params):
-    return llm.generate(prompt, SamplingParams(**{"seed": 1, "ignore_eos": True} | params), use_tqdm=False)[0].outputs[
-        0
-    ]
+    (output,) = llm.generate(prompt, SamplingParams(**{"seed": 1, "ignore_eos": True} | params), use_tqdm=False)
+    return output.outputs[0]
 
 
 def test_importing_takes_neither_torch_nor_ray():
@@ -169,6 +168,12 @@ def test_chat_has_one_bos_and_a_completion_keeps_the_tokenizers(tmp_path):
     chats = llm.chat([[{"role": "user", "content": "a"}], [{"role": "user", "content": "<s>"}]])
     assert [output.prompt_token_ids.count(BOS) for output in chats + llm.generate("a")] == [1, 1, 1]
     assert chats[0].prompt == "<s><|user|>a</s><|assistant|>"
+
+
+def test_a_chat_template_saved_on_windows(tiny, tmp_path):
+    (tmp_path / "own.jinja").write_text("Hear:\n" + CHAT_TEMPLATE, "utf-8-sig", newline="\r\n")
+    (output,) = LLM(tiny, device="cpu", chat_template=tmp_path / "own.jinja").chat([{"role": "user", "content": "a"}])
+    assert output.prompt == "Hear:\n<|user|>a</s><|assistant|>"
 
 
 def test_without_a_tokenizer(tiny):

@@ -165,6 +165,13 @@ def truncate(path):
         (lambda folder: edit_config(folder, drop=["hidden_size"]), "lacks `hidden_size`"),
         (lambda folder: edit_config(folder, hidden_act="xielu"), "`hidden_act` to 'xielu'"),
         (lambda folder: edit_config(folder, rope_parameters={"rope_type": "mrope"}), "rope_type` to 'mrope'"),
+        (lambda folder: edit_config(folder, hidden_size="128"), "`hidden_size` in quotes"),
+        (lambda folder: edit_config(folder, rope_parameters={"rope_theta": "5e5"}), "rope_theta` in quotes"),
+        (lambda folder: edit_config(folder, max_position_embeddings="256"), "`max_position_embeddings` is '256'"),
+        (lambda folder: edit_config(folder, rope_scaling={"type": "yarn", "factor": "4"}), "`factor` is '4'"),
+        (lambda folder: edit_config(folder, file="generation_config.json", eos_token_id=["2"]), "`eos_token_id` is"),
+        (lambda folder: edit_config(folder, num_key_value_heads=0), "`kv_heads` 0"),
+        (lambda folder: edit_config(folder, num_attention_heads=[4]), "wrong kind"),
     ],
 )
 def test_a_bad_checkpoint(folder, damage, message):

@@ -119,3 +119,11 @@ def test_the_bench_command(url, key, load, monkeypatch):
     found = json.loads(run.stdout)
     assert (found["completed"], found["output_tokens"]) == (6, 54) and "To the first token" in run.stderr
     assert 0 < found["first_token_ms"]["p50"] <= found["first_token_ms"]["p99"]
+
+
+def test_the_bench_command_keeps_figures_that_it_cannot_write(url, key, tmp_path, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", key)
+    options = ["--model=a/tiny", "--requests=1", "--output-tokens=2", f"--json={tmp_path}/absent/figures.json"]
+    run = subprocess.run([*command("rayllm"), "bench", url, *options], capture_output=True, text=True)
+    assert run.returncode == 1 and run.stderr.startswith("Error: --json cannot be written")
+    assert json.loads(run.stdout.splitlines()[-1])["completed"] == 1

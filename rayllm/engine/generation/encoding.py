@@ -93,6 +93,6 @@ def read_template(template: str | None) -> str | None:
     if template is None or "{{" in template or "{%" in template:
         return template
     try:
-        return Path(template).read_text(encoding="utf-8")
+        return Path(template).read_text(encoding="utf-8-sig")
     except (OSError, ValueError) as error:
         raise SetupError(f"chat_template is neither a template nor a file that can be read: {error}") from None

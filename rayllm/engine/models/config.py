@@ -1,11 +1,13 @@
 """A model's `config.json`, as a family reads it."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from rayllm.engine.ops.activation import Activation
 from rayllm.errors import SetupError
 
+NUMBER = re.compile(r"-?\d+(\.\d*)?([eE][-+]?\d+)?")
 ACTIVATIONS = {
     "silu": Activation.SILU,
     "swish": Activation.SILU,
@@ -31,12 +33,14 @@ class Config:
     def first(self, *spellings: str) -> Any:
         """The value under the first of these keys that is present."""
         for key in spellings:
-            if self.values.get(key) is not None:
-                return self.values[key]
+            if (value := self.get(key)) is not None:
+                return value
         raise SetupError(f"config.json lacks `{self.path}{spellings[0]}`, which this architecture needs.")
 
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
+        if isinstance(value, str) and NUMBER.fullmatch(value):
+            raise SetupError(f"config.json has the number at `{self.path}{key}` in quotes. Take them away.")
         return default if value is None else value
 
     def section(self, key: str) -> "Config":

@@ -9,8 +9,11 @@ from rayllm.engine.models.config import Config
 from rayllm.engine.models.families import alibi, gemma, glm, gpt, llama, llama_relatives, mixtures, neox, qwen
 from rayllm.errors import SetupError
 
+Family = Callable[[Config], Architecture]
+
 ENTRY_POINT_GROUP = "rayllm.families"
-FAMILIES: dict[str, Callable[[Config], Architecture]] = {
+SIZES = ("layers", "hidden_size", "vocab_size", "heads", "kv_heads", "head_size", "mlp_size")
+FAMILIES: dict[str, Family] = {
     "AquilaForCausalLM": llama.llama,
     "BaichuanForCausalLM": llama_relatives.baichuan,
     "BloomForCausalLM": alibi.bloom,
@@ -55,14 +58,24 @@ FAMILIES: dict[str, Callable[[Config], Architecture]] = {
 
 
 def describe(config: Config) -> Architecture:
-    name = (config.get("architectures") or [config["model_type"]])[0]
+    try:
+        model = find_family((config.get("architectures") or [config["model_type"]])[0])(config)
+    except (TypeError, ArithmeticError, RuntimeError) as error:
+        raise SetupError(f"config.json has a value of the wrong kind or size: {error}") from error
+    for name in SIZES:
+        if not (isinstance(size := getattr(model, name), int) and size > 0):
+            raise SetupError(f"config.json makes the model's `{name}` {size!r}, which is no positive integer.")
+    return model
+
+
+def find_family(name: str) -> Family:
     for known, family in FAMILIES.items():
         if stem(known) == stem(name):
-            return family(config)
+            return family
     plugins = entry_points(group=ENTRY_POINT_GROUP)
     for plugin in plugins:
         if stem(plugin.name) == stem(name):
-            return plugin.load()(config)
+            return plugin.load()
     choices = ", ".join(sorted({*FAMILIES, *plugins.names}))
     raise SetupError(f"rayllm does not know the architecture {name}. It knows: {choices}.")
 
