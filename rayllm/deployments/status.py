@@ -2,11 +2,13 @@
 
 import asyncio
 import logging
+from collections import Counter
+from typing import Any
 
 import ray
 from ray import serve
 from ray.serve.context import _get_global_client
-from ray.serve.schema import ApplicationStatus, DeploymentStatusOverview, ReplicaState
+from ray.serve.schema import ApplicationStatus, ReplicaState
 
 from rayllm.deployments.placement import fits, shortfall
 
@@ -23,7 +25,7 @@ class Monitor:
         self.bundles = bundles  # of one replica, by deployment
         self.unplaced: dict[str, str] = {}  # by deployment: what its next replica lacks
         self.context = serve.get_replica_context()
-        self.deployments: dict[str, DeploymentStatusOverview] = {}
+        self.deployments: dict[str, dict[str, Any]] = {}  # the fields of Serve's `DeploymentDetails`
         self.task = asyncio.create_task(self.watch())
 
     async def watch(self) -> None:
@@ -36,13 +38,13 @@ class Monitor:
 
     async def refresh(self) -> ApplicationStatus | None:
         try:
-            application = (await asyncio.to_thread(serve.status)).applications[self.context.app_name]
-            self.deployments = application.deployments
+            application = (await asyncio.to_thread(serve_details))["applications"][self.context.app_name]
+            self.deployments = application["deployments"]
             await asyncio.to_thread(self.find_unplaced)
         except Exception as error:  # Replicas serve on while the controller restarts.
             logger.warning("Serve's controller gave no status: %r", error)
             return None
-        return application.status
+        return application["status"]
 
     def find_unplaced(self) -> None:
         """Serve would let a replica wait for resources for ever, and say little."""
@@ -61,27 +63,32 @@ class Monitor:
 
     def replicas(self, deployment: str) -> dict[str, int]:
         """How many are in each of Serve's states."""
-        status = self.deployments.get(deployment)
-        return {ReplicaState(state).value: count for state, count in status.replica_states.items()} if status else {}
+        replicas = self.deployments.get(deployment, {}).get("replicas", ())
+        return Counter(ReplicaState(replica["state"]).value for replica in replicas)
 
     def problem(self, deployment: str) -> str | None:
         """Says why a deployment cannot serve, if it cannot. One that is scaled to zero can."""
-        status = self.deployments.get(deployment)
-        if status is None:
+        details = self.deployments.get(deployment)
+        if details is None:
             return "It is starting."
-        if "RUNNING" in status.replica_states:
+        if "RUNNING" in self.replicas(deployment):
             return None
         if deployment in self.unplaced:
             return self.unplaced[deployment]
-        if status.status in ("HEALTHY", "UPSCALING", "DOWNSCALING"):
+        if details["status"] in ("HEALTHY", "UPSCALING", "DOWNSCALING"):
             return None
-        return last_line(status.message) or "It is starting."
+        return last_line(details["message"]) or "It is starting."
+
+
+def serve_details() -> dict[str, Any]:
+    """`serve.status` lacks the address, and stalls the streams while it pickles each deployment's router."""
+    client = _get_global_client()
+    assert client is not None
+    return client.get_serve_details()
 
 
 def find_url(application: str) -> str:
-    client = _get_global_client()  # Serve has no public way to learn its own address
-    assert client is not None
-    details = client.get_serve_details()
+    details = serve_details()
     http = details["http_options"]
     prefix = details["applications"][application]["route_prefix"] or ""
     scheme = "https" if http.get("ssl_certfile") else "http"
