@@ -105,6 +105,7 @@ def test_as_people_save_them(tmp_path, saved):
             r"models\[1\] repeats the name 'llama3'",
         ),
         ("    args:", "    deployments: [Ingress]\n    args:", "`deployments` must be a mapping"),
+        ("http_options", "[a, b]: 1\nhttp_options", "line 2.*unhashable key"),
         ("16384", "many", r"models\[0\].engine.max_model_len.*integer"),
     ],
 )
