@@ -14,7 +14,7 @@ class Detokenizer:
 
     def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
         self.backend = tokenizer.backend
-        self.skip_special_tokens = skip_special_tokens
+        self.decode = tokenizer.decode
         self.skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
         # Decoders treat the start of a text differently, so follow some token of the prompt that is whole.
         whole = (token for token in reversed(prompt) if token not in self.skipped and tokenizer.is_whole(token))
@@ -22,11 +22,8 @@ class Detokenizer:
         self.restart()
 
     def restart(self) -> None:
-        self.stream = DecodeStream(self.context, self.skip_special_tokens)
+        self.stream = DecodeStream(self.context, skip_special_tokens=False)
         self.pending: list[int] = []  # tokens that have given no text yet
-
-    def decode(self, token_ids: list[int]) -> str:
-        return self.backend.decode(token_ids, skip_special_tokens=self.skip_special_tokens)
 
     def step(self, token: int) -> str:
         if token in self.skipped:
