@@ -10,9 +10,11 @@ import pytest
 import sentencepiece
 import tiktoken
 
+from rayllm import SetupError
 from rayllm.config import EngineConfig
 from rayllm.engine.generation.conversion import QWEN_PATTERN
 from rayllm.engine.generation.tokenizer import load_tokenizer
+from tests.checkpoints import CHAT_TEMPLATE, make_tokenizer
 
 CORPUS = (argparse.__doc__ + difflib.SequenceMatcher.__doc__ + difflib.Differ.__doc__).splitlines()
 TEXTS = [*CORPUS[:60], "  philosophy,\n\n1. 日本語 😊 e\u0301 12345 it's", "x"]
@@ -70,3 +72,26 @@ def test_tiktoken(tmp_path):
     for text in TEXTS:
         assert ours.encode(text) == theirs.encode(unicodedata.normalize("NFC", text))
     assert ours.encode("<|im_end|>") == [len(ranks) + 2]
+
+
+def chat_after_saving(folder, name, encoding):
+    tokenizer = make_tokenizer()
+    tokenizer.chat_template = {"default": CHAT_TEMPLATE, "tool_use": CHAT_TEMPLATE} if "/" in name else CHAT_TEMPLATE
+    tokenizer.save_pretrained(folder)
+    (folder / name).write_text((folder / name).read_text("utf-8"), encoding)
+    templater = load_tokenizer(str(folder), EngineConfig()).templater
+    return templater.apply_chat_template([{"role": "user", "content": "a"}], tools=[], tokenize=False)
+
+
+@pytest.mark.parametrize("name", ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"])
+def test_a_templates_byte_order_mark_stays_out_of_the_prompt(tmp_path, name):
+    assert chat_after_saving(tmp_path, name, "utf-8-sig") == chat_after_saving(tmp_path, name, "utf-8")
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding"),
+    [("tokenizer.json", "utf-8-sig"), ("tokenizer_config.json", "utf-8-sig"), ("chat_template.jinja", "utf-16")],
+)
+def test_an_encoding_that_transformers_cannot_read_is_named(tmp_path, name, encoding):
+    with pytest.raises(SetupError, match="in UTF-8 with no byte-order mark"):
+        chat_after_saving(tmp_path, name, encoding)

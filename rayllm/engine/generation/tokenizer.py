@@ -37,6 +37,16 @@ class Tokenizer:
     @cached_property
     def templater(self) -> Any:
         """The same tokenizer in transformers, which renders chat templates. The import takes seconds."""
+        try:
+            templater = self.read_templater()
+        except ValueError as error:
+            raise SetupError(
+                f"The tokenizer's files in {self.folder} must be valid, and in UTF-8 with no byte-order mark: {error}"
+            ) from error
+        templater.chat_template = without_mark(templater.chat_template)
+        return templater
+
+    def read_templater(self) -> Any:
         from transformers import PreTrainedTokenizerFast
 
         # AutoTokenizer rebuilds the pipeline from a class, and can disagree with the file.
@@ -103,7 +113,7 @@ def load_tokenizer(model: str, settings: EngineConfig) -> Tokenizer | None:
 
 def read_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
     if (folder / "tokenizer.json").exists():
-        return tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+        return tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
     if (folder / "tokenizer.model").exists():
         return from_sentencepiece(folder / "tokenizer.model", config)
     if (folder / "qwen.tiktoken").exists():
@@ -113,6 +123,13 @@ def read_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
     from transformers import AutoTokenizer
 
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
+
+
+def without_mark(template: Any) -> Any:
+    """Takes one template or several by name. transformers would put a file's byte-order mark into each prompt."""
+    if isinstance(template, dict):
+        return {name: without_mark(text) for name, text in template.items()}
+    return template and template.removeprefix("\N{BYTE ORDER MARK}")
 
 
 def end_of_text_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> tuple[int, ...]:
