@@ -1,12 +1,7 @@
 import random
-import sys
 from collections import Counter
 
-import pytest
-
-from rayllm import SetupError
 from rayllm.deployments.routing import PrefixMemory
-from rayllm.engine.worker.collectives import load_nccl
 
 IDLE = {"a": 0, "b": 0}
 
@@ -43,9 +38,3 @@ def test_an_adapter_goes_where_it_is():
         for seed in range(5)
         for adapter in homes
     )
-
-
-def test_a_missing_nccl_says_how_to_install_it(monkeypatch):
-    monkeypatch.setitem(sys.modules, "cupy.cuda", None)
-    with pytest.raises(SetupError, match=r"pip install 'rayllm\[cuda1\d\]' nvidia-nccl"):
-        load_nccl()

@@ -1,8 +1,11 @@
 """Several ranks, as Ray actors, give the tokens of one."""
 
+import sys
+
 import pytest
 
 from rayllm import LLM, LoRARequest, SamplingParams, SetupError
+from rayllm.engine.worker.collectives import load_nccl
 from tests.references import make_adapter
 from tests.servers import GPT2, SMOLLM2
 
@@ -46,3 +49,9 @@ def test_resources_that_cannot_be_placed(site, tiny, monkeypatch):
     monkeypatch.setattr("rayllm.deployments.offline.PLACEMENT_TIMEOUT_S", 1)
     with pytest.raises(SetupError, match=r"needs a node with 0.3 CPU, 2 GPU. Free in the cluster: .* CPU, 0 GPU"):
         LLM(tiny, device="cuda", tensor_parallel_size=2)
+
+
+def test_a_missing_nccl_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "cupy.cuda", None)
+    with pytest.raises(SetupError, match=r"pip install 'rayllm\[cuda1\d\]' nvidia-nccl"):
+        load_nccl()
