@@ -8,6 +8,7 @@ from secrets import token_hex
 from typing import Any, Self
 
 from rayllm.engine.adapters import LoRARequest
+from rayllm.engine.generation.grammar import constraints_of, prepare_in_thread
 from rayllm.engine.loop import Stats
 from rayllm.engine.params import SamplingParams
 from rayllm.engine.request import Request
@@ -36,7 +37,10 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields all of the reply so far, whenever it has grown. Closing or cancelling this aborts it."""
         request_id = request_id or token_hex(8)
-        prepared = await asyncio.to_thread(self.engine.prepare, request_id, prompt, sampling_params, lora_request)
+        constrained = bool(sampling_params and constraints_of(sampling_params))
+        prepared = await prepare_in_thread(
+            self.engine.prepare, request_id, prompt, sampling_params, lora_request, constrained=constrained
+        )
         mailbox = self.open_mailbox(prepared[0])
         try:
             await asyncio.wrap_future(self.thread.submit(self.engine.start, *prepared))

@@ -16,6 +16,7 @@ from rayllm.api.chat.tools import Tool
 from rayllm.api.errors import anthropic_error, describe, known_as
 from rayllm.api.model import Models, Target
 from rayllm.api.wire import EventStream, JsonResponse, JsonRoute, named_event
+from rayllm.engine.generation.grammar import prepare_in_thread
 from rayllm.engine.request import Delta
 
 TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "named"}
@@ -104,7 +105,7 @@ async def count_tokens(body: CountBody, models: Models) -> Response:
 
 @router.post("/v1/messages")
 async def create_message(body: MessagesBody, models: Models) -> Response:
-    reply = await asyncio.to_thread(prepare, body, models.find(body.model))
+    reply = await prepare_in_thread(prepare, body, models.find(body.model), constrained=body.may_constrain)
     shapes = Shapes(reply)
     if body.stream:
         return EventStream(stream_blocks(reply, shapes), lambda error: named_event(anthropic_error(describe(error))))

@@ -4,12 +4,18 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
+from rayllm.engine.generation.grammar import KINDS
 from rayllm.engine.generation.prompts import Prompter
 from rayllm.engine.params import SamplingParams, StructuredOutputsParams, require
 
 Json = dict[str, Any]
 Item = TypeVar("Item")
 Many = Annotated[list[Item], Field(fail_fast=True)]  # a million bad items make one error, not a million
+
+GRAMMAR_FIELDS = {
+    *(f"guided_{kind}" for kind in KINDS),
+    *("structured_outputs", "response_format", "text", "output_config", "tool_choice"),
+}
 
 
 class Fields(BaseModel):
@@ -102,6 +108,10 @@ class SamplingBody(Fields):
     guided_choice: Many[str] | None = None
     guided_grammar: str | None = None
     structured_outputs: StructuredOutputs | None = None
+
+    @property
+    def may_constrain(self) -> bool:
+        return not self.model_fields_set.isdisjoint(GRAMMAR_FIELDS)
 
     def sampling_params(self, prompter: Prompter, **overrides: Any) -> SamplingParams:
         """A `Format`'s constraint comes as `guided_decoding`, so that a second constraint is noticed."""

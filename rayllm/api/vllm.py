@@ -1,6 +1,5 @@
 """The routes that vLLM added: tokenizing, and plain generation."""
 
-import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
@@ -13,6 +12,7 @@ from rayllm.api.model import Models
 from rayllm.api.openai.chat import Message, Messages
 from rayllm.api.reply import Reply
 from rayllm.api.wire import EventStream, JsonResponse, JsonRoute, json_line
+from rayllm.engine.generation.grammar import prepare_in_thread
 from rayllm.engine.params import check_token_ids, require
 
 router = APIRouter(route_class=JsonRoute)
@@ -99,7 +99,7 @@ async def generate(body: GenerateBody, models: Models) -> Response:
                     texts[delta.index] += delta.text
                 yield json_line({"text": texts})
 
-    reply = await asyncio.to_thread(prepare)
+    reply = await prepare_in_thread(prepare, constrained=body.may_constrain)
     if body.stream:
         return EventStream(lines(), lambda error: json_line(openai_error(describe(error))), b"application/x-ndjson")
     return JsonResponse({"text": [body.prompt + delta.text for delta in await reply.whole()]})

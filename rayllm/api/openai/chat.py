@@ -1,6 +1,5 @@
 """`/v1/chat/completions`."""
 
-import asyncio
 from typing import Any, Literal
 
 from fastapi import APIRouter, Response
@@ -16,6 +15,7 @@ from rayllm.api.model import Models, Target
 from rayllm.api.openai.logprobs import Speller
 from rayllm.api.openai.shapes import OpenAIBody, choice, envelope, streamed_response, whole_response
 from rayllm.api.wire import JsonRoute
+from rayllm.engine.generation.grammar import prepare_in_thread
 from rayllm.engine.params import require
 from rayllm.engine.request import Delta
 
@@ -86,7 +86,7 @@ class ChatBody(Messages, OpenAIBody):
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatBody, models: Models) -> Response:
-    reply = await asyncio.to_thread(prepare, body, models.find(body.model))
+    reply = await prepare_in_thread(prepare, body, models.find(body.model), constrained=body.may_constrain)
     speller = Speller(reply.target.prompter.tokenizer, body.return_tokens_as_token_ids)
     begun: set[int] = set()
 

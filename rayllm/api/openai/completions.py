@@ -1,6 +1,5 @@
 """`/v1/completions`."""
 
-import asyncio
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Response
@@ -13,6 +12,7 @@ from rayllm.api.openai.logprobs import Speller
 from rayllm.api.openai.shapes import OpenAIBody, choice, envelope, streamed_response, whole_response
 from rayllm.api.reply import Reply
 from rayllm.api.wire import JsonRoute
+from rayllm.engine.generation.grammar import prepare_in_thread
 from rayllm.engine.generation.text import decode_with_offsets
 from rayllm.engine.params import require
 from rayllm.engine.request import Delta
@@ -77,7 +77,7 @@ class Shaper:
 
 @router.post("/v1/completions")
 async def create_completion(body: CompletionBody, models: Models) -> Response:
-    reply = await asyncio.to_thread(prepare, body, models.find(body.model))
+    reply = await prepare_in_thread(prepare, body, models.find(body.model), constrained=body.may_constrain)
     head = envelope("text_completion", reply)
     shape = Shaper(reply, body)
     if body.stream:

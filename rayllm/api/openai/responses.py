@@ -1,6 +1,5 @@
 """`/v1/responses`, without state: a client sends the whole conversation each time."""
 
-import asyncio
 import time
 from itertools import count
 from typing import Annotated, Any, Literal
@@ -17,6 +16,7 @@ from rayllm.api.chat.tools import Tool
 from rayllm.api.errors import describe, known_as
 from rayllm.api.model import Models, Target
 from rayllm.api.wire import EventStream, JsonResponse, JsonRoute, named_event
+from rayllm.engine.generation.grammar import prepare_in_thread
 from rayllm.engine.params import require
 from rayllm.engine.request import Delta
 
@@ -75,7 +75,7 @@ class ResponsesBody(SamplingBody):
 
 @router.post("/v1/responses")
 async def create_response(body: ResponsesBody, models: Models) -> Response:
-    reply = await asyncio.to_thread(prepare, body, models.find(body.model))
+    reply = await prepare_in_thread(prepare, body, models.find(body.model), constrained=body.may_constrain)
     shapes = Shapes(reply, body)
     if body.stream:
         return EventStream(stream_blocks(reply, shapes), shapes.error)

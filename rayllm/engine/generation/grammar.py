@@ -1,9 +1,12 @@
 """Turns a request's constraint into a grammar for llguidance, and refuses one that cannot be enforced."""
 
+import asyncio
 import json
 import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypeVar
 
 from llguidance import LLTokenizer
 
@@ -22,7 +25,10 @@ WHITESPACE = r"[ ]|\n[ \t]{0,20}"
 SLICES = [r"[ \n\r\t]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 3, 4, 6, 10, 30, ""))]
 KINDS = ("json", "regex", "choice", "grammar")
 
+Prepared = TypeVar("Prepared")
+
 try_grammar = lru_cache(256)(Trials().run)
+grammar_threads = ThreadPoolExecutor(thread_name_prefix="grammar")
 
 
 class Vocabulary:
@@ -47,6 +53,13 @@ class Vocabulary:
             return LLTokenizer(tokenizer.backend.to_str(), size, [*end_of_text_ids(self.checkpoint, tokenizer)], SLICES)
         except ValueError as error:
             raise RequestError(f"Structured output cannot use this model's tokenizer: {error}") from None
+
+
+async def prepare_in_thread(prepare: Callable[..., Prepared], *arguments: Any, constrained: bool) -> Prepared:
+    """A grammar can hold its thread for seconds, so requests that may have one queue apart from the rest."""
+    return await asyncio.get_running_loop().run_in_executor(
+        grammar_threads if constrained else None, prepare, *arguments
+    )
 
 
 def constraints_of(params: SamplingParams) -> list[tuple[str, Any]]:
