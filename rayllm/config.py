@@ -8,6 +8,8 @@ from pydantic_core import ErrorDetails
 
 from rayllm.errors import SetupError
 
+DEFAULT_SLOTS = {"cuda": 1024, "cpu": 64}
+
 
 class Settings(BaseModel):
     """A group of settings in which an unknown key is an error."""

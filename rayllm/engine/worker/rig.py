@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from rayllm.config import EngineConfig
+from rayllm.config import DEFAULT_SLOTS, EngineConfig
 from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.drafting.drafter import Drafter
 from rayllm.engine.drafting.model import ModelDrafter, open_draft_model
@@ -23,7 +23,6 @@ from rayllm.engine.worker.runner import Runner
 from rayllm.engine.worker.slots import Rows, Slots
 
 # On a GPU, and on a CPU.
-SLOTS = {"cuda": 1024, "cpu": 64}
 STEP_TOKENS = {"cuda": 8192, "cpu": 512}
 CHEAP_TOKENS = {"cuda": 256, "cpu": 64}
 
@@ -37,7 +36,7 @@ class Rig:
     def __init__(self, checkpoint: Checkpoint, settings: EngineConfig, peers: Peers, grammars: Grammars):
         self.device = device = choose_device(settings)
         self.dtype = choose_dtype(settings, checkpoint, device)
-        slots = settings.max_num_seqs or SLOTS[device.type]
+        slots = settings.max_num_seqs or DEFAULT_SLOTS[device.type]
         self.step_tokens = settings.max_num_batched_tokens or STEP_TOKENS[device.type]
         drafts = settings.num_speculative_tokens if settings.speculative_model else 0
         context = checkpoint.max_model_len
