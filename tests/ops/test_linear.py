@@ -1,3 +1,4 @@
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -70,3 +71,18 @@ def test_cublas_that_rounds_by_the_batch_is_reported(monkeypatch):
         cublas.cublas_linear(noise(3, 40, dtype=torch.half), noise(24, 40, dtype=torch.half), None)
     assert torch.backends.cuda.preferred_blas_library() == library
     assert torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction
+
+
+def test_threads_keep_their_cublas_settings_and_leave_none_changed(monkeypatch):
+    x, weight = noise(32, 40, dtype=torch.half), noise(24, 40, dtype=torch.half)
+    cublas.cublas_linear(x, weight, None)
+    matmul = torch.backends.cuda.matmul
+
+    def slow_look_at_the_setting(*_):
+        time.sleep(0.02)
+        return matmul.allow_fp16_reduced_precision_reduction
+
+    monkeypatch.setattr(F, "linear", slow_look_at_the_setting)
+    with ThreadPoolExecutor(4) as threads:
+        assert not any(threads.map(lambda _: cublas.cublas_linear(x, weight, None), range(4)))
+    assert matmul.allow_fp16_reduced_precision_reduction

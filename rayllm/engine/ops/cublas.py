@@ -3,6 +3,7 @@
 Without split-K its rows do not depend on one another. NVIDIA does not promise that, so it is checked.
 """
 
+import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -16,10 +17,11 @@ LEAST_ROWS = 32  # for fewer, cuBLAS without split-K picks a kernel three times 
 CHECKED_ROWS = (32, 40, 64, 128, 256, 1024)
 
 checked: set[tuple[torch.Size, torch.dtype, bool]] = set()
+settings_lock = threading.Lock()  # or one thread would put the settings back while another relies on them
 
 
 def cublas_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    with without_split_k():
+    with settings_lock, without_split_k():
         # A worker's first step is its rehearsal, so this happens at the start.
         if (kind := (weight.shape, weight.dtype, bias is None)) not in checked:
             checked.add(kind)
