@@ -88,8 +88,8 @@ def test_as_people_save_them(tmp_path, saved):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("          name:", "\tname:", "line 11, column 1.*not tabs"),
-        ("name: llm", "name:\N{NO-BREAK SPACE}llm", "line 6.*no-break spaces"),
+        ("          name:", "\tname:", "line 17, column 1.*not tabs"),
+        ("name: llm", "name:\N{NO-BREAK SPACE}llm", "line 12.*no-break spaces"),
         ("max_replicas", "max_replica", r"models\[0\].autoscaling.max_replica. Did you mean max_replicas"),
         (
             "max_model_len",
@@ -98,7 +98,7 @@ def test_as_people_save_them(tmp_path, saved):
         ),
         ("http_options", "http_option", "Did you mean http_options"),
         ("route_prefix", "routeprefix", r"applications\[0\].routeprefix"),
-        ("          name: llama3", "          name: a\n          name: b", "line 12.*'name' is repeated"),
+        ("          name: llama3", "          name: a\n          name: b", "line 18.*'name' is repeated"),
         (
             "      models:",
             "      models:\n        - {model: other, name: llama3}",

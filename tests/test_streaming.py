@@ -199,11 +199,9 @@ def test_a_hang_up_frees_the_work_and_a_new_ingress_the_old_line(folder):
 
 
 @pytest.mark.slow
-def test_the_config_for_many_streams_carries_a_huge_reply_and_a_hang_up(tmp_path):
+def test_the_proxy_over_grpc_carries_a_huge_reply_and_a_hang_up(tmp_path):
     model = make_checkpoint(tmp_path / "model", max_position_embeddings=16384)
-    config, url = write_config(
-        tmp_path, "llama3-many-streams.yaml", lambda args: args["models"][0].update(model=str(model))
-    )
+    config, url = write_config(tmp_path, "llama3.yaml", lambda args: args["models"][0].update(model=str(model)))
     with serve_run(config, url, tmp_path), httpx.Client(base_url=url, timeout=120) as http:
         body = {"prompt": [7] * 4000, "n": 32, "max_tokens": 1, "echo": True, "logprobs": 1}
         huge = http.post("/v1/completions", json=body)
