@@ -1,6 +1,7 @@
 # Each target makes the virtual environment that it needs.
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadgroup
 
 .PHONY: serve test test-all lint kernels
 
@@ -8,10 +9,10 @@ serve: .venv/installed
 	$(BIN)/rayllm serve configs/smollm2.yaml
 
 test: kernels
-	$(BIN)/pytest -m "not slow"
+	$(PYTEST) -m "not slow"
 
 test-all: kernels
-	$(BIN)/pytest
+	$(PYTEST)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

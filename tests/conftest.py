@@ -1,5 +1,15 @@
 import pytest
 
+FOLDERS_WITHOUT_RAY = ("api", "engine", "models", "ops")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Tests that may start Ray or use the GPU run one at a time. A second process takes the others, file by file."""
+    for item in items:
+        is_light = item.path.parent.name in FOLDERS_WITHOUT_RAY and not item.get_closest_marker("gpu")
+        item.add_marker(pytest.mark.xdist_group(item.path.stem if is_light else "heavy"))
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):

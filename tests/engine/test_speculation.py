@@ -46,11 +46,12 @@ def test_gpt2_with_a_starved_cache(gpt2, drafter):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("drafter", DRAFTERS)
-def test_gpt2_for_one_to_eight_drafts_and_batches_of_one_to_32(gpt2, drafter):
-    for drafts, count in enumerate([32, 16, 9, 6, 4, 3, 2, 1], 1):
+@pytest.mark.parametrize(("drafts", "count"), list(enumerate([32, 16, 9, 6, 4, 3, 2, 1], 1)))
+def test_gpt2_for_one_to_eight_drafts_and_batches_of_one_to_32(gpt2, drafts, count):
+    expected = run(gpt2, count)
+    for drafter in DRAFTERS:
         llm = LLM(GPT2, device="cpu", speculative_model=drafter, num_speculative_tokens=drafts)
-        assert_same(run(llm, count), run(gpt2, count))
+        assert_same(run(llm, count), expected)
         assert llm.stats().draft_tokens
 
 

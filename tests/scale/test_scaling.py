@@ -91,20 +91,23 @@ def test_overload_gets_429_and_leaks_no_memory(site, tiny, session):
 
 def test_changing_the_adapters_drops_no_stream(site, tiny, session, tmp_path):
     make_adapter(tmp_path, tiny)
-    site.deploy({"model": tiny, "adapters": {"old": str(tmp_path)}})
+    site.deploy({"model": tiny, "step_timeout_s": 600, "adapters": {"old": str(tmp_path)}})
+    (rank,) = (psutil.Process(actor["Pid"]) for actor in site.actors("Rank"))
 
     async def main():
-        progress, options = {}, {"seed": 0, "max_tokens": 5000}
+        progress, options = {}, {"seed": 0, "max_tokens": 1000}
         stream = asyncio.create_task(site.stream(session, progress, model="old", **options))
         await asyncio.to_thread(wait_until, lambda: progress)
+        rank.suspend()  # so that the stream outlasts the new replica's start
         await asyncio.to_thread(site.deploy, {"model": tiny, "adapters": {"new": str(tmp_path)}}, wait=False)
         await asyncio.to_thread(wait_until, lambda: "STOPPING" in str(serve_status()) or stream.done())
         assert not stream.done()
+        rank.resume()
         await asyncio.to_thread(wait_until, lambda: '"new"' in httpx.get(f"{site.url}/v1/models", timeout=180).text)
         return await stream, await site.stream(session, model="new", **options | {"max_tokens": 50})
 
     (old, usage, _), (new, *_) = asyncio.run(main())
-    assert usage["completion_tokens"] == 5000 and old.startswith(new[:-2])
+    assert usage["completion_tokens"] == 1000 and old.startswith(new[:-2])
 
 
 def serve_status():
