@@ -67,7 +67,7 @@ def folder(tmp_path_factory):
     return make_checkpoint(tmp_path_factory.mktemp("model"))
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def little_patience(monkeypatch):
     monkeypatch.setattr(remote_model, "STRAGGLERS_S", 0.5)
 
@@ -120,7 +120,7 @@ def test_held_tokens_go_when_they_are_due_though_no_more_come():
 
 
 @pytest.mark.parametrize("lost", [0, 1, 10, LENGTH], ids=["receipt", "first", "middle", "last"])
-def test_a_lost_message_loses_no_token(folder, lost):
+def test_a_lost_message_loses_no_token(folder, little_patience, lost):
     async def main():
         model, replica = connect(folder)
         line = replica.sender.line_to(model.receiver.address)
@@ -155,7 +155,7 @@ def test_a_call_that_runs_twice_repeats_no_token(folder, same_replica):
     asyncio.run(main())
 
 
-def test_a_replica_without_the_key_is_not_heard(folder):
+def test_a_replica_without_the_key_is_not_heard(folder, little_patience):
     async def main():
         model, replica = connect(folder)
         model.receiver.address = replace(model.receiver.address, key=zmq.curve_keypair()[0])

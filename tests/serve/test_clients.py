@@ -79,12 +79,12 @@ def test_openai_responses(client):
 
     parsed = client.responses.parse(model="smollm2", input=QUESTION, text_format=Place, temperature=0)
     assert parsed.output_parsed.city == "Paris"
-    tools = [{"type": "function", **WEATHER, "parameters": PARAMETERS}]
+    offer = {"model": "smollm2", "temperature": 0, "tools": [{"type": "function", **WEATHER, "parameters": PARAMETERS}]}
     (call,) = client.responses.create(
-        model="smollm2", input=QUESTION, tools=tools, tool_choice={"type": "function", "name": "weather"}
+        **offer, input=QUESTION, tool_choice={"type": "function", "name": "weather"}
     ).output
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "sunny"}
-    cut = client.responses.create(model="smollm2", input=[*QUESTION, call, result], tools=tools, max_output_tokens=1)
+    cut = client.responses.create(**offer, input=[*QUESTION, call, result], max_output_tokens=1)
     assert cut.status == "incomplete"
     with pytest.raises(openai.BadRequestError, match="previous_response_id"):
         client.responses.create(**ask, previous_response_id=whole.id)

@@ -1,8 +1,9 @@
 import json
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from http.client import HTTPConnection
 
-import httpx
 import openai
 import pytest
 
@@ -186,22 +187,21 @@ def test_two_constraints_are_refused(client):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_client_that_hangs_up_frees_its_work(http, stream):
+def test_a_client_that_hangs_up_frees_its_work(http, key, stream):
     def status():
         return next(model for model in http.get("/status").json()["models"] if model["name"] == "a/tiny")
 
     def load():
         model = status()
-        return model["running"] + model["waiting"], model["cache_usage"]
+        return model["running"], model["waiting"], model["cache_usage"]
 
+    wait_until(lambda: not any(load()), what="earlier work to end")
+    before = status()["generated_tokens"]
     # 64 sequences run at once, so the others are queued.
     body = {"model": "a/tiny", "prompt": "a", "n": 70, "max_tokens": 30000, "ignore_eos": True, "stream": stream}
-    if stream:
-        with http.stream("POST", "/v1/completions", json=body):
-            wait_until(lambda: load()[1], 10, "the work to begin")
-    else:
-        before = status()["generated_tokens"]
-        with pytest.raises(httpx.ReadTimeout):
-            http.post("/v1/completions", json=body, timeout=3)
-        assert load()[1] and status()["generated_tokens"] > before  # though nothing has been sent
-    wait_until(lambda: load() == (0, 0), 5, "the work to stop")
+    headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"}
+    with closing(HTTPConnection(http.base_url.host, http.base_url.port)) as connection:
+        connection.request("POST", "/v1/completions", json.dumps(body), headers)
+        wait_until(lambda: all(load()) and status()["generated_tokens"] > before, what="the work to begin")
+    wait_until(lambda: not any(load()), what="the work to stop")
+    assert status()["generated_tokens"] - before < body["n"] * body["max_tokens"]

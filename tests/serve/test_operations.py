@@ -93,7 +93,7 @@ def test_the_metrics_count_what_usage_does(client, http):
     assert grown["prompt_tokens_total"] == sum(usage.prompt_tokens for usage in usages)
     assert grown["generation_tokens_total"] == sum(usage.completion_tokens for usage in usages)
     assert (grown["time_to_first_token_seconds_count"], grown["request_queue_time_seconds_count"]) == (1, 2)
-    wait_until(lambda: figures(http)["prefix_cache_hits_total"] > before["prefix_cache_hits_total"], 5, "a report")
+    wait_until(lambda: figures(http)["prefix_cache_hits_total"] > before["prefix_cache_hits_total"], what="a report")
 
 
 @pytest.mark.skipif(not shutil.which("promtool"), reason="needs Prometheus' promtool")
@@ -106,7 +106,7 @@ def test_promtool_minds_only_the_colon(http):
 
 def test_the_log_has_a_line_for_a_request_and_neither_its_prompt_nor_the_key(client, folder, url, key):
     reply = client.completions.create(model="a/tiny", prompt="a private matter", max_tokens=1)
-    log = wait_until(lambda: reply.id in (text := (folder / "log").read_text()) and text, 20, "the log")
+    log = wait_until(lambda: reply.id in (text := (folder / "log").read_text()) and text, what="the log")
     assert f"rayllm is ready at {url}/v1" in log
     assert key not in log and "private matter" not in log
 
