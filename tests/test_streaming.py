@@ -20,12 +20,11 @@ from rayllm.deployments.pacing import Inbox, Pacer
 from rayllm.deployments.receiver import Receiver
 from rayllm.deployments.sender import Line, Sender
 from rayllm.deployments.settings import ModelSettings
-from rayllm.deployments.sockets import listen
 from rayllm.engine.generation.generator import Generator
 from rayllm.engine.request import Delta, SequenceUpdate
 from rayllm.errors import EngineError
 from tests.checkpoints import make_checkpoint
-from tests.servers import serve_run, wait_until, write_config
+from tests.servers import free_port, serve_run, wait_until, write_config
 
 LENGTH = 40
 PROMPTS = {"a": [1], "b": [1, 2, 3]}
@@ -167,8 +166,11 @@ def test_a_replica_without_the_key_is_not_heard(folder, little_patience):
 
 
 def test_a_line_whose_port_another_service_has_taken_does_not_block():
+    url = f"tcp://127.0.0.1:{free_port()}"
+    # The line comes first: ZeroMQ leaves it open if it is refused before `connect` has returned.
+    line = Line(Address(url, zmq.curve_keypair()[0]))
     with zmq.Context.instance().socket(zmq.PULL) as stranger:
-        line = Line(Address(listen(stranger, "127.0.0.1"), zmq.curve_keypair()[0]))
+        stranger.bind(url)
         wait_until(lambda: not line.socket.poll(0, zmq.POLLOUT))
         line.pieces.append(Piece(0, 0, 1, None, last=False))
         flushing = Thread(target=line.flush, daemon=True)
