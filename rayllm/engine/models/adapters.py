@@ -12,6 +12,7 @@ from rayllm.engine.checkpoint import fetch
 from rayllm.engine.models.peft import LowRank, read_peft
 from rayllm.engine.models.sites import Site, Sites
 from rayllm.engine.ops.lora import RANK_UNIT
+from rayllm.engine.rounding import round_up
 from rayllm.engine.step import Adapter
 from rayllm.errors import RequestError, SetupError
 
@@ -84,4 +85,4 @@ class AdapterStore:
                 part_down[:rank] = module.down[:, inputs.start : inputs.stop]
                 rows = torch.cat([module.up[share.outputs.start : share.outputs.stop] for share in shares])
                 part_up[: len(rows), :rank] = rows
-        return Entry(down, up, -(-max(ranks) // RANK_UNIT) * RANK_UNIT)
+        return Entry(down, up, round_up(max(ranks), RANK_UNIT))

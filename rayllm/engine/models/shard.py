@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from rayllm.engine.layers.ranks import Ranks
 from rayllm.engine.models.architecture import Architecture
+from rayllm.engine.rounding import round_up
 from rayllm.errors import SetupError
 
 VOCABULARY_ALIGNMENT = 64
@@ -59,7 +60,7 @@ class Shard:
     def tokens(self) -> range:
         """As many on every rank, so the last ones may lie past the vocabulary."""
         unit = VOCABULARY_ALIGNMENT * self.ranks.tensor.size
-        return self.share(-(-self.model.vocab_size // unit) * unit)
+        return self.share(round_up(self.model.vocab_size, unit))
 
 
 def rows_of(heads: Iterable[int], head_size: int) -> list[range]:

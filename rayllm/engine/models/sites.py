@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rayllm.config import EngineConfig
 from rayllm.engine.ops.lora import RANK_UNIT, Bank
+from rayllm.engine.rounding import round_up
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,7 @@ class Sites:
         for share in shares:
             parts.setdefault(share.module, []).append(share)
             ends[share.module] = outputs = outputs + len(share.outputs)
-        rank = -(-self.settings.max_lora_rank // RANK_UNIT) * RANK_UNIT
+        rank = round_up(self.settings.max_lora_rank, RANK_UNIT)
         inputs = len(shares[0].inputs)
         down = self.zeros(inputs, rank) if looks_up else self.zeros(len(parts) * rank, inputs)
         bank = Bank(down, self.zeros(outputs, rank), self.zeros().int(), tuple(ends.values()))

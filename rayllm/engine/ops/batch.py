@@ -9,6 +9,7 @@ from torch import Tensor
 
 from rayllm.engine.ops.extension import kernels
 from rayllm.engine.ops.plan import AttentionPlan
+from rayllm.engine.rounding import round_up
 
 SPAN_STEP = 16  # a row's padding depends on its own length alone, so its sums do too
 GROUP_SCORES = 2048  # for each head; what a group gathers then stays in a CPU's cache
@@ -65,7 +66,7 @@ class Batch:
         lengths = (self.positions[self.starts[1:] - 1] + 1).tolist()
         alike = defaultdict(list)
         for row, (width, length) in enumerate(zip(widths, lengths, strict=True)):
-            alike[width, -(-length // SPAN_STEP) * SPAN_STEP].append(row)
+            alike[width, round_up(length, SPAN_STEP)].append(row)
         groups = []
         for (width, span), rows in alike.items():
             most = max(1, GROUP_SCORES // (width * span))

@@ -11,6 +11,7 @@ from rayllm.engine.ops.activation import Activation, activate
 from rayllm.engine.ops.extension import kernels, uses_kernels
 from rayllm.engine.ops.fp8 import FP8
 from rayllm.engine.ops.linear import FUSED_GATES, gated_linear, has_own_kernel, linear, own_linear
+from rayllm.engine.rounding import ceil_div
 
 BLOCK_INPUTS = 128
 UNPACKED_FROM = 192  # with this many tokens, it pays to decode the whole matrix first
@@ -55,7 +56,7 @@ def pack_codes(codes: Tensor, bits: int) -> Tensor:
 
 def unpack_codes(packed: Packed) -> Tensor:
     """The reverse, with the padding."""
-    rows, blocks = len(packed.codes), -(-packed.inputs // BLOCK_INPUTS)
+    rows, blocks = len(packed.codes), ceil_div(packed.inputs, BLOCK_INPUTS)
     bits = packed.codes.shape[1] * 8 // BLOCK_INPUTS // blocks
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=packed.codes.device)
     fields = packed.codes[:, :, None] >> shifts & (1 << bits) - 1

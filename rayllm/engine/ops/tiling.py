@@ -5,6 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from rayllm.engine.ops.extension import kernels
+from rayllm.engine.rounding import ceil_div
 
 # The widths of tile that each kernel is built for.
 COLUMNS = {False: (32, 48, 64, 96, 128, 160, 192, 224, 256), True: (32, 64, 128, 224, 256)}  # by gated
@@ -47,7 +48,3 @@ def choose_tiling(tokens: int, width: int, inputs: int, widths: Sequence[int]) -
     shares = tokens > 128 and waves(rows, columns) > 1
     pairs_down = ceil_div(tokens, rows) % 2 == 0  # then they share the weights, which are the larger operand
     return Tiling(rows, columns, depth, stages, 1 + shares, shares and pairs_down)
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from rayllm.engine.ops.penalties import mask_tokens
 from rayllm.engine.ops.transfer import upload
+from rayllm.engine.rounding import ceil_div, round_up
 from rayllm.engine.sampling.draws import Draws
 from rayllm.engine.step import Admission
 from rayllm.errors import RequestError
@@ -142,7 +143,7 @@ class Constraints:
         ends = np.cumsum([count for _, count in constraints]).tolist()
         has_grammar = any(constraint.matcher for constraint, _ in constraints)
         size = self.grammars.vocabulary().vocab_size if has_grammar else self.vocab_size
-        masks = np.full((ends[-1], -(-size // 32)), -1, np.int32)
+        masks = np.full((ends[-1], ceil_div(size, 32)), -1, np.int32)
         walking = [(one, end - count, end) for (one, count), end in zip(constraints, ends, strict=True)]
         depth = 0
         while walking:
@@ -160,7 +161,7 @@ class Constraints:
 
 def to_mask(token_ids: list[int] | None, vocab_size: int) -> np.ndarray:
     """None allows every token."""
-    bits = np.zeros(-(-vocab_size // 32) * 32, bool)
+    bits = np.zeros(round_up(vocab_size, 32), bool)
     bits[token_ids or slice(vocab_size)] = True
     return np.packbits(bits, bitorder="little").view(np.int32)
 

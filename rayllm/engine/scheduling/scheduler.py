@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from rayllm.engine.request import SequenceRequest, SequenceUpdate
+from rayllm.engine.rounding import ceil_div
 from rayllm.engine.scheduling.appetite import Appetite
 from rayllm.engine.scheduling.blocks import BlockCache, Pool
 from rayllm.engine.scheduling.sequence import Sequence, Stay
@@ -62,7 +63,7 @@ class Scheduler:
     def schedule(self) -> Plan | None:
         """Gives the next step, which must then be run; or None if no sequence can advance."""
         capacity = self.capacity
-        most_rows = -(-len(self.running) // capacity.stages)  # a share for each step that the pipeline holds
+        most_rows = ceil_div(len(self.running), capacity.stages)  # a share for each step that the pipeline holds
         crowd = min(len(self.running) + len(self.waiting), capacity.slots)
         cheap_drafts = max(capacity.cheap_tokens // max(crowd, 1) - 1, 0)
         plan = Plan(self.choose_budget(), min(capacity.drafts, cheap_drafts))
@@ -181,7 +182,7 @@ class Scheduler:
         """Starts the oldest waiting sequence, if all its tokens fit, and its adapter."""
         sequence = next(iter(self.waiting.values()))
         hits = self.cache.match(sequence.reusable_keys())
-        needed = -(-len(sequence.tokens) // self.block_size)
+        needed = ceil_div(len(sequence.tokens), self.block_size)
         # Leave each running sequence a block to grow into, or the newcomer would be preempted at once.
         if needed - self.cache.count_held(hits) + len(self.running) > len(self.cache.device.free):
             return None

@@ -10,6 +10,7 @@ from torch import Tensor
 from rayllm.config import EngineConfig
 from rayllm.engine.ops.blocks import copy_blocks
 from rayllm.engine.ops.transfer import upload
+from rayllm.engine.rounding import ceil_div
 from rayllm.engine.step import Step
 from rayllm.errors import SetupError
 
@@ -54,7 +55,7 @@ class HostCache:
 
 def count_blocks(block_bytes: int, settings: EngineConfig, max_model_len: int, device: torch.device) -> int:
     """The device's number of blocks. On a GPU, torch must still hold the memory of a largest step."""
-    needed = -(-max_model_len // settings.block_size)
+    needed = ceil_div(max_model_len, settings.block_size)
     if settings.num_gpu_blocks_override:
         blocks = settings.num_gpu_blocks_override
         remedy = f"raise num_gpu_blocks_override to {needed}"

@@ -12,6 +12,7 @@ from rayllm.engine.drafting.model import ModelDrafter, open_draft_model
 from rayllm.engine.drafting.ngram import NgramDrafter
 from rayllm.engine.models.adapters import AdapterStore
 from rayllm.engine.models.loader import load_model
+from rayllm.engine.rounding import ceil_div
 from rayllm.engine.sampling.constraints import Grammars
 from rayllm.engine.sampling.sampler import Sampler
 from rayllm.engine.step import Capacity
@@ -90,7 +91,7 @@ class Rig:
 
     def rehearse(self, count: int, context: int, adapted: bool) -> None:
         """Runs a largest step, so that its memory is taken before the cache gets the rest."""
-        width = min(-(-self.step_tokens // count), context)
+        width = min(ceil_div(self.step_tokens, count), context)
         starts = np.minimum(np.arange(count + 1) * width, self.step_tokens + np.arange(-count, 1))
         model = self.runner.model
         torch.cuda.empty_cache()

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rayllm.engine.ops.batch import SlotTables
 from rayllm.engine.ops.transfer import upload
+from rayllm.engine.rounding import ceil_div
 from rayllm.engine.sampling.draws import Draws
 from rayllm.engine.step import NO_ADAPTER, Admission, Step
 
@@ -46,7 +47,7 @@ class Slots:
             # Every row of an outcome is as long as the longest, so it may reach past the context.
             tokens=torch.zeros(count, positions + 1 + 2 * drafts, dtype=torch.int32, device=device),
             computed=torch.zeros(count, dtype=torch.int32, device=device),
-            blocks=torch.zeros(count, -(-positions // block_size), dtype=torch.int32, device=device),
+            blocks=torch.zeros(count, ceil_div(positions, block_size), dtype=torch.int32, device=device),
             adapters=torch.full((count,), NO_ADAPTER, dtype=torch.int32, device=device),
             block_size=block_size,
         )

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from rayllm.engine.ops.packed import Packed
+from rayllm.engine.rounding import ceil_div
 from rayllm.engine.weights.copier import Copier
 from rayllm.engine.weights.weight import PackedWeight, Weight
 from rayllm.errors import SetupError
@@ -54,7 +55,7 @@ class Cut(ABC):
 
 def read_fields(words: Tensor, bits: int, span: range, device: torch.device) -> Tensor:
     """Some fields of each row of int32 words that make one bit string, lowest bit first. Gives uint8."""
-    first, last = span.start // 32, -(-span.stop // 32)  # 32 fields always begin on a word
+    first, last = span.start // 32, ceil_div(span.stop, 32)  # 32 fields always begin on a word
     octets = words[:, first * bits : last * bits].to(device).contiguous().view(torch.uint8)
     unit = 1 if 8 % bits else bits
     fields = octets[:, :, None] >> torch.arange(0, 8, unit, dtype=torch.uint8, device=device) & (1 << unit) - 1

@@ -9,6 +9,7 @@ from torch import Tensor
 from rayllm.engine.ops.fp8 import DYNAMIC, FP8, row_scales, to_fp8
 from rayllm.engine.ops.fp8_linear import multiplies_in_fp8
 from rayllm.engine.ops.packed import BLOCK_INPUTS, Coding, Packed, pack_codes
+from rayllm.engine.rounding import ceil_div
 from rayllm.engine.weights.copier import Copier
 from rayllm.engine.weights.inventory import Inventory
 from rayllm.engine.weights.quantized.cut import Cut
@@ -42,7 +43,7 @@ class Floats(Cut):
 
     def pack(self, pieces: Sequence["Floats"], copier: Copier) -> Packed:
         matrix, scales = read(pieces, copier)
-        side = scales.expand(-1, -(-len(self.inputs) // BLOCK_INPUTS)).contiguous()
+        side = scales.expand(-1, ceil_div(len(self.inputs), BLOCK_INPUTS)).contiguous()
         return Packed(Coding.FLOATS, len(self.inputs), pack_codes(matrix.view(torch.uint8), 8), side)
 
 
@@ -54,7 +55,9 @@ def read(pieces: Sequence[Floats], copier: Copier) -> tuple[Tensor, Tensor]:
         scales = row_scales(matrix)
         return torch.cat([to_fp8(m / s) for m, s in zip(matrix.split(4096), scales.split(4096), strict=True)]), scales
     inputs = pieces[0].inputs
-    blocks = slice(inputs.start // BLOCK_INPUTS, -(-inputs.stop // BLOCK_INPUTS)) if pieces[0].has_blocks else slice(1)
+    blocks = slice(1)
+    if pieces[0].has_blocks:
+        blocks = slice(inputs.start // BLOCK_INPUTS, ceil_div(inputs.stop, BLOCK_INPUTS))
     scales = torch.cat([piece.scales[piece.rows, blocks] for piece in pieces if piece.scales is not None])
     return matrix, scales.to(copier.device, torch.float32)
 
@@ -71,7 +74,7 @@ def stored_fp8(
     matrix = inventory.take(f"{name}.weight", *shape, dtype=FP8)
     key = f"{name}.weight_scale_inv" if f"{name}.weight_scale_inv" in inventory else f"{name}.weight_scale"
     if blocked:
-        blocks = inventory.take_scales(key, -(-outputs // BLOCK_INPUTS), -(-inputs // BLOCK_INPUTS))
+        blocks = inventory.take_scales(key, ceil_div(outputs, BLOCK_INPUTS), ceil_div(inputs, BLOCK_INPUTS))
         scales = blocks.repeat_interleave(BLOCK_INPUTS, 0)
     else:
         scales = inventory.take_scales(key, outputs, 1).expand(outputs, 1)

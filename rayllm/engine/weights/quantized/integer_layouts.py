@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from rayllm.engine.rounding import ceil_div, round_up
 from rayllm.engine.weights.inventory import Inventory
 from rayllm.engine.weights.quantized.cut import read_fields
 from rayllm.engine.weights.quantized.integers import Integers, Read
@@ -19,7 +20,7 @@ class Module:
         self.outputs, self.inputs = shape
         self.bits = bits
         self.group_size = group_size if group_size > 0 else self.inputs
-        self.group_count = -(-self.inputs // self.group_size)
+        self.group_count = ceil_div(self.inputs, self.group_size)
 
     def has(self, tensor: str) -> bool:
         return f"{self.name}.{tensor}" in self.inventory
@@ -28,7 +29,7 @@ class Module:
         return self.inventory.take(f"{self.name}.{tensor}", *shape, dtype=dtype)
 
     def words(self, fields: int) -> int:
-        return -(-fields * self.bits // 32)
+        return ceil_div(fields * self.bits, 32)
 
     def along_columns(self, words: Tensor) -> Read:
         return lambda rows, columns, device: read_fields(words[rows.start : rows.stop], self.bits, columns, device)
@@ -58,7 +59,7 @@ def gptq(module: Module, zero_offset: int) -> Integers:
 def awq(module: Module) -> Integers:
     def reordered(words: Tensor) -> Read:
         def read(rows: range, columns: range, device: torch.device) -> Tensor:
-            whole = range(rows.start // 8 * 8, -(-rows.stop // 8) * 8)
+            whole = range(rows.start // 8 * 8, round_up(rows.stop, 8))
             fields = module.along_outputs(words)(whole, columns, device).unflatten(0, (-1, 8))
             return fields[:, AWQ_NIBBLES].flatten(0, 1)[rows.start % 8 :][: len(rows)]
 
@@ -74,7 +75,8 @@ def marlin(module: Module) -> Integers:
     tiles = module.take("B", module.inputs // 16, 2 * module.outputs)
 
     def codes(rows: range, columns: range, device: torch.device) -> Tensor:
-        words = tiles[columns.start // 16 : -(-columns.stop // 16), rows.start // 64 * 128 : -(-rows.stop // 64) * 128]
+        of_columns = tiles[columns.start // 16 : ceil_div(columns.stop, 16)]
+        words = of_columns[:, rows.start // 64 * 128 : ceil_div(rows.stop, 64) * 128]
         fields = read_fields(words, 4, range(8 * words.shape[1]), device)
         # Within a tile, by what each place adds: output 1, input 2, output 16, input 1, output 8, input 8.
         ordered = fields.view(len(words), -1, 8, 4, 4, 2, 2, 2).permute(1, 4, 6, 2, 0, 7, 3, 5)
