@@ -16,3 +16,9 @@ class RequestError(ValueError):
 
 class EngineError(RuntimeError):
     """The engine has stopped, and cannot finish its requests."""
+
+
+def some_of(names: list[str]) -> str:
+    """For a message, which should not list a thousand tensors."""
+    shown, rest = names[:8], names[8:]
+    return ", ".join(shown) + (f" and {len(rest)} more" if rest else "")

@@ -12,9 +12,9 @@ from rayllm.engine.adapters import LoRARequest, open_adapter
 from rayllm.engine.checkpoint import open_checkpoint
 from rayllm.engine.generation.family import Engine
 from rayllm.engine.generation.generator import Generator
-from rayllm.engine.generation.grammar import Vocabulary
 from rayllm.engine.generation.prompts import Prompter
 from rayllm.engine.generation.tokenizer import load_tokenizer
+from rayllm.engine.generation.vocabulary import Vocabulary
 from rayllm.engine.loop import Loop, Stats
 from rayllm.engine.params import SamplingParams, require
 from rayllm.engine.request import Request, SequenceUpdate

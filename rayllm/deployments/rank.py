@@ -15,7 +15,7 @@ from rayllm.config import EngineConfig
 from rayllm.deployments.conductor import Conductor, follow
 from rayllm.deployments.messages import Command, Report
 from rayllm.engine.checkpoint import open_checkpoint
-from rayllm.engine.generation.grammar import Vocabulary
+from rayllm.engine.generation.vocabulary import Vocabulary
 from rayllm.engine.loop import Loop
 from rayllm.engine.step import Adapter
 

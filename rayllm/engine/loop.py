@@ -86,8 +86,8 @@ class Loop:
 
     def stats(self) -> Stats:
         scheduler = self.scheduler
-        totals = self.scheduler.totals
-        capacity = self.scheduler.capacity
+        totals = scheduler.totals
+        capacity = scheduler.capacity
         return Stats(
             **asdict(totals),
             running=len(scheduler.running),

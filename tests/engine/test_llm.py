@@ -224,6 +224,7 @@ def test_the_engine_step_by_step(tiny):
             engine.add_request(name, name, SamplingParams(max_tokens=5, ignore_eos=True))
         outputs = engine.step()
         engine.abort_request("aborted")
+        assert engine.get_num_unfinished_requests() == 1
         while engine.has_unfinished_requests():
             outputs += engine.step()
     seen = [(output.request_id, len(output.outputs[0].token_ids), output.finished) for output in outputs]

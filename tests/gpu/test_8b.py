@@ -64,10 +64,11 @@ def test_one_request_200_times_amid_changing_traffic(server):
     assert free_before - free <= 0.92 * total
 
 
-def test_a_stream_whose_worker_is_killed_equals_a_calm_one(server):
+@pytest.mark.parametrize("title", ["ray::Rank", "ray::ServeReplica:llm:Model"], ids=["worker", "replica"])
+def test_a_stream_whose_process_is_killed_equals_a_calm_one(server, title):
     url, process, _ = server
-    (worker,) = [child for child in process.children(recursive=True) if "ray::Rank" in " ".join(child.cmdline())]
+    (victim,) = [child for child in process.children(recursive=True) if title in " ".join(child.cmdline())]
     body = SEEDED | {"max_tokens": 200}
     calm = asyncio.run(stream(url, body))
-    assert asyncio.run(stream(url, body, lambda count: count == 60 and worker.kill())) == calm
-    assert not worker.is_running()
+    assert asyncio.run(stream(url, body, lambda count: count == 60 and victim.kill())) == calm
+    assert not victim.is_running()

@@ -78,7 +78,7 @@ def drive(pipeline, sequences, device, dtype, chunk, graphs):
         tables.tokens[slot, : len(sequence)] = torch.tensor(sequence)
     shuffled = torch.randperm(tables.blocks.numel(), generator=torch.Generator().manual_seed(0))
     tables.blocks.copy_(shuffled.view_as(tables.blocks))
-    shapes = [BlockShape(s.cached_layers, s.kv_heads, BLOCK_SIZE, s.head_size, dtype) for s in pipeline]
+    shapes = [BlockShape(len(s.layers), s.kv_heads, BLOCK_SIZE, s.head_size, dtype) for s in pipeline]
     caches = [shape.allocate(len(shuffled), device) for shape in shapes]
     step_tokens, plan = chunk * len(sequences), None
     if device.type == "cuda" and dtype != torch.float32:

@@ -15,6 +15,9 @@ from rayllm import SetupError
 from tests.checkpoints import VOCAB_SIZE, edit_config, make_checkpoint, make_model
 from tests.models.drive import assert_same_logits, load, logits_of, random_sequences, reference_logits
 
+SEQUENCES = random_sequences(VOCAB_SIZE)
+YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
+
 
 def test_loading_does_not_import_transformers(tmp_path):
     script = (
@@ -36,10 +39,6 @@ def test_the_gpu_gets_the_weights_once(tmp_path, monkeypatch, stored):
     mlp = model.model.layers[1].mlp
     expected = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]).bfloat16()
     assert decoder.layers[1].mlp.up.weight.matrix.cpu().equal(expected)
-
-
-SEQUENCES = random_sequences(VOCAB_SIZE)
-YARN = {"factor": 4.0, "original_max_position_embeddings": 64}
 
 
 @pytest.fixture(scope="module")

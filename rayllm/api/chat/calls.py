@@ -86,10 +86,10 @@ class CallParser:
     def read_object(self, piece: str) -> list[Part]:
         assert self.scanner
         self.scanner.feed(piece)
-        depth, parts = self.scanner.depth, []
+        parts: list[Part] = []
         if self.in_arguments:
             parts.append(Call(piece, self.calls - 1))
-            self.in_arguments = depth > 1
+            self.in_arguments = self.scanner.depth > 1
         elif self.object is not None:
             self.object.append(piece)
             is_second_bracket = piece == "{" and self.scanner.opened == 2 and not self.scanner.in_string
@@ -97,8 +97,8 @@ class CallParser:
             if head and self.is_call(head[1]):
                 self.object, self.in_arguments = None, True
                 parts.append(self.begin(head[1], "{"))
-        if depth:
-            return [*parts]
+        if self.scanner.depth:
+            return parts
         text, self.scanner, self.object = self.object, None, []
         return [] if text is None else [self.read_whole("".join(text))]
 

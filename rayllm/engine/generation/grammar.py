@@ -2,17 +2,11 @@
 
 import asyncio
 import json
-import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from llguidance import LLTokenizer
-
-from rayllm.config import EngineConfig
-from rayllm.engine.checkpoint import Checkpoint
-from rayllm.engine.generation.tokenizer import end_of_text_ids, load_tokenizer
 from rayllm.engine.generation.trial import Trials
 from rayllm.engine.params import SamplingParams, check_text, is_list, nests_within, require
 from rayllm.errors import RequestError
@@ -21,38 +15,12 @@ MAX_GRAMMAR_CHARACTERS = 2**18
 MAX_SCHEMA_DEPTH = 64
 # A model that likes whitespace would otherwise write it for ever.
 WHITESPACE = r"[ ]|\n[ \t]{0,20}"
-# Sets of tokens that llguidance allows at one stroke. The short ones serve the end of a bounded string.
-SLICES = [r"[ \n\r\t]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 3, 4, 6, 10, 30, ""))]
 KINDS = ("json", "regex", "choice", "grammar")
 
 Prepared = TypeVar("Prepared")
 
 try_grammar = lru_cache(256)(Trials().run)
 grammar_threads = ThreadPoolExecutor(thread_name_prefix="grammar")
-
-
-class Vocabulary:
-    """Gives the tokenizer in llguidance's form. The first call builds it, which takes seconds."""
-
-    def __init__(self, checkpoint: Checkpoint, settings: EngineConfig) -> None:
-        self.checkpoint = checkpoint
-        self.settings = settings
-        self.built: LLTokenizer | None = None
-        self.lock = threading.Lock()
-
-    def __call__(self) -> LLTokenizer:
-        with self.lock:
-            self.built = self.built or self.build()
-        return self.built
-
-    def build(self) -> LLTokenizer:
-        tokenizer = load_tokenizer(self.checkpoint.name, self.settings)
-        assert tokenizer, "a request with a grammar is refused without one"
-        size = max(self.checkpoint.vocab_size, tokenizer.backend.get_vocab_size())
-        try:
-            return LLTokenizer(tokenizer.backend.to_str(), size, [*end_of_text_ids(self.checkpoint, tokenizer)], SLICES)
-        except ValueError as error:
-            raise RequestError(f"Structured output cannot use this model's tokenizer: {error}") from None
 
 
 async def prepare_in_thread(prepare: Callable[..., Prepared], *arguments: Any, constrained: bool) -> Prepared:

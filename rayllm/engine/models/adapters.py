@@ -14,7 +14,7 @@ from rayllm.engine.models.sites import Site, Sites
 from rayllm.engine.ops.lora import RANK_UNIT
 from rayllm.engine.rounding import round_up
 from rayllm.engine.step import Adapter
-from rayllm.errors import RequestError, SetupError
+from rayllm.errors import RequestError, SetupError, some_of
 
 
 @dataclass(frozen=True)
@@ -57,8 +57,7 @@ class AdapterStore:
     def check(self, modules: dict[str, LowRank]) -> None:
         elsewhere = tuple(f"{module}." for module in self.sites.elsewhere)
         if strays := [name for name in modules if name not in self.shapes and not f"{name}.".startswith(elsewhere)]:
-            listed = ", ".join(strays[:8]) + (f" and {len(strays) - 8} more" if len(strays) > 8 else "")
-            raise SetupError(f"It is for modules that this model lacks or cannot adapt: {listed}.")
+            raise SetupError(f"It is for modules that this model lacks or cannot adapt: {some_of(strays)}.")
         for name, module in modules.items():
             shape = (len(module.up), module.down.shape[1])
             rank = len(module.down)

@@ -136,7 +136,7 @@ class Assembly:
     def layer(self, index: int) -> Layer:
         model = self.model
         names = self.names
-        prefix = f"{self.names.layers}.{index}."
+        prefix = f"{names.layers}.{index}."
         attention_norm = self.parts.norm(prefix + names.attention_norm, model.hidden_size)
         attention = self.attention(prefix, index)
         mlp_norm = self.norm(names.mlp_norm, prefix)
@@ -176,8 +176,8 @@ class Assembly:
     def qkv(self, prefix: str, index: int) -> list[Stored]:
         """This rank's queries, keys and values, wherever the checkpoint has them."""
         model = self.model
-        quirks = self.model.quirks
-        size = self.model.head_size
+        quirks = model.quirks
+        size = model.head_size
         heads = model.heads
         kv_heads = quirks.kv_heads_by_layer[index] if quirks.kv_heads_by_layer else model.kv_heads
         queries = list(self.shard.heads)
@@ -205,8 +205,8 @@ class Assembly:
         if not self.names.head_norms:
             return None
         model = self.model
-        style = self.model.norm
-        size = self.model.head_size
+        style = model.norm
+        size = model.head_size
         rows = []
         for name, count in zip(self.names.head_norms, (model.heads, model.kv_heads), strict=True):
             name = f"{prefix}{name}.weight"

@@ -28,16 +28,12 @@ class Decoder:
     sites: Sites
     has_fp8_cache: bool
 
-    @property
-    def cached_layers(self) -> int:
-        return len(self.layers)
-
     def forward(
         self, batch: Batch, cache: Tensor, wanted: Tensor | None = None, hidden: Tensor | None = None
     ) -> Tensor:
         """Gives the hidden states [tokens, hidden_size], or only the rows `wanted`.
 
-        cache is [cached_layers, 2, blocks, kv_heads, block_size, head_size]. A later stage takes, as
+        cache is [layers, 2, blocks, kv_heads, block_size, head_size]. A later stage takes, as
         `hidden`, what the stage before it gave. The next stage needs every row, so only the last
         heeds `wanted`.
         """

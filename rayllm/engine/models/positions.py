@@ -30,9 +30,9 @@ def frequencies(base: float, size: int) -> Tensor:
     return 1 / base ** (torch.arange(0, size, 2, dtype=torch.float32) / size)
 
 
-def read_rope(config: Config, head_size: int, interleaved: bool = False, scaling: Config | None = None) -> Rope:
+def read_rope(config: Config, head_size: int, interleaved: bool = False) -> Rope:
     """Reads `rope_parameters`, or the older `rope_theta` and `rope_scaling`."""
-    scaling = scaling or config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
+    scaling = config.section("rope_scaling" if config.get("rope_scaling") else "rope_parameters")
     # A scaling added by hand to a newer file leaves the base behind in `rope_parameters`.
     for outer, keys in (config.section("rope_parameters"), SHARED_KEYS), (config, SHARED_KEYS + CONTEXT_KEYS):
         scaling = scaling.with_defaults(**{key: outer[key] for key in keys if outer.get(key)})

@@ -44,7 +44,7 @@ def quantize(x: Tensor, scale: float | None) -> Tensor:
 def quantize_reference(x: Tensor, scale: float) -> Tensor:
     out = empty_rows(x, x.shape[1], scale)
     values, scales = split(out)
-    scales.copy_(row_scales(x)) if scale == DYNAMIC else scales.fill_(scale)
+    scales[:] = row_scales(x) if scale == DYNAMIC else scale
     values.copy_(to_fp8(x.float() * scales.reciprocal()))
     return out
 

@@ -1,4 +1,4 @@
-"""Sums the parts that several ranks or experts have made, in float32 and in their order."""
+"""Sums the parts that several ranks have made, in float32 and in their order."""
 
 from torch import Tensor
 

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from rayllm.engine.weights.source import Source
-from rayllm.errors import SetupError
+from rayllm.errors import SetupError, some_of
 
 # Masks and rope tables, which older versions of transformers saved with the weights.
 LEFTOVER_BUFFER = re.compile(
@@ -80,5 +80,4 @@ class Inventory:
 
     def check_all_taken(self) -> None:
         if names := sorted(self.stored_names[name] for name in self.untaken if not self.is_excused(name)):
-            listed = ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
-            raise SetupError(f"The checkpoint has tensors that its config.json gives no use for: {listed}.")
+            raise SetupError(f"The checkpoint has tensors that its config.json gives no use for: {some_of(names)}.")

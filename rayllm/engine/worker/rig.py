@@ -23,7 +23,6 @@ from rayllm.engine.worker.peers import Peers
 from rayllm.engine.worker.runner import Runner
 from rayllm.engine.worker.slots import Rows, Slots
 
-# On a GPU, and on a CPU.
 STEP_TOKENS = {"cuda": 8192, "cpu": 512}
 CHEAP_TOKENS = {"cuda": 256, "cpu": 64}
 

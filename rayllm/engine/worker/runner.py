@@ -38,7 +38,7 @@ class Runner:
             heads = model.heads, model.kv_heads, model.head_size
             self.plan = AttentionPlan(*heads, tables.block_size, max(step_tokens, *SIZES), device)
         self.shape = BlockShape(
-            model.cached_layers,
+            len(model.layers),
             model.kv_heads,
             tables.block_size,
             model.head_size,
