@@ -1,11 +1,12 @@
 """Generates for a batch of prompts, in the caller's process."""
 
 import gc
+import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import count
-from typing import Any, Self, TypeVar
+from itertools import count, islice
+from typing import Any, NamedTuple, Self, TypeVar
 
 from tqdm import tqdm
 
@@ -20,6 +21,19 @@ Value = TypeVar("Value")
 Conversation = list[dict[str, Any]]
 Params = SamplingParams | Sequence[SamplingParams] | None
 Adapters = LoRARequest | Sequence[LoRARequest | None] | None
+HEAD_START = 128  # prompts, which the device works on while the others are encoded and checked
+
+
+class Job(NamedTuple):
+    request_id: str
+    prompt: Prompt
+    params: SamplingParams | None
+    adapter: LoRARequest | None
+
+    @property
+    def longest_reply(self) -> float:
+        tokens = (self.params or SamplingParams()).max_tokens
+        return math.inf if tokens is None else tokens
 
 
 @contextmanager
@@ -55,26 +69,18 @@ class LLM:
         listed = as_prompts(prompt_token_ids if prompts is None else prompts)
         params = for_each(sampling_params, len(listed), "sampling_params")
         adapters = for_each(lora_request, len(listed), "lora_request")
-        engine = self.llm_engine
-        # Check them all before any starts.
-        prepared = [engine.prepare(*one) for one in zip(self.request_ids, listed, params, adapters, strict=False)]
-        order = [request.id for request, _ in prepared]
+        order = list(islice(self.request_ids, len(listed)))
+        jobs = list(map(Job, order, listed, params, adapters))
         outputs = {}
         try:
-            # The longest replies go first, so that the others can fill their steps.
-            for request, text in sorted(prepared, key=lambda one: -(one[0].params.max_tokens or 0)):
-                request.stream = False
-                request.patient = True
-                engine.start(request, text)
             with tqdm(total=len(order), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
-                while engine.has_unfinished_requests():
-                    for output in engine.step():
-                        if output.error:
-                            raise RequestError(output.error)
-                        outputs[output.request_id] = output
-                        progress.update(output.finished)
+                for output in run_batch(self.llm_engine, jobs):
+                    if output.error:
+                        raise RequestError(output.error)
+                    outputs[output.request_id] = output
+                    progress.update(output.finished)
         finally:
-            engine.abort_request(order)
+            self.llm_engine.abort_request(order)
         return [outputs[request_id] for request_id in order]
 
     def chat(
@@ -135,6 +141,19 @@ class LLM:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def run_batch(engine: LLMEngine, jobs: list[Job]) -> Iterator[RequestOutput]:
+    """The longest replies go first, so that the others can fill their steps."""
+    for number, job in enumerate(sorted(jobs, key=lambda job: -job.longest_reply), 1):
+        request, text = engine.prepare(*job)
+        request.stream = False
+        request.patient = True
+        engine.start(request, text)
+        if number == HEAD_START:
+            yield from engine.step()
+    while engine.has_unfinished_requests():
+        yield from engine.step()
 
 
 def as_prompts(given: Any) -> list[Prompt]:

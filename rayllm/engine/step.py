@@ -25,7 +25,7 @@ class Capacity(Struct, frozen=True):
     drafts: int = 0  # the most for one row
     draft_positions: int = 0  # no draft lies past this many positions
     cheap_tokens: int = 0  # a step of up to this many takes little longer than a step of one
-    full_tokens: int = 0  # a step of this many costs about the least for each token; 0 if none is special
+    step_unit: int = 0  # a step of a multiple of this many wastes little of the device; 0 if none is special
 
 
 class Adapter(Struct, frozen=True):

@@ -11,6 +11,7 @@ import torch
 from tokenizers import Tokenizer, processors
 
 from rayllm import LLM, AsyncLLM, EngineError, LLMEngine, RequestError, SamplingParams, SetupError
+from rayllm.llm import HEAD_START
 from tests.checkpoints import BOS, CHAT_TEMPLATE, EOS, VOCAB_SIZE, edit_config, make_checkpoint
 from tests.references import logprobs_of, model_of
 
@@ -193,6 +194,19 @@ def test_a_bad_prompt_or_an_interrupt_leaves_the_engine_whole(llm):
     with pytest.raises(KeyboardInterrupt):
         reply(llm, "b" * 50, logits_processors=[interrupt])
     assert reply(llm, "b" * 50) == before and llm.stats().cache_usage == 0
+
+
+def test_a_large_batch_begins_before_its_last_prompts_are_checked(llm):
+    lengths = [1 + number % 3 for number in range(2 * HEAD_START)]
+    params = [SamplingParams(max_tokens=length, ignore_eos=True) for length in lengths]
+    prompts = [[number] for number in range(len(params))]
+    steps = llm.stats().steps
+    with pytest.raises(RequestError, match="outside the vocabulary"):
+        llm.generate([*prompts, [VOCAB_SIZE]], [*params, params[0]])
+    assert llm.stats().steps == steps + 1 and llm.stats().cache_usage == 0
+    outputs = llm.generate(prompts, params)
+    assert [output.prompt_token_ids for output in outputs] == prompts
+    assert [len(output.outputs[0].token_ids) for output in outputs] == lengths
 
 
 @pytest.mark.parametrize(

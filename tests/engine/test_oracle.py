@@ -30,7 +30,7 @@ def random_capacity(rng):
         drafts=rng.choice([0, 1, 5]),
         draft_positions=rng.choice([12, CONTEXT]),
         cheap_tokens=rng.choice([8, 100]),
-        full_tokens=rng.choice([0, 2, 6]),
+        step_unit=rng.choice([0, 2, 6]),
     )
 
 
@@ -106,7 +106,7 @@ def test_the_engine_gives_the_tokens_of_a_plain_loop(first):
 
 
 def step_sizes(patient):
-    capacity = Capacity(slots=32, step_tokens=256, block_size=4, device_blocks=400, host_blocks=0, full_tokens=16)
+    capacity = Capacity(slots=32, step_tokens=256, block_size=4, device_blocks=400, host_blocks=0, step_unit=16)
     loop = Loop(FakeWorker(capacity, random.Random(0)), EngineConfig(enable_prefix_caching=False))
     sizes, submit = [], loop.executor.submit
     loop.executor.submit = lambda step: (sizes.append(sum(step.widths)), submit(step))

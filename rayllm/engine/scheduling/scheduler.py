@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from rayllm.engine.request import SequenceRequest, SequenceUpdate
-from rayllm.engine.rounding import ceil_div
+from rayllm.engine.rounding import ceil_div, round_up
 from rayllm.engine.scheduling.appetite import Appetite
 from rayllm.engine.scheduling.blocks import BlockCache, Pool
 from rayllm.engine.scheduling.sequence import Sequence, Stay
@@ -83,18 +83,20 @@ class Scheduler:
         """In a batch only the end counts, and its longest reply sets the number of steps.
 
         Started at once, the shorter replies would leave the last steps thin, which costs more for each
-        token. So while the next can start later and still end in time, a step is only topped up.
+        token. So while the next can start later and still end in time, the work is spread over all steps.
         """
         most = self.capacity.step_tokens
-        full = self.capacity.full_tokens
-        if not (full and self.running and 0 < len(self.waiting) <= len(self.free_slots)):
+        unit = self.capacity.step_unit
+        if not (unit and self.running and 0 < len(self.waiting) <= len(self.free_slots)):
             return most
         oldest = next(iter(self.running.values()))
         upcoming = next(iter(self.waiting.values()))
-        slack = (oldest.sequence.max_length - oldest.length) - (upcoming.max_length - len(upcoming.tokens))
-        if not upcoming.request.patient or slack <= 0:
+        steps = oldest.sequence.max_length - oldest.length
+        if not upcoming.request.patient or steps <= upcoming.max_length - len(upcoming.tokens):
             return most
-        return min((len(self.running) // full + 1) * full, most)
+        tokens = sum(stay.sequence.positions - stay.computed for stay in self.running.values())
+        tokens += sum(sequence.positions for sequence in self.waiting.values())
+        return min(round_up(max(tokens // steps, len(self.running) + 1), unit), most)
 
     def confirm(self, plan: Plan, result: StepResult) -> list[SequenceUpdate]:
         """Takes in a step's result. What belongs to a stay that has ended is dropped."""

@@ -18,18 +18,13 @@ from rayllm.engine.sampling.sampler import Sampler
 from rayllm.engine.step import Capacity
 from rayllm.engine.worker.cache import GIB, HostCache, count_blocks
 from rayllm.engine.worker.device import choose_device, choose_dtype
-from rayllm.engine.worker.graphs import SIZES
 from rayllm.engine.worker.peers import Peers
 from rayllm.engine.worker.runner import Runner
 from rayllm.engine.worker.slots import Rows, Slots
 
 STEP_TOKENS = {"cuda": 8192, "cpu": 512}
 CHEAP_TOKENS = {"cuda": 256, "cpu": 64}
-
-
-def full_tokens(hidden_size: int) -> int:
-    """A small model must stay within its graphs, or the GPU would wait for the host."""
-    return 1024 if hidden_size >= 2048 else SIZES[-1]
+STEP_UNIT = {"cuda": 512, "cpu": 0}
 
 
 class Rig:
@@ -72,7 +67,7 @@ class Rig:
             drafts=drafts,
             draft_positions=self.draft_positions,
             cheap_tokens=CHEAP_TOKENS[device.type],
-            full_tokens=full_tokens(model.hidden_size) if device.type == "cuda" else 0,
+            step_unit=STEP_UNIT[device.type],
         )
 
     def make_drafter(self, checkpoint: Checkpoint, settings: EngineConfig) -> Drafter | None:
