@@ -17,7 +17,7 @@ template <class T, int SIZE>
 DEVICE void read(const Attention& a, Tiles tiles) {
   constexpr int GROUP_BYTES = 8 * SIZE * 2;
   Ring& ring = tiles.ring;
-  int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
+  int warpgroup = uniform(threadIdx.x / 128);
   auto* earlier_sums =
       static_cast<float*>(__cvta_shared_to_generic(tiles.memory + RINGS_BYTES)) + threadIdx.x * 4;
   auto earlier = [&](int i) -> float& { return earlier_sums[i / 4 * 4 * READERS + i % 4]; };
@@ -34,7 +34,7 @@ DEVICE void read(const Attention& a, Tiles tiles) {
     }
     Queries<T, SIZE, KEYS> queries(a, item, threadIdx.x / 32 % (both ? 8 : 4) * 16);
     // A decoding item has rows for one warp. The others multiply zeros, which takes less power.
-    bool has_rows = __shfl_sync(ALL_LANES, queries.first_row < item.tokens * a.group, 0);
+    bool has_rows = uniform(queries.first_row < item.tokens * a.group);
     for (int key = item.key_begin; key < item.key_end; key += KEYS) {
       queries.begin_tile(key, earlier);
       float scores[KEYS / 2];
@@ -88,10 +88,10 @@ __global__ void __launch_bounds__(READERS + 128, 1)
   if (FP8) narrow.ring.set_up(WIDENING_WARPS);
   __syncthreads();
   if (threadIdx.x < READERS) {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    take_registers();
     read<T, SIZE>(a, wide);
   } else {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    give_registers();
     if (threadIdx.x < READERS + 32) feed<SIZE, FP8>(a, cache, FP8 ? narrow : wide);
     else if (FP8) widen_tiles<T, SIZE>(narrow, wide, threadIdx.x - READERS - 32);
   }

@@ -92,6 +92,13 @@ DEVICE void send_to_block(int rank, uint32_t place, const float (&four)[4], uint
       : "memory");
 }
 
+// Of three warpgroups, the one that feeds gives registers to the two that multiply.
+DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
+DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+
+// The first lane's value. The compiler then knows that the warp agrees, and computes with it only once.
+DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(ALL_LANES, value, 0); }
+
 // The swizzle repeats every 1,024 bytes, so stages begin on such a boundary. Launch with that much more.
 DEVICE uint32_t aligned_shared_memory() {
   extern __shared__ char dynamic_shared[];

@@ -8,7 +8,7 @@ constexpr int MOST_THIN_ROWS = 32;
 
 template <class T, int TOKENS>
 __global__ void __launch_bounds__(256 / 16 * 32 + 32, 1) thin_product(const __grid_constant__ Product p) {
-  feed_and_multiply(p, [&](Ring ring) {
+  feed_and_multiply<1>(p, [&](Ring ring) {
     int lane = threadIdx.x % 32, warp = threadIdx.x / 32, lower = lane / 8 % 2;
     bool gated = p.parts == 2;
     int first = warp * (gated ? 8 : 16), row = first + lower * (gated ? p.columns / 2 : 8) + lane % 8;
@@ -50,7 +50,7 @@ void linear(Tensor out, Tensor x, Tensor weight, OptionalTensor bias, int activa
     if (rows > MOST_THIN_ROWS) return launch_wide<T, T>(out, p);
     REQUIRE(columns % 16 == 0 && columns <= 256);
     with_constant<8, 16, 24, 32>(
-        rows, [&](auto n) { launch(thin_product<T, n>, out, p.launch(columns / 16, 0), p); });
+        rows, [&](auto n) { launch(thin_product<T, n>, out, p.launch(columns / 16 + 1, 0), p); });
   });
 }
 

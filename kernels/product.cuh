@@ -50,9 +50,9 @@ struct Product : Tiling {
                          {parts, int64_t(outputs) * inputs, parts}, chunks);
   }
 
-  Launch launch(int multiplying_warps, int spare_rows) const {
+  Launch launch(int warps, int spare_rows) const {
     return {.grid = std::min(tiles_down * tiles_across, multiprocessors() / cluster) * cluster,
-            .block = (multiplying_warps + 1) * 32,
+            .block = warps * 32,
             .shared_bytes = stages * stage_bytes() + spare_rows * 128 + 1024,
             .early = !fresh_weight,
             .cluster = cluster};
@@ -120,17 +120,22 @@ DEVICE void feed(const Product& p, Ring ring) {
   allow_next();
 }
 
-// A block's last warp feeds, and the others call multiply(ring).
-template <class Multiply>
+// A block's last warps feed, and the others call multiply(ring). Four give up most of their registers.
+template <int FEEDING_WARPS, class Multiply>
 DEVICE void feed_and_multiply(const Product& p, Multiply multiply) {
   __shared__ Ring::Barriers barriers;
   Ring ring = {shared_address(barriers), p.stages};
-  int multiplying = blockDim.x - 32;
+  int multiplying = blockDim.x - 32 * FEEDING_WARPS;
   if (threadIdx.x == multiplying) prefetch_map(p.weights);
   ring.set_up(multiplying / 32 * p.cluster);
   p.cluster > 1 ? sync_cluster() : __syncthreads();
-  if (threadIdx.x < multiplying) multiply(ring);
-  else if (threadIdx.x == multiplying) feed(p, ring);
+  if (uniform(threadIdx.x) < multiplying) {
+    if (FEEDING_WARPS == 4) take_registers();
+    multiply(ring);
+  } else {
+    if (FEEDING_WARPS == 4) give_registers();
+    if (threadIdx.x == multiplying) feed(p, ring);
+  }
   // No block may leave while another still releases stages to it.
   if (p.cluster > 1) sync_cluster();
 }

@@ -39,48 +39,81 @@ struct TileScales {
   }
 };
 
+// A tile's sums, rounded. They are stored in pieces of 16 outputs.
 template <class T, int COLUMNS, bool GATED>
-DEVICE void store_tile(const float (&sums)[COLUMNS / 2], const T* bias, int2 corner, const Product& p) {
-  constexpr int BLOCKS = COLUMNS / (GATED ? 16 : 8);
-#pragma unroll
-  for (int half = 0; half < 2; half++) {
-    int first = corner.x + threadIdx.x / 32 * 16 + half * 8, token = first + threadIdx.x % 32 / 4;
-    if (first >= min(p.tokens, corner.x + p.rows)) break;
-    auto rounded = [&](int block, int part) {
-      int at = (part * BLOCKS + block) * 4 + half * 2;
-      int row = part * p.outputs + min(corner.y + block * 8 + int(threadIdx.x) % 4 * 2, p.outputs - 2);
-      if (!bias) return pack<T>(sums[at], sums[at + 1]);
-      float2 shift = unpack<T>(__ldg(reinterpret_cast<const uint32_t*>(bias + row)));
-      return pack<T>(sums[at] + shift.x, sums[at + 1] + shift.y);
-    };
-    auto result = [&](int block) {
-      return GATED ? p.gate.template times<T>(rounded(block, 0), rounded(block, GATED)) : rounded(block, 0);
-    };
-    T* out = static_cast<T*>(p.out) + int64_t(token) * p.outputs;
-#pragma unroll
-    for (int block = 0; block < BLOCKS; block += 2)
-      store_blocks(out, corner.y + block * 8, token < p.tokens ? p.outputs : 0, result(block),
-                   result(block + 1));
-  }
-}
+struct Results {
+  static constexpr int BLOCKS = COLUMNS / (GATED ? 16 : 8), PIECES = BLOCKS / 2;
+  const Product& p;
+  uint32_t words[COLUMNS / 8][2];  // of each block, for a lane's two tokens
+  T* out;
+  int ends[2], stored = PIECES;
 
-// Replaces a warpgroup's sums by those of the ring's next stages.
-template <class In, int COLUMNS>
-DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], int steps, Ring& ring, const Product& p) {
-  int warpgroup = __shfl_sync(ALL_LANES, threadIdx.x / 128, 0);
+  DEVICE void take(float (&sums)[COLUMNS / 2], int2 corner) {
+    if (p.bias) add_bias(sums, corner.y + threadIdx.x % 4 * 2);
+#pragma unroll
+    for (int i = 0; i < COLUMNS / 4; i++) words[i / 2][i % 2] = pack<T>(sums[2 * i], sums[2 * i + 1]);
+    int row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4, rows = min(p.rows, p.tokens - corner.x);
+    out = static_cast<T*>(p.out) + int64_t(corner.x + row) * p.outputs + corner.y;
+    for (int h = 0; h < 2; h++) ends[h] = row + 8 * h < rows ? p.outputs - corner.y : 0;
+    stored = 0;
+  }
+
+  DEVICE void add_bias(float (&sums)[COLUMNS / 2], int first) const {
+#pragma unroll
+    for (int block = 0; block < COLUMNS / 8; block++) {
+      int at = block / BLOCKS * p.outputs + min(first + block % BLOCKS * 8, p.outputs - 2);
+      float2 shift = unpack<T>(__ldg(static_cast<const uint32_t*>(p.bias) + at / 2));
+      for (int i = 4 * block; i < 4 * block + 4; i += 2) sums[i] += shift.x, sums[i + 1] += shift.y;
+    }
+  }
+
+  DEVICE void store(int piece, int h) const {
+    auto result = [&](int block) {
+      return GATED ? p.gate.template times<T>(words[block][h], words[block + GATED * BLOCKS][h])
+                   : words[block][h];
+    };
+    store_blocks(out + 8 * h * p.outputs, 16 * piece, ends[h], result(2 * piece), result(2 * piece + 1));
+  }
+
+  DEVICE void store_all() const {
+#pragma unroll
+    for (int i = 0; i < 2 * PIECES; i++) store(i % PIECES, i / PIECES);
+  }
+
+  // Says whether there was one. A register array takes only constant indices, hence the loop.
+  DEVICE bool store_next() {
+    if (stored == PIECES) return false;
+#pragma unroll
+    for (int piece = 0; piece < PIECES; piece++)
+      if (piece == stored) store(piece, 0), store(piece, 1);
+    stored++;
+    return true;
+  }
+};
+
+// Replaces a warpgroup's sums by those of the ring's next stages, and calls `meanwhile` as each multiplies.
+template <class In, int COLUMNS, class Meanwhile>
+DEVICE void multiply_stages(float (&sums)[COLUMNS / 2], int steps, Ring& ring, const Product& p,
+                            Meanwhile meanwhile) {
+  uint32_t first_x = uniform(p.x_at(0) + threadIdx.x / 128 * 64 * 128),
+           first_weights = uniform(p.weights_at(0));
   Ring behind = ring;
+#pragma unroll 1
   for (int step = 0; step < steps; step++, behind = ring, ring.next()) {
     ring.await_full();
-    uint64_t a = describe(p.x_at(ring.stage) + warpgroup * 64 * 128), b = describe(p.weights_at(ring.stage));
+    uint32_t x = first_x + ring.stage * p.stage_bytes(),
+             weights = first_weights + ring.stage * p.stage_bytes();
 #pragma unroll 1
-    for (int chunk = 0; chunk < p.depth; chunk++, a += p.rows * 8, b += COLUMNS * 8) {
+    for (int chunk = 0; chunk < p.depth; chunk++, x += p.rows * 128, weights += COLUMNS * 128) {
+      uint64_t a = describe(x), b = describe(weights);
       begin_wgmmas();
 #pragma unroll
-      for (int k = 0; k < 4; k++) wgmma<In>(sums, a + 2 * k, b + 2 * k, step | chunk | k);
+      for (int k = 0; k < 4; k++) wgmma<In>(sums, a | 2 * k, b | 2 * k, step | chunk | k);
       commit_wgmmas();
       await_wgmmas<1>();
       if (chunk == 0 && step > 0) behind.release(p.cluster);
     }
+    meanwhile();
   }
   await_wgmmas<0>();
   pin(sums);
@@ -95,35 +128,42 @@ DEVICE void multiply_splits(float (&sums)[COLUMNS / 2], Ring& ring, const Produc
   for (float& sum : sums) sum = 0;
 #pragma unroll 1
   for (int split = 0; split < p.splits; split++) {
-    multiply_stages<In, COLUMNS>(of_split, p.steps / p.splits, ring, p);
+    multiply_stages<In, COLUMNS>(of_split, p.steps / p.splits, ring, p, [] {});
 #pragma unroll
     for (int i = 0; i < COLUMNS / 2; i++) sums[i] += of_split[i];
   }
 }
 
+// A broad tile is stored while the next one multiplies, so that the tensor cores do not wait for the
+// activation or the memory. That takes the registers of a whole feeding warpgroup.
+__host__ __device__ constexpr int feeding_warps(int columns) { return columns > 160 ? 4 : 1; }
+
 template <class T, class In, int COLUMNS, bool GATED, bool SPLIT = false>
-__global__ void __launch_bounds__(2 * 128 + 32, 1)
+__global__ void __launch_bounds__(2 * 128 + 32 * feeding_warps(COLUMNS), 1)
     wide_product(const __grid_constant__ Product p, Scales scales) {
-  feed_and_multiply(p, [&](Ring ring) {
+  constexpr bool BROAD = feeding_warps(COLUMNS) > 1;
+  feed_and_multiply<feeding_warps(COLUMNS)>(p, [&](Ring ring) {
     float sums[COLUMNS / 2];
+    Results<T, COLUMNS, GATED> results = {p};
+    auto store_earlier = [&] { return BROAD && results.store_next(); };
     for (int tile = p.first_tile(); tile < p.tiles(); tile += p.tile_stride()) {
       int2 corner = p.corner(tile);
       TileScales<COLUMNS> tile_scales;
       if constexpr (sizeof(In) == 1) await_previous(), tile_scales.read(scales, corner, p);
       if constexpr (SPLIT) multiply_splits<In, COLUMNS>(sums, ring, p);
-      else multiply_stages<In, COLUMNS>(sums, p.steps, ring, p);
+      else multiply_stages<In, COLUMNS>(sums, p.steps, ring, p, store_earlier);
+      while (store_earlier()) continue;  // with few inputs, some pieces are left
       if constexpr (sizeof(In) == 1) tile_scales.apply(sums);
-      // Two copies, so that the one without a bias has no branches.
-      if (p.bias) store_tile<T, COLUMNS, GATED>(sums, static_cast<const T*>(p.bias), corner, p);
-      else store_tile<T, COLUMNS, GATED>(sums, static_cast<const T*>(nullptr), corner, p);
+      results.take(sums, corner);
+      if (!BROAD || tile + p.tile_stride() >= p.tiles()) results.store_all();
     }
   });
 }
 
 template <class T, class In>
 void launch_wide(Tensor where, const Product& p, Scales scales = {}) {
-  Launch how =
-      p.launch(ceil_div(p.rows, 64) * 4, std::max(0, round_up(p.rows, 64) - p.rows - p.depth * p.columns));
+  Launch how = p.launch(ceil_div(p.rows, 64) * 4 + feeding_warps(p.columns),
+                        std::max(0, round_up(p.rows, 64) - p.rows - p.depth * p.columns));
   auto run = [&](auto kernel) { launch(kernel, where, how, p, scales); };
   // `ops/tiling.py` chooses among these widths, and the tests launch each.
   if constexpr (sizeof(In) == 2) {

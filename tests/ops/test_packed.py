@@ -90,11 +90,12 @@ def test_quantizing_in_the_norm(dtype, scale):
     assert_quantized(normalize(x, replace(norm, fp8_scale=scale)), normalize(x, norm), scale)
 
 
-def test_the_fp8_product_is_right_and_the_same_in_any_batch(dtype):
+@pytest.mark.parametrize("outputs", [2416, 28672], ids=["one tile a block", "several"])
+def test_the_fp8_product_is_right_and_the_same_in_any_batch(dtype, outputs):
     if not has_hopper_kernels():
         pytest.skip("other GPUs keep only the weights in FP8")
-    x, bias = fp8.quantize(noise(max(TOKENS), 640, dtype=dtype), fp8.DYNAMIC), noise(2416, dtype=dtype)
-    weight = fp8.to_fp8(noise(2416, 640, scale=50)), noise(2416).abs() / 1000
+    x, bias = fp8.quantize(noise(max(TOKENS), 640, dtype=dtype), fp8.DYNAMIC), noise(outputs, dtype=dtype)
+    weight = fp8.to_fp8(noise(outputs, 640, scale=50)), noise(outputs).abs() / 1000
     whole = fp8_linear(x, *weight, bias, dtype)
     # FP8 tensor cores keep about 14 bits of each sum.
     torch.testing.assert_close(whole.float(), fp8_linear_reference(x, *weight, bias), rtol=0.01, atol=0.03)
