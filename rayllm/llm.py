@@ -12,7 +12,7 @@ from tqdm import tqdm
 
 from rayllm.engine.adapters import LoRARequest
 from rayllm.engine.loop import Stats
-from rayllm.engine.params import BeamSearchParams, SamplingParams, require
+from rayllm.engine.params import DEFAULT_MAX_TOKENS, BeamSearchParams, SamplingParams, require
 from rayllm.errors import RequestError
 from rayllm.llm_engine import LLMEngine, Prompt
 from rayllm.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, RequestOutput
@@ -32,8 +32,9 @@ class Job(NamedTuple):
 
     @property
     def longest_reply(self) -> float:
-        tokens = (self.params or SamplingParams()).max_tokens
-        return math.inf if tokens is None else tokens
+        """None fills the context. A bad value goes first too, and `prepare` refuses it."""
+        tokens = self.params.max_tokens if self.params else DEFAULT_MAX_TOKENS
+        return tokens if isinstance(tokens, int) else math.inf
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from rayllm.engine.generation.prompts import Prompter
 from rayllm.engine.generation.tokenizer import load_tokenizer
 from rayllm.engine.generation.vocabulary import Vocabulary
 from rayllm.engine.loop import Loop, Stats
-from rayllm.engine.params import SamplingParams, require
+from rayllm.engine.params import DEFAULT_MAX_TOKENS, SamplingParams, require
 from rayllm.engine.request import Request, SequenceUpdate
 from rayllm.errors import EngineError
 from rayllm.outputs import RequestOutput, begin_output, extend_output
@@ -69,7 +69,7 @@ class LLMEngine:
         self, request_id: str, prompt: Prompt, params: SamplingParams | None, lora: LoRARequest | None
     ) -> tuple[Request, str | None]:
         """Checks a request, and gives it with its prompt's text. Any thread may call this."""
-        params = params or self.prompter.make_params(max_tokens=SamplingParams().max_tokens)
+        params = params or self.prompter.make_params(max_tokens=DEFAULT_MAX_TOKENS)
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         unknown = prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}

@@ -9,6 +9,7 @@ from msgspec import Struct
 
 from rayllm.errors import RequestError
 
+DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES = 128
 MAX_STOPS = 256
 MAX_BAD_WORDS = 1024
@@ -79,7 +80,7 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True):
     structured_outputs: StructuredOutputsParams | None = None
     guided_decoding: StructuredOutputsParams | None = None  # the older name
 
-    max_tokens: int | None = 16
+    max_tokens: int | None = DEFAULT_MAX_TOKENS
     min_tokens: int = 0
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None

@@ -196,6 +196,13 @@ def test_a_bad_prompt_or_an_interrupt_leaves_the_engine_whole(llm):
     assert reply(llm, "b" * 50) == before and llm.stats().cache_usage == 0
 
 
+def test_a_length_that_was_spoilt_later_is_refused_by_name(llm):
+    params = SamplingParams()
+    params.max_tokens = "many"
+    with pytest.raises(RequestError, match="max_tokens must be an integer"):
+        llm.generate("a", params)
+
+
 def test_a_large_batch_begins_before_its_last_prompts_are_checked(llm):
     lengths = [1 + number % 3 for number in range(2 * HEAD_START)]
     params = [SamplingParams(max_tokens=length, ignore_eos=True) for length in lengths]
