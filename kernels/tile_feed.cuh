@@ -75,7 +75,7 @@ DEVICE void feed(const Attention& a, const CUtensorMap& cache, Tiles to) {
       }
       group = next_group;
     }
-    int index = gridDim.x + __shfl_sync(ALL_LANES, taken, 0);
+    int index = gridDim.x + uniform(taken);
     if (index >= work) break;
     item = a.take(index, KEYS);
     group = locate(item.key_begin);
