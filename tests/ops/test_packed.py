@@ -22,7 +22,7 @@ from tests.models.quantizers import WEIGHTS_ONLY
 from tests.ops.compare import assert_quantized, assert_rounded, noise
 
 pytestmark = pytest.mark.gpu
-TOKENS = (1, 5, 8, 9, 33, 100, 300)
+TOKENS = (1, 5, 8, 9, 33, 65, 100, 161, 300)
 FORMATS = [name for name in WEIGHTS_ONLY if name.startswith(("gptq", "fp8-weights", "squeezellm-4", "aqlm"))]
 
 

@@ -14,7 +14,6 @@ from rayllm.engine.ops.linear import FUSED_GATES, gated_linear, has_own_kernel, 
 from rayllm.engine.rounding import ceil_div
 
 BLOCK_INPUTS = 128
-UNPACKED_FROM = 192  # with this many tokens, it pays to decode the whole matrix first
 FILLING_ROWS = 20480  # about as many as keep a large card busy
 LEAST_SPLIT_INPUTS = 512
 
@@ -99,8 +98,16 @@ def packed_linear(x: Tensor, packed: Packed, bias: Tensor | None, gate: Activati
         return unpacked_linear(x, packed, bias, gate, splits=1)
     if not has_own_kernel(len(packed.codes), packed.inputs) or packed.inputs % BLOCK_INPUTS:
         return decoding_linear(x, packed, bias, gate, len(x), len(packed.codes), tile_tokens(len(x)))
-    product = fed_linear if len(x) < UNPACKED_FROM else unpacked_linear
+    product = fed_linear if len(x) <= most_fed_tokens(packed) else unpacked_linear
     return product(x, packed, bias, gate, count_splits(packed))
+
+
+def most_fed_tokens(packed: Packed) -> int:
+    """`fed_linear` decodes anew for every 32 tokens. Past this many, it pays to decode the whole matrix first."""
+    if packed.coding not in (Coding.INTEGERS, Coding.FLOATS):
+        return 64  # these look things up in tables
+    takes_whole_bytes = packed.codes.shape[1] == packed.inputs
+    return 96 if takes_whole_bytes else 160
 
 
 def count_splits(packed: Packed) -> int:
