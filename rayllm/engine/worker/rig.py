@@ -24,7 +24,13 @@ from rayllm.engine.worker.slots import Rows, Slots
 
 STEP_TOKENS = {"cuda": 8192, "cpu": 512}
 CHEAP_TOKENS = {"cuda": 256, "cpu": 64}
-STEP_UNIT = {"cuda": 512, "cpu": 0}
+STEP_UNIT = 512
+# With fewer bytes of weights on a GPU a thin step is cheap, and spreading a batch would only burden the host.
+SPREADING_BYTES = 4 * GIB
+
+
+def gpu_bytes_held(device: torch.device) -> int:
+    return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
 
 class Rig:
@@ -36,8 +42,10 @@ class Rig:
         drafts = settings.num_speculative_tokens if settings.speculative_model else 0
         context = checkpoint.max_model_len
 
+        bytes_before = gpu_bytes_held(device)
         with peers.turn_to_load():
             model = load_model(checkpoint, settings, device, self.dtype, peers.ranks)
+        spreads_batches = gpu_bytes_held(device) - bytes_before >= SPREADING_BYTES
         self.adapters = AdapterStore(model.sites, settings)
         self.slots = Slots(slots, context, settings.block_size, device, drafts)
         self.sampler = Sampler(self.slots.tables, model.vocab_size, grammars)
@@ -67,7 +75,7 @@ class Rig:
             drafts=drafts,
             draft_positions=self.draft_positions,
             cheap_tokens=CHEAP_TOKENS[device.type],
-            step_unit=STEP_UNIT[device.type],
+            step_unit=STEP_UNIT if spreads_batches else 0,
         )
 
     def make_drafter(self, checkpoint: Checkpoint, settings: EngineConfig) -> Drafter | None:
