@@ -90,14 +90,21 @@ def adapters() -> None:
         report(llm, "8 adapters", "batch32", lora_request=eight * 4)
 
 
+def gigabytes_of_weights(llm: LLM) -> float:
+    runner = llm.llm_engine.loop.executor.rig.runner
+    return (torch.cuda.memory_allocated() - runner.cache.nbytes - runner.plan.partials.nbytes) / 1e9
+
+
 def formats() -> None:
+    def measure(label: str, config: dict[str, Any], **settings: Any) -> None:
+        with start(config, num_gpu_blocks_override=4096, max_num_seqs=128, **settings) as llm:
+            report(llm, f"{label}, {gigabytes_of_weights(llm):.2f} GB", "batch1", "batch32", "prefill")
+            print("  128 streams", warm_speed(llm, Workload([(16, 128)] * 128)))
+
+    measure("bf16", LLAMA_8B)
+    measure("FP8", LLAMA_8B, quantization="fp8")
     for label, quantization in FORMATS.items():
-        small = {"num_gpu_blocks_override": 4096, "max_num_seqs": 32}
-        with start(LLAMA_8B | {"quantization_config": quantization}, **small) as llm:
-            rig = llm.llm_engine.loop.executor.rig
-            held = torch.cuda.memory_allocated() - rig.runner.cache.nbytes - rig.runner.plan.partials.nbytes
-            report(llm, f"{label}, {held / 1e9:.2f} GB", "batch1", "batch32", "prefill")
-            del rig
+        measure(label, LLAMA_8B | {"quantization_config": quantization})
 
 
 def fp8_cache() -> None:
@@ -111,6 +118,11 @@ def experts() -> None:
             print(f"experts, {streams} streams", warm_speed(llm, Workload([(128, 256)] * streams, {})))
 
 
+def small() -> None:
+    with start(LLAMA_1B) as llm:
+        report(llm, "Llama-3.2-1B's shapes", "batch1", "chat")
+
+
 def context() -> None:
     with start(max_model_len=131072) as llm:
         speed(llm, Workload([(1024, 1)]))
@@ -119,6 +131,7 @@ def context() -> None:
 
 
 if __name__ == "__main__":
-    known = {one.__name__: one for one in (plain, controls, drafts, adapters, formats, fp8_cache, experts, context)}
+    features = plain, controls, drafts, adapters, formats, fp8_cache, experts, small, context
+    known = {feature.__name__: feature for feature in features}
     for name in sys.argv[1:] or known:
         known[name]()
