@@ -10,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from rayllm import LLM, SamplingParams, SetupError
+from rayllm.engine.ops.extension import has_hopper_kernels
 from tests.checkpoints import VOCAB_SIZE, edit_config, make_checkpoint
 from tests.models.drive import DEVICES, assert_same_logits, load, logits_of, random_sequences, reference_logits
 from tests.models.quantizers import FORMATS, FP8, STATIC_SCALE, WEIGHTS_ONLY, WITH_ACTIVATIONS
@@ -67,7 +68,8 @@ def test_weights(tmp_path, name, device):
 def test_experts(tmp_path, name, device):
     folder, model = quantize(tmp_path, name, "qwen3_moe", **MIXTURE)
     if name == "fp8-static":  # of which experts keep only the weights' quantization
-        round_activations(model.model.layers[0].self_attn, STATIC_SCALE, ranks=1)
+        if device == "cpu" or has_hopper_kernels():  # and on other GPUs, attention does too
+            round_activations(model.model.layers[0].self_attn, STATIC_SCALE, ranks=1)
         actual = logits_of(folder, SEQUENCES, device, torch.float32 if device == "cpu" else torch.float16)
         assert errors(actual, reference_logits(model, SEQUENCES)).median() < (1e-4 if device == "cpu" else 0.03)
     else:
