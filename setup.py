@@ -14,7 +14,7 @@ from setuptools import Extension, setup
 from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
-SOURCES = sorted(Path("kernels").glob("*.cu*"))
+SOURCES = sorted(Path("kernels").rglob("*.cu*"))
 NVCC = shutil.which("nvcc")
 FLAGS = ["-std=c++20", "-O3", "-lineinfo", "--threads=2", "-Xcompiler=-fPIC,-fvisibility=hidden,-Wno-narrowing"]
 FLAGS += ["-Xfatbin=-compress-all", "-diag-suppress=2361"]  # narrowing, as when a size becomes a dim3
@@ -29,7 +29,7 @@ def digest(paths: list[Path]) -> str:
 
 def with_headers(source: Path) -> list[Path]:
     names = re.findall(r'#include "(.+)"', source.read_text())
-    return [source, *(path for name in names for path in with_headers(source.with_name(name)))]
+    return [source, *(path for name in names for path in with_headers(Path("kernels", name)))]
 
 
 class BuildKernels(build_ext):
@@ -54,14 +54,14 @@ class BuildKernels(build_ext):
         """Compiles one file, unless the same text was compiled before with the same flags."""
         portable = AMPERE_ON_HOPPER if self.ampere_only else AMPERE + HOPPER
         flags = FLAGS + (HOPPER if source.stem.endswith("_hopper") else portable)
-        if source.name == "library.cu":
+        if source.name == "extension.cu":
             flags += [f'-DSOURCE_DIGEST="{digest(SOURCES)}"']
         key = digest(with_headers(source)) + " ".join(flags)
         built = Path("build/kernels", f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.o")
         if not built.exists():
             built.parent.mkdir(parents=True, exist_ok=True)
             partial = built.with_suffix(f".{os.getpid()}")
-            subprocess.run([NVCC, *flags, f"-I{ffi}/include", "-c", source, "-o", partial], check=True)
+            subprocess.run([NVCC, *flags, "-Ikernels", f"-I{ffi}/include", "-c", source, "-o", partial], check=True)
             partial.rename(built)
         return built
 

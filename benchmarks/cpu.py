@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from rayllm import LLM, SamplingParams
 from rayllm.config import EngineConfig
-from rayllm.engine.loop import Loop
+from rayllm.engine.core import Loop
 from rayllm.engine.request import SequenceRequest
 from rayllm.engine.step import Capacity, Step, StepResult
 

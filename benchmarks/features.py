@@ -14,7 +14,7 @@ import torch
 from benchmarks.offline import GREEDY, WORKLOADS, Workload, speed, warm_speed
 from benchmarks.shapes import LLAMA_1B, LLAMA_8B, QWEN3_30B_A3B, write_adapter, write_model
 from rayllm import LLM, LoRARequest
-from rayllm.engine.scheduling.appetite import Appetite
+from rayllm.engine.scheduling.draft_length import Appetite
 
 scratch = TemporaryDirectory()
 FOLDER = Path(scratch.name)

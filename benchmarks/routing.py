@@ -12,7 +12,7 @@ import aiohttp
 
 from benchmarks.shapes import TINY, write_model
 from rayllm.deployments import build_app
-from rayllm.deployments.local import private_ray
+from rayllm.deployments.cluster.local import private_ray
 
 PREFIXES, PREFIX_TOKENS, REQUESTS, CLIENTS = 20, 512, 400, 4
 

@@ -8,9 +8,9 @@ from ray.serve import Application
 
 from rayllm.config import EngineConfig
 from rayllm.deployments import application, crew
-from rayllm.deployments.placement import SERVED_STEP_TOKENS
-from rayllm.deployments.rank import Rank
-from rayllm.deployments.replica import ModelReplica
+from rayllm.deployments.executor.placement import SERVED_STEP_TOKENS
+from rayllm.deployments.executor.worker_actor import Rank
+from rayllm.deployments.replica.deployment import ModelReplica
 from rayllm.engine.step import Capacity, Step, StepResult
 
 WEIGHTS_S = 5.4e-3  # to read them all

@@ -17,7 +17,7 @@ import psutil
 
 from benchmarks.shapes import TINY, write_adapter, write_model
 from rayllm.deployments import build_app
-from rayllm.deployments.local import private_ray
+from rayllm.deployments.cluster.local import private_ray
 
 URL = "http://127.0.0.1:8000"
 KILL_EVERY_S, CLIENTS = 180, 6

@@ -16,13 +16,13 @@ from benchmarks.shapes import TINY, write_model
 from benchmarks.soak import processes
 from rayllm.cli.config_file import read_config
 from rayllm.cli.load import Load, summarize
-from rayllm.deployments.local import private_ray
+from rayllm.deployments.cluster.local import private_ray
 
 ROLES = {"proxy": "ProxyActor", "ingress": "Ingress", "replica": "Model-"}
 
 
 def deploy(path: Path, folder: Path) -> None:
-    from rayllm.deployments import launch
+    from rayllm.deployments.cluster import launch
 
     config = read_config(path)
     (application,) = config["applications"]

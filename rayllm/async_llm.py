@@ -8,8 +8,8 @@ from secrets import token_hex
 from typing import Any, Self
 
 from rayllm.engine.adapters import LoRARequest
-from rayllm.engine.generation.grammar import constraints_of, prepare_in_thread
-from rayllm.engine.loop import Stats
+from rayllm.engine.core import Stats
+from rayllm.engine.inputs.grammar import constraints_of, prepare_in_thread
 from rayllm.engine.params import SamplingParams
 from rayllm.engine.request import Request
 from rayllm.errors import EngineError, RequestError

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self, TypeVar
 from tqdm import tqdm
 
 from rayllm.engine.adapters import LoRARequest
-from rayllm.engine.loop import Stats
+from rayllm.engine.core import Stats
 from rayllm.engine.params import DEFAULT_MAX_TOKENS, BeamSearchParams, SamplingParams, require
 from rayllm.errors import RequestError
 from rayllm.llm_engine import LLMEngine, Prompt

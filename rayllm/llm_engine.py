@@ -10,12 +10,12 @@ from msgspec.structs import replace
 from rayllm.config import EngineConfig
 from rayllm.engine.adapters import LoRARequest, open_adapter
 from rayllm.engine.checkpoint import open_checkpoint
-from rayllm.engine.generation.family import Engine
-from rayllm.engine.generation.generator import Generator
-from rayllm.engine.generation.prompts import Prompter
-from rayllm.engine.generation.tokenizer import load_tokenizer
-from rayllm.engine.generation.vocabulary import Vocabulary
-from rayllm.engine.loop import Loop, Stats
+from rayllm.engine.core import Loop, Stats
+from rayllm.engine.inputs.processor import Prompter
+from rayllm.engine.inputs.tokenizer import load_tokenizer
+from rayllm.engine.inputs.vocabulary import Vocabulary
+from rayllm.engine.outputs.processor import Generator
+from rayllm.engine.outputs.sequence_group import Engine
 from rayllm.engine.params import DEFAULT_MAX_TOKENS, SamplingParams, require
 from rayllm.engine.request import Request, SequenceUpdate
 from rayllm.errors import EngineError
@@ -49,7 +49,7 @@ class LLMEngine:
             worker = Worker(checkpoint, self.settings, Vocabulary(checkpoint, self.settings))
             self.loop = Loop(self.resources.enter_context(closing(worker)), self.settings)
         else:
-            from rayllm.deployments.offline import start_ranks
+            from rayllm.deployments.executor.offline import start_ranks
 
             self.loop = self.resources.enter_context(start_ranks(checkpoint.name, self.settings))
         self.generator = Generator(self.loop, checkpoint, self.tokenizer)

@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from rayllm.engine.generation.tokenizer import Tokenizer
+from rayllm.engine.inputs.tokenizer import Tokenizer
 from rayllm.engine.request import Delta, Request
 from rayllm.engine.step import Score
 

@@ -1,13 +1,16 @@
+from pathlib import Path
+
 import pytest
 
-FOLDERS_WITHOUT_RAY = ("api", "engine", "models", "ops")
+FOLDERS_WITHOUT_RAY = ("api", "engine", "models", "ops", "scheduling")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """Tests that may start Ray or use the GPU run one at a time. A second process takes the others, file by file."""
     for item in items:
-        is_light = item.path.parent.name in FOLDERS_WITHOUT_RAY and not item.get_closest_marker("gpu")
+        folder = item.path.relative_to(Path(__file__).parent).parts[0]
+        is_light = folder in FOLDERS_WITHOUT_RAY and not item.get_closest_marker("gpu")
         item.add_marker(pytest.mark.xdist_group(item.path.stem if is_light else "heavy"))
 
 

@@ -15,7 +15,7 @@ import psutil
 import yaml
 from huggingface_hub.constants import HF_HOME
 
-from rayllm.deployments.local import LOOPBACK
+from rayllm.deployments.cluster.local import LOOPBACK
 
 ROOT = Path(__file__).parents[1]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -14,7 +14,7 @@ from docs.make_configuration import render
 from rayllm import SetupError
 from rayllm.cli import app
 from rayllm.cli.config_file import read_config
-from rayllm.deployments.placement import place
+from rayllm.deployments.executor.placement import place
 from rayllm.deployments.serve_config import check_config
 from rayllm.deployments.settings import ModelSettings
 from tests.servers import ROOT

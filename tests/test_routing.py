@@ -1,7 +1,7 @@
 import random
 from collections import Counter
 
-from rayllm.deployments.routing import PrefixMemory
+from rayllm.deployments.ingress.routing import PrefixMemory
 
 IDLE = {"a": 0, "b": 0}
 

@@ -14,13 +14,13 @@ from msgspec.structs import replace
 
 from rayllm import SamplingParams
 from rayllm.api.metrics import Metrics
-from rayllm.deployments import remote_model
+from rayllm.deployments.ingress import remote_model
+from rayllm.deployments.ingress.pacing import Inbox, Pacer
+from rayllm.deployments.ingress.receiver import Receiver
 from rayllm.deployments.messages import Address, Piece
-from rayllm.deployments.pacing import Inbox, Pacer
-from rayllm.deployments.receiver import Receiver
-from rayllm.deployments.sender import Line, Sender
+from rayllm.deployments.replica.sender import Line, Sender
 from rayllm.deployments.settings import ModelSettings
-from rayllm.engine.generation.generator import Generator
+from rayllm.engine.outputs.processor import Generator
 from rayllm.engine.request import Delta, SequenceUpdate
 from rayllm.errors import EngineError
 from tests.checkpoints import make_checkpoint

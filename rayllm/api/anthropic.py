@@ -16,7 +16,7 @@ from rayllm.api.chat.tools import Tool
 from rayllm.api.errors import anthropic_error, describe, known_as
 from rayllm.api.model import Models, Target
 from rayllm.api.wire import EventStream, JsonResponse, JsonRoute, named_event
-from rayllm.engine.generation.grammar import prepare_in_thread
+from rayllm.engine.inputs.grammar import prepare_in_thread
 from rayllm.engine.request import Delta
 
 TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "named"}

@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
-from rayllm.engine.generation.grammar import KINDS
-from rayllm.engine.generation.prompts import Prompter
+from rayllm.engine.inputs.grammar import KINDS
+from rayllm.engine.inputs.processor import Prompter
 from rayllm.engine.params import SamplingParams, StructuredOutputsParams, require
 
 Json = dict[str, Any]

@@ -9,7 +9,7 @@ import fastapi
 from rayllm.api.errors import UnknownModelError
 from rayllm.api.metrics import ModelMetrics
 from rayllm.engine.adapters import open_adapter
-from rayllm.engine.generation.prompts import Prompter
+from rayllm.engine.inputs.processor import Prompter
 from rayllm.engine.request import Delta, Request
 from rayllm.engine.step import Adapter
 

@@ -12,7 +12,7 @@ from rayllm.api.model import Models
 from rayllm.api.openai.chat import Message, Messages
 from rayllm.api.reply import Reply
 from rayllm.api.wire import EventStream, JsonResponse, JsonRoute, json_line
-from rayllm.engine.generation.grammar import prepare_in_thread
+from rayllm.engine.inputs.grammar import prepare_in_thread
 from rayllm.engine.params import check_token_ids, require
 
 router = APIRouter(route_class=JsonRoute)

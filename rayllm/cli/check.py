@@ -37,10 +37,10 @@ def check(
 
 
 def estimate(model: "ModelSettings", gpu_memory: float) -> list[str]:
-    from rayllm.deployments.placement import place
+    from rayllm.deployments.executor.placement import place
     from rayllm.engine.adapters import open_adapter
     from rayllm.engine.checkpoint import open_checkpoint
-    from rayllm.engine.generation.encoding import read_template
+    from rayllm.engine.inputs.encoding import read_template
     from rayllm.engine.worker.estimate import estimate_memory
     from rayllm.errors import RequestError
 

@@ -25,7 +25,7 @@ def doctor() -> None:
     """Print what a bug report needs. It holds no keys, tokens, paths or host names."""
     import torch
 
-    from rayllm.engine.ops.extension import describe_extension
+    from rayllm.engine.ops.common.extension import describe_extension
 
     gpus = [torch.cuda.get_device_properties(index) for index in range(torch.cuda.device_count())]
     facts = {

@@ -11,7 +11,7 @@ from typing import Any
 
 from rich.console import Console
 
-from rayllm.deployments.local import is_ray_running, private_ray, stay_on_loopback
+from rayllm.deployments.cluster.local import is_ray_running, private_ray, stay_on_loopback
 from rayllm.errors import SetupError
 
 POLL_S = 0.25
@@ -23,7 +23,8 @@ def run_server(config: dict[str, Any]) -> None:
     if private := not is_ray_running():
         stay_on_loopback()
     # Only now, since Ray reads its environment when it is imported.
-    from rayllm.deployments import launch, serve_config, status
+    from rayllm.deployments import serve_config
+    from rayllm.deployments.cluster import launch, status
 
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         with console.status("Starting Ray") as progress:
@@ -74,7 +75,7 @@ def announce(url: str, model: str, has_keys: bool) -> None:
 
 
 def drain(names: list[str]) -> None:
-    from rayllm.deployments import launch
+    from rayllm.deployments.cluster import launch
 
     with suppress(KeyboardInterrupt), console.status("Finishing the requests that run. Press Ctrl-C to cut them."):
         launch.delete(names)

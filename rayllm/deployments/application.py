@@ -9,12 +9,12 @@ from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 from ray.serve.exceptions import RayServeException
 
 from rayllm.config import DEFAULT_SLOTS
-from rayllm.deployments.autoscaling import PressurePolicy
-from rayllm.deployments.ingress import Ingress
-from rayllm.deployments.placement import DEFAULT_CPUS, Placement, place
-from rayllm.deployments.replica import ModelReplica
-from rayllm.deployments.reporting import INGRESS
-from rayllm.deployments.routing import PrefixRouter
+from rayllm.deployments.executor.placement import DEFAULT_CPUS, Placement, place
+from rayllm.deployments.ingress.deployment import Ingress
+from rayllm.deployments.ingress.routing import PrefixRouter
+from rayllm.deployments.replica.autoscaling import PressurePolicy
+from rayllm.deployments.replica.deployment import ModelReplica
+from rayllm.deployments.replica.reporting import INGRESS
 from rayllm.deployments.settings import AppSettings, Autoscaling, ModelSettings
 from rayllm.engine.checkpoint import open_checkpoint
 from rayllm.errors import SetupError

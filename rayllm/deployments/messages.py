@@ -2,7 +2,7 @@
 
 from msgspec import Struct
 
-from rayllm.engine.loop import Stats
+from rayllm.engine.core import Stats
 from rayllm.engine.request import Delta, Request, SequenceRequest, SequenceUpdate
 
 

@@ -11,7 +11,7 @@ import pytest
 from rayllm import LLM, AsyncLLM, RequestError, SamplingParams
 from rayllm.api.app import create_app
 from rayllm.api.metrics import Metrics
-from rayllm.engine.generation import grammar
+from rayllm.engine.inputs import grammar
 from rayllm.engine.request import Delta
 from tests.checkpoints import make_checkpoint
 

@@ -82,7 +82,7 @@ def test_the_cache_tells_adapters_apart_by_their_files(tiny, adapters, tmp_path)
 
 
 def test_host_memory_keeps_the_most_recently_used(tiny, adapters, monkeypatch):
-    monkeypatch.setattr("rayllm.engine.scheduling.lobby.IDLE_ADAPTERS", 1)
+    monkeypatch.setattr("rayllm.engine.scheduling.pending.IDLE_ADAPTERS", 1)
     llm = LLM(tiny, device="cpu", max_loras=1, **SETTINGS)
     for adapter in adapters * 2:
         check(llm, [adapter])

@@ -13,10 +13,10 @@ from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import open_checkpoint
 from rayllm.engine.layers.ranks import ALONE, Ranks
 from rayllm.engine.models.loader import load_model
-from rayllm.engine.ops.batch import advance
-from rayllm.engine.ops.plan import AttentionPlan
+from rayllm.engine.ops.attention.plan import AttentionPlan
+from rayllm.engine.ops.cache.batch import advance
 from rayllm.engine.worker.cache import BlockShape
-from rayllm.engine.worker.graphs import Graphs
+from rayllm.engine.worker.cuda_graphs import Graphs
 from rayllm.engine.worker.slots import Rows, Slots
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]

@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from rayllm import LLM, SamplingParams, SetupError
-from rayllm.engine.ops.extension import has_hopper_kernels
+from rayllm.engine.ops.common.extension import has_hopper_kernels
 from tests.checkpoints import VOCAB_SIZE, edit_config, make_checkpoint
 from tests.models.drive import DEVICES, assert_same_logits, load, logits_of, random_sequences, reference_logits
 from tests.models.quantizers import FORMATS, FP8, STATIC_SCALE, WEIGHTS_ONLY, WITH_ACTIVATIONS

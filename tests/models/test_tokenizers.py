@@ -12,8 +12,8 @@ import tiktoken
 
 from rayllm import SetupError
 from rayllm.config import EngineConfig
-from rayllm.engine.generation.conversion import QWEN_PATTERN
-from rayllm.engine.generation.tokenizer import load_tokenizer
+from rayllm.engine.inputs.tokenizer import load_tokenizer
+from rayllm.engine.inputs.tokenizer_conversion import QWEN_PATTERN
 from tests.checkpoints import CHAT_TEMPLATE, make_tokenizer
 
 CORPUS = (argparse.__doc__ + difflib.SequenceMatcher.__doc__ + difflib.Differ.__doc__).splitlines()

@@ -1,6 +1,6 @@
 import torch
 
-from rayllm.engine.ops import fp8
+from rayllm.engine.ops.elementwise import fp8
 
 
 def noise(*shape, dtype=torch.float32, scale=1.0):

@@ -7,7 +7,7 @@ from itertools import pairwise
 import httpx
 import pytest
 
-from rayllm.deployments.local import loopback_environment, stay_on_loopback
+from rayllm.deployments.cluster.local import loopback_environment, stay_on_loopback
 from tests.checkpoints import make_checkpoint
 from tests.servers import free_port, wait_until
 
@@ -93,7 +93,7 @@ def site(shared_site):
     import ray
     from ray import serve
 
-    from rayllm.deployments import launch
+    from rayllm.deployments.cluster import launch
 
     yield shared_site
     pids = [actor["Pid"] for kind in ("Rank", "ServeReplica") for actor in shared_site.actors(kind)]

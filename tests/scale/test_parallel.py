@@ -46,7 +46,7 @@ def test_ranks_stages_adapters_drafts_and_swap_together(site, tiny, tmp_path):
 
 @pytest.mark.slow
 def test_resources_that_cannot_be_placed(site, tiny, monkeypatch):
-    monkeypatch.setattr("rayllm.deployments.offline.PLACEMENT_TIMEOUT_S", 1)
+    monkeypatch.setattr("rayllm.deployments.executor.offline.PLACEMENT_TIMEOUT_S", 1)
     with pytest.raises(SetupError, match=r"needs a node with 0.3 CPU, 2 GPU. Free in the cluster: .* CPU, 0 GPU"):
         LLM(tiny, device="cuda", tensor_parallel_size=2)
 

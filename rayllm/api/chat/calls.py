@@ -7,7 +7,7 @@ from secrets import token_hex
 
 from rayllm.api.chat.parts import Call, Content, Part
 from rayllm.api.chat.tools import CallFormat
-from rayllm.engine.generation.text import unfinished_start
+from rayllm.engine.outputs.detokenizer import unfinished_start
 
 HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')
 FILLER = re.compile(r"(?:[\s\],;]|\[(?!TOOL)|</tool_call>)*")  # around and between calls

@@ -14,8 +14,8 @@ from rayllm.api.chat.tools import HERMES, MAX_TOOLS, MISTRAL, CallFormat, Tool, 
 from rayllm.api.errors import known_as
 from rayllm.api.model import Target
 from rayllm.api.reply import Reply
-from rayllm.engine.generation.grammar import constraints_of
-from rayllm.engine.generation.prompts import Prompter
+from rayllm.engine.inputs.grammar import constraints_of
+from rayllm.engine.inputs.processor import Prompter
 from rayllm.engine.params import SamplingParams, require
 from rayllm.engine.request import Delta
 

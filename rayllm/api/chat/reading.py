@@ -2,7 +2,7 @@
 
 from rayllm.api.chat.calls import CallParser
 from rayllm.api.chat.parts import Content, Part, Reasoning, joined
-from rayllm.engine.generation.text import unfinished_start
+from rayllm.engine.outputs.detokenizer import unfinished_start
 
 OPEN, CLOSE = "<think>", "</think>"
 

@@ -4,8 +4,8 @@ import json
 from dataclasses import dataclass, field
 
 from rayllm.api.body import Json
-from rayllm.engine.generation.grammar import enforceable_schema
-from rayllm.engine.generation.tokenizer import Tokenizer
+from rayllm.engine.inputs.grammar import enforceable_schema
+from rayllm.engine.inputs.tokenizer import Tokenizer
 
 MAX_TOOLS = 256
 MOST_FORCED_CALLS = 8  # or a small model may call until its context is full

@@ -15,7 +15,7 @@ from rayllm.api.model import Models, Target
 from rayllm.api.openai.logprobs import Speller
 from rayllm.api.openai.shapes import OpenAIBody, choice, envelope, streamed_response, whole_response
 from rayllm.api.wire import JsonRoute
-from rayllm.engine.generation.grammar import prepare_in_thread
+from rayllm.engine.inputs.grammar import prepare_in_thread
 from rayllm.engine.params import require
 from rayllm.engine.request import Delta
 

@@ -12,8 +12,8 @@ from rayllm.api.openai.logprobs import Speller
 from rayllm.api.openai.shapes import OpenAIBody, choice, envelope, streamed_response, whole_response
 from rayllm.api.reply import Reply
 from rayllm.api.wire import JsonRoute
-from rayllm.engine.generation.grammar import prepare_in_thread
-from rayllm.engine.generation.text import decode_with_offsets
+from rayllm.engine.inputs.grammar import prepare_in_thread
+from rayllm.engine.outputs.detokenizer import decode_with_offsets
 from rayllm.engine.params import require
 from rayllm.engine.request import Delta
 from rayllm.engine.step import Score

@@ -1,7 +1,7 @@
 """The three shapes in which logprobs are sent."""
 
 from rayllm.api.body import Json
-from rayllm.engine.generation.tokenizer import Tokenizer
+from rayllm.engine.inputs.tokenizer import Tokenizer
 from rayllm.engine.step import Score
 
 

@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from rayllm.engine.sampling.draws import Draws
+from rayllm.engine.sampling.metadata import Draws
 from rayllm.engine.step import Step
 
 

@@ -12,10 +12,10 @@ from torch import Tensor
 
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint, fetch, open_checkpoint, read_json
-from rayllm.engine.ops.batch import SlotTables
-from rayllm.engine.ops.sample import DrawTables, sample
-from rayllm.engine.ops.transfer import upload
-from rayllm.engine.sampling.draws import Draws
+from rayllm.engine.ops.cache.batch import SlotTables
+from rayllm.engine.ops.common.transfer import upload
+from rayllm.engine.ops.sampling.sample import DrawTables, sample
+from rayllm.engine.sampling.metadata import Draws
 from rayllm.engine.step import Step
 from rayllm.errors import SetupError
 

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 from torch.nn import functional as F
 
-from rayllm.engine.ops.batch import SlotTables
-from rayllm.engine.ops.transfer import upload
-from rayllm.engine.sampling.draws import Draws
+from rayllm.engine.ops.cache.batch import SlotTables
+from rayllm.engine.ops.common.transfer import upload
+from rayllm.engine.sampling.metadata import Draws
 from rayllm.engine.step import Step
 
 

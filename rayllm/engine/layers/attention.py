@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rayllm.engine.layers.linear import Linear
-from rayllm.engine.ops.attention import Scoring, attend
-from rayllm.engine.ops.batch import Batch
-from rayllm.engine.ops.norm import Norm, normalize_heads
-from rayllm.engine.ops.rope import Rotary, rotate_and_store
+from rayllm.engine.ops.attention.paged_attention import Scoring, attend
+from rayllm.engine.ops.attention.rope import Rotary, rotate_and_store
+from rayllm.engine.ops.cache.batch import Batch
+from rayllm.engine.ops.elementwise.norm import Norm, normalize_heads
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from torch import Tensor
 
 from rayllm.engine.layers.linear import Linear
 from rayllm.engine.layers.ranks import Group
-from rayllm.engine.ops.activation import Activation, activate
-from rayllm.engine.ops.experts import Experts, mix_experts
+from rayllm.engine.ops.elementwise.activation import Activation, activate
+from rayllm.engine.ops.moe.experts import Experts, mix_experts
 
 
 @dataclass(frozen=True)

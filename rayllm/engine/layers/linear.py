@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rayllm.engine.layers.ranks import ALONE, Group
-from rayllm.engine.ops.activation import Activation
-from rayllm.engine.ops.lora import Bank, expand, shrink
+from rayllm.engine.ops.elementwise.activation import Activation
+from rayllm.engine.ops.gemm.lora import Bank, expand, shrink
 from rayllm.engine.weights.weight import Fp8Weight, Weight
 
 

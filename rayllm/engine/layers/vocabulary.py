@@ -6,9 +6,9 @@ from torch import Tensor
 
 from rayllm.engine.layers.linear import Linear
 from rayllm.engine.layers.ranks import Group
-from rayllm.engine.ops.batch import Batch
-from rayllm.engine.ops.lora import Bank, expand
-from rayllm.engine.ops.norm import Norm, normalize
+from rayllm.engine.ops.cache.batch import Batch
+from rayllm.engine.ops.elementwise.norm import Norm, normalize
+from rayllm.engine.ops.gemm.lora import Bank, expand
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from rayllm.engine.models.positions import Rope
-from rayllm.engine.ops.activation import Activation
+from rayllm.engine.ops.elementwise.activation import Activation
 
 
 class Wiring(Enum):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from rayllm.engine.ops.activation import Activation
+from rayllm.engine.ops.elementwise.activation import Activation
 from rayllm.errors import SetupError
 
 NUMBER = re.compile(r"-?\d+(\.\d*)?([eE][-+]?\d+)?")

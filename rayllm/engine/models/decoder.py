@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rayllm.engine.layers.decoder_layer import Layer
 from rayllm.engine.layers.vocabulary import Embedding, Head
-from rayllm.engine.layers.wiring import Layer
-from rayllm.engine.models.sites import Sites
-from rayllm.engine.ops.batch import Batch
-from rayllm.engine.ops.norm import Norm, normalize
+from rayllm.engine.models.lora.targets import Sites
+from rayllm.engine.ops.cache.batch import Batch
+from rayllm.engine.ops.elementwise.norm import Norm, normalize
 
 
 @dataclass(frozen=True)

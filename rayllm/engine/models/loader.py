@@ -7,14 +7,14 @@ import torch
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.layers.ranks import Ranks
-from rayllm.engine.models.assembly import Assembly
+from rayllm.engine.models.builders.decoder import Assembly
+from rayllm.engine.models.builders.weight_loader import Parts
 from rayllm.engine.models.config import Config
 from rayllm.engine.models.decoder import Decoder
-from rayllm.engine.models.parts import Parts
+from rayllm.engine.models.lora.targets import Sites
 from rayllm.engine.models.quantization import find_quantization
 from rayllm.engine.models.registry import describe
 from rayllm.engine.models.shard import Shard
-from rayllm.engine.models.sites import Sites
 from rayllm.engine.weights.copier import Copier
 from rayllm.engine.weights.formats import open_source
 from rayllm.engine.weights.inventory import Inventory

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rayllm.engine.models.config import Config
-from rayllm.engine.ops.rope import Rotary
+from rayllm.engine.ops.attention.rope import Rotary
 
 
 @dataclass(frozen=True, eq=False)

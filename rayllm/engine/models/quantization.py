@@ -8,7 +8,7 @@ from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint, read_json
 from rayllm.engine.models.config import Config
 from rayllm.engine.weights.inventory import Inventory
-from rayllm.engine.weights.quantized import floats, integer_layouts, tables
+from rayllm.engine.weights.quantized import codebooks, fp8, integer_layouts
 from rayllm.engine.weights.quantized.integer_layouts import Module
 from rayllm.engine.weights.weight import Unread
 from rayllm.errors import SetupError
@@ -82,14 +82,14 @@ def awq(config: Config) -> Reader:
     return read
 
 
-def fp8(config: Config) -> Reader:
+def fp8_checkpoint(config: Config) -> Reader:
     activations = config.choose("activation_scheme", {"static": "static", "dynamic": "dynamic"}, "dynamic")
     config.require(weight_block_size=[128, 128], fmt="e4m3")
 
     def read(inventory: Inventory, name: str, shape: Shape) -> Unread | None:
         if not (inventory.offers(f"{name}.weight_scale") or f"{name}.weight_scale_inv" in inventory):
             return None
-        return floats.stored_fp8(inventory, name, shape, bool(config.get("weight_block_size")), activations)
+        return fp8.stored_fp8(inventory, name, shape, bool(config.get("weight_block_size")), activations)
 
     return read
 
@@ -122,7 +122,7 @@ def compressed_module(group: Config, inventory: Inventory, name: str, shape: Sha
         weights.require(num_bits=8, symmetric=True, block_structure=[128, 128])
         blocked = weights.choose("strategy", {"tensor": False, "channel": False, "block": True}, "tensor")
         scheme = ("dynamic" if activations.get("dynamic") else "static") if activations.values else None
-        return floats.stored_fp8(inventory, name, shape, blocked, scheme)
+        return fp8.stored_fp8(inventory, name, shape, blocked, scheme)
     strategy = weights.choose("strategy", {name: name for name in ("tensor", "channel", "group")}, "tensor")
     bits = weights.choose("num_bits", {4: 4, 8: 8}, 8)
     module = Module(inventory, name, shape, bits, weights["group_size"] if strategy == "group" else -1)
@@ -136,7 +136,7 @@ def compressed_module(group: Config, inventory: Inventory, name: str, shape: Sha
 def squeezellm(config: Config) -> Reader:
     bits = config.choose("wbits", {3: 3, 4: 4}, 4)
     return lambda inventory, name, shape: (
-        tables.squeezellm(inventory, name, shape, bits) if inventory.offers(f"{name}.qweight") else None
+        codebooks.squeezellm(inventory, name, shape, bits) if inventory.offers(f"{name}.qweight") else None
     )
 
 
@@ -144,7 +144,7 @@ def aqlm(config: Config) -> Reader:
     books = config.choose("num_codebooks", {1: 1, 2: 2}, 1)
     config.require(in_group_size=8, out_group_size=1, nbits_per_codebook=16 // books)
     return lambda inventory, name, shape: (
-        tables.aqlm(inventory, name, shape, books) if inventory.offers(f"{name}.codes") else None
+        codebooks.aqlm(inventory, name, shape, books) if inventory.offers(f"{name}.codes") else None
     )
 
 
@@ -152,7 +152,7 @@ METHODS: dict[str, Callable[[Config], Reader]] = {
     "gptq": gptq,
     "marlin": gptq,
     "awq": awq,
-    "fp8": fp8,
+    "fp8": fp8_checkpoint,
     "compressed-tensors": compressed_tensors,
     "squeezellm": squeezellm,
     "aqlm": aqlm,

@@ -6,7 +6,7 @@ from importlib.metadata import entry_points
 
 from rayllm.engine.models.architecture import Architecture
 from rayllm.engine.models.config import Config
-from rayllm.engine.models.families import alibi, gemma, glm, gpt, llama, llama_relatives, mixtures, neox, qwen
+from rayllm.engine.models.families import alibi, gemma, glm, gpt, llama, llama_relatives, mixtral, neox, qwen
 from rayllm.errors import SetupError
 
 Family = Callable[[Config], Architecture]
@@ -20,7 +20,7 @@ FAMILIES: dict[str, Family] = {
     "ChatGLMModel": glm.chatglm,
     "Cohere2ForCausalLM": neox.cohere2,
     "CohereForCausalLM": neox.cohere,
-    "DbrxForCausalLM": mixtures.dbrx,
+    "DbrxForCausalLM": mixtral.dbrx,
     "DeciLMForCausalLM": llama_relatives.decilm,
     "FalconForCausalLM": alibi.falcon,
     "Gemma2ForCausalLM": gemma.gemma2,
@@ -39,16 +39,16 @@ FAMILIES: dict[str, Family] = {
     "LlamaForCausalLM": llama.llama,
     "MiniCPMForCausalLM": llama_relatives.minicpm,
     "MistralForCausalLM": llama.mistral,
-    "MixtralForCausalLM": mixtures.mixtral,
+    "MixtralForCausalLM": mixtral.mixtral,
     "MptForCausalLM": alibi.mpt,
     "OlmoForCausalLM": llama.olmo,
     "OPTForCausalLM": gpt.opt,
     "Phi3ForCausalLM": llama.phi3,
     "PhiForCausalLM": neox.phi,
     "Qwen2ForCausalLM": qwen.qwen2,
-    "Qwen2MoeForCausalLM": mixtures.qwen2_moe,
+    "Qwen2MoeForCausalLM": mixtral.qwen2_moe,
     "Qwen3ForCausalLM": qwen.qwen3,
-    "Qwen3MoeForCausalLM": mixtures.qwen3_moe,
+    "Qwen3MoeForCausalLM": mixtral.qwen3_moe,
     "QWenLMHeadModel": qwen.qwen1,
     "RWForCausalLM": alibi.falcon,
     "StableLmForCausalLM": neox.stablelm,

@@ -13,10 +13,10 @@ from llguidance import LLExecutor, LLMatcher, LLTokenizer
 from llguidance.numpy import fill_next_token_bitmask_par
 from torch import Tensor
 
-from rayllm.engine.ops.penalties import mask_tokens
-from rayllm.engine.ops.transfer import upload
+from rayllm.engine.ops.common.transfer import upload
+from rayllm.engine.ops.sampling.penalties import mask_tokens
 from rayllm.engine.rounding import ceil_div, round_up
-from rayllm.engine.sampling.draws import Draws
+from rayllm.engine.sampling.metadata import Draws
 from rayllm.engine.step import Admission
 from rayllm.errors import RequestError
 

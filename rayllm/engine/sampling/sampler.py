@@ -6,13 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayllm.engine.ops.batch import SlotTables
-from rayllm.engine.ops.penalties import penalize
-from rayllm.engine.ops.sample import DrawTables, sample
-from rayllm.engine.ops.transfer import upload
+from rayllm.engine.ops.cache.batch import SlotTables
+from rayllm.engine.ops.common.transfer import upload
+from rayllm.engine.ops.sampling.penalties import penalize
+from rayllm.engine.ops.sampling.sample import DrawTables, sample
 from rayllm.engine.sampling.constraints import Constraint, Constraints, Grammars
-from rayllm.engine.sampling.draws import Draws
-from rayllm.engine.sampling.scores import PendingScores, score
+from rayllm.engine.sampling.logprobs import PendingScores, score
+from rayllm.engine.sampling.metadata import Draws
 from rayllm.engine.step import Admission
 
 

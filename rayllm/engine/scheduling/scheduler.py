@@ -8,8 +8,8 @@ from msgspec import Struct
 
 from rayllm.engine.request import SequenceRequest, SequenceUpdate
 from rayllm.engine.rounding import ceil_div, round_up
-from rayllm.engine.scheduling.appetite import Appetite
-from rayllm.engine.scheduling.blocks import BlockCache, Pool
+from rayllm.engine.scheduling.block_pool import BlockCache, Pool
+from rayllm.engine.scheduling.draft_length import Appetite
 from rayllm.engine.scheduling.sequence import Sequence, Stay
 from rayllm.engine.step import NO_ADAPTER, Adapter, Capacity, Step, StepResult
 

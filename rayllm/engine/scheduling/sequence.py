@@ -8,8 +8,8 @@ from hashlib import sha256
 from msgspec.structs import replace
 
 from rayllm.engine.request import SequenceRequest, SequenceUpdate
-from rayllm.engine.scheduling.appetite import Appetite
-from rayllm.engine.scheduling.blocks import Key
+from rayllm.engine.scheduling.block_pool import Key
+from rayllm.engine.scheduling.draft_length import Appetite
 from rayllm.engine.step import Admission, Score
 
 

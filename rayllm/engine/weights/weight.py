@@ -7,12 +7,12 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rayllm.engine.ops.activation import Activation, activate
-from rayllm.engine.ops.fp8 import quantize
-from rayllm.engine.ops.fp8_linear import fp8_linear
-from rayllm.engine.ops.linear import gated_linear, linear
-from rayllm.engine.ops.onednn import lay_out_for_onednn, suits_onednn
-from rayllm.engine.ops.packed import Coding, Packed, packed_linear
+from rayllm.engine.ops.elementwise.activation import Activation, activate
+from rayllm.engine.ops.elementwise.fp8 import quantize
+from rayllm.engine.ops.gemm.fp8_linear import fp8_linear
+from rayllm.engine.ops.gemm.linear import gated_linear, linear
+from rayllm.engine.ops.gemm.onednn import lay_out_for_onednn, suits_onednn
+from rayllm.engine.ops.gemm.quantized import Coding, Packed, packed_linear
 from rayllm.engine.weights.copier import Copier
 
 

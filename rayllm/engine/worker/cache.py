@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from rayllm.config import EngineConfig
-from rayllm.engine.ops.blocks import copy_blocks
-from rayllm.engine.ops.transfer import upload
+from rayllm.engine.ops.cache.copy_pages import copy_blocks
+from rayllm.engine.ops.common.transfer import upload
 from rayllm.engine.rounding import ceil_div
 from rayllm.engine.step import Step
 from rayllm.errors import SetupError

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rayllm.engine.ops.sums import sum_in_order
+from rayllm.engine.ops.elementwise.ordered_sum import sum_in_order
 from rayllm.errors import SetupError
 
 GATHERED_BYTES = 256 << 10  # a longer message is summed in slices, which takes two rounds but moves less

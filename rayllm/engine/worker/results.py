@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from rayllm.engine.sampling.constraints import Constraint
-from rayllm.engine.sampling.scores import PendingScores
+from rayllm.engine.sampling.logprobs import PendingScores
 from rayllm.engine.step import Score, StepResult
 from rayllm.engine.worker.slots import Work
 

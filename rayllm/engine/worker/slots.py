@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from rayllm.engine.ops.batch import SlotTables
-from rayllm.engine.ops.transfer import upload
+from rayllm.engine.ops.cache.batch import SlotTables
+from rayllm.engine.ops.common.transfer import upload
 from rayllm.engine.rounding import ceil_div
-from rayllm.engine.sampling.draws import Draws
+from rayllm.engine.sampling.metadata import Draws
 from rayllm.engine.step import NO_ADAPTER, Admission, Step
 
 

@@ -10,14 +10,14 @@ from torch import Tensor
 
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint
-from rayllm.engine.ops.transfer import upload
+from rayllm.engine.ops.common.transfer import upload
 from rayllm.engine.sampling.constraints import Grammars
-from rayllm.engine.sampling.scores import score
+from rayllm.engine.sampling.logprobs import score
 from rayllm.engine.step import Adapter, Step, StepResult
 from rayllm.engine.worker.peers import SOLO, Peers
 from rayllm.engine.worker.results import InFlight
-from rayllm.engine.worker.rig import Rig
 from rayllm.engine.worker.slots import Work
+from rayllm.engine.worker.state import Rig
 from rayllm.errors import SetupError
 
 SCORED_AT_ONCE = 256  # positions of prompts, which bounds the memory of their logits

@@ -5,7 +5,7 @@ from dataclasses import replace
 from rayllm.engine.models.architecture import Architecture, Names, Quirks, Wiring, layer_norm
 from rayllm.engine.models.config import Config
 from rayllm.engine.models.positions import alibi_slopes, read_rope
-from rayllm.engine.ops.activation import Activation
+from rayllm.engine.ops.elementwise.activation import Activation
 
 NAMES = Names(
     base="transformer.",

@@ -5,8 +5,8 @@ from torch import Tensor
 
 from rayllm.engine.rounding import ceil_div, round_up
 from rayllm.engine.weights.inventory import Inventory
-from rayllm.engine.weights.quantized.cut import read_fields
 from rayllm.engine.weights.quantized.integers import Integers, Read
+from rayllm.engine.weights.quantized.sliced import read_fields
 
 AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its eight outputs
 

@@ -7,9 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rayllm.engine.ops.packed import BLOCK_INPUTS, Coding, Packed, pack_codes
+from rayllm.engine.ops.gemm.quantized import BLOCK_INPUTS, Coding, Packed, pack_codes
 from rayllm.engine.weights.copier import Copier
-from rayllm.engine.weights.quantized.cut import Cut
+from rayllm.engine.weights.quantized.sliced import Cut
 from rayllm.engine.weights.weight import PackedWeight, Weight
 
 GRANULES = (BLOCK_INPUTS, 32)  # the kernel takes a scale for each so many inputs

@@ -1,0 +1,165 @@
+// Hopper's bulk copy engine, and the ring of shared-memory stages that it fills.
+#pragma once
+
+#include <cuda.h>
+
+#include "common/common.cuh"
+
+// A tensor of 16-bit numbers in four dimensions, innermost first, and the box that one copy takes.
+// The innermost is 64 numbers, one row of the 128-byte swizzle that wgmma reads; or `unswizzled` many.
+// Whatever of a box lies outside the tensor arrives as zeros.
+struct Axis {
+  int64_t size, stride;
+  int box;
+};
+
+inline CUtensorMap tensor_map(void* base, Axis second, Axis third, Axis fourth, int unswizzled = 0) {
+  static const auto encode = [] {
+    void* function;
+    check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  cuuint32_t first = unswizzled ? unswizzled : 64;
+  cuuint64_t sizes[] = {first, cuuint64_t(second.size), cuuint64_t(third.size), cuuint64_t(fourth.size)};
+  cuuint64_t strides[] = {cuuint64_t(2 * second.stride), cuuint64_t(2 * third.stride),
+                          cuuint64_t(2 * fourth.stride)};
+  cuuint32_t box[] = {first, cuuint32_t(second.box), cuuint32_t(third.box), cuuint32_t(fourth.box)};
+  cuuint32_t steps[] = {1, 1, 1, 1};
+  CUtensorMap map;
+  CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, base, sizes, strides, box, steps,
+                           CU_TENSOR_MAP_INTERLEAVE_NONE,
+                           unswizzled ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
+                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+  REQUIRE(status == CUDA_SUCCESS) << "The driver refused a tensor map with error " << status << ".";
+  return map;
+}
+
+// How long the L2 cache should keep what a copy reads.
+constexpr uint64_t READ_ONCE = 0x12f0000000000000, READ_AGAIN = 0x1000000000000000;
+
+// Copies a box to shared memory, and counts its bytes on the barrier.
+DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int3 at, uint32_t barrier, uint64_t keep) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {0, %2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "l"(keep)
+      : "memory");
+}
+
+// The same, to that place and that barrier in each of the cluster's blocks.
+DEVICE void broadcast_box(uint32_t to, const CUtensorMap& map, int3 at, uint32_t barrier, uint64_t keep,
+                          int cluster) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
+      ".L2::cache_hint [%0], [%1, {0, %2, %3, %4}], [%5], %6, %7;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"(uint16_t((1 << cluster) - 1)), "l"(keep)
+      : "memory");
+}
+
+// The same for plain bytes.
+DEVICE void copy_bytes(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t keep) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
+      "[%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(keep)
+      : "memory");
+}
+
+DEVICE void prefetch_box(const CUtensorMap& map, int3 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {0, %1, %2, %3}];" ::"l"(&map), "r"(at.x),
+               "r"(at.y), "r"(at.z));
+}
+
+DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+
+DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+DEVICE void sync_cluster() {
+  asm volatile("barrier.cluster.arrive;" ::: "memory");
+  await_cluster();
+}
+
+// Publishes only the barriers that were set up, and so needs no slow fence.
+DEVICE void reach_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+
+// Writes to that place in the shared memory of one of the cluster's blocks, and counts on its barrier.
+DEVICE void send_to_block(int rank, uint32_t place, const float (&four)[4], uint32_t barrier) {
+  asm volatile(
+      "{ .reg .b32 there, counted; mapa.shared::cluster.u32 there, %0, %2;"
+      "  mapa.shared::cluster.u32 counted, %1, %2;"
+      "  st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [there], {%3, %4, %5, %6}, [counted]; "
+      "}" ::"r"(place),
+      "r"(barrier), "r"(rank), "f"(four[0]), "f"(four[1]), "f"(four[2]), "f"(four[3])
+      : "memory");
+}
+
+// Of three warpgroups, the one that feeds gives registers to the two that multiply.
+DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
+DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+
+// The first lane's value. The compiler then knows that the warp agrees, and computes with it only once.
+DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(ALL_LANES, value, 0); }
+
+// The swizzle repeats every 1,024 bytes, so stages begin on such a boundary. Launch with that much more.
+DEVICE uint32_t aligned_shared_memory() {
+  extern __shared__ char dynamic_shared[];
+  return (shared_address(dynamic_shared) + 1023) & ~1023;
+}
+
+// One thread's place in a ring of stages. A stage's `full` barrier opens when its bytes have
+// arrived, and its `empty` barrier when every reading warp has released it.
+struct Ring {
+  static constexpr int MOST_STAGES = 16;
+  using Barriers = uint64_t[2 * MOST_STAGES];
+
+  uint32_t barriers;
+  int stages, stage = 0, lap = 0;
+
+  DEVICE uint32_t full() const { return barriers + 16 * stage; }
+  DEVICE uint32_t empty() const { return full() + 8; }
+
+  // Every thread calls this, and then the block, or the cluster, must synchronize.
+  DEVICE void set_up(int reading_warps) const {
+    if (threadIdx.x >= 2 * stages) return;
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barriers + 8 * threadIdx.x),
+                 "r"(threadIdx.x % 2 ? reading_warps : 1));
+    asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+  }
+
+  DEVICE void next() {
+    if (++stage == stages) stage = 0, lap ^= 1;
+  }
+
+  DEVICE void await_full() const { await(full(), lap); }
+  DEVICE void await_empty() const { await(empty(), lap ^ 1); }
+
+  DEVICE void expect(int bytes) const {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full()), "r"(bytes)
+                 : "memory");
+  }
+
+  // A whole warp calls this.
+  DEVICE void release() const {
+    __syncwarp();
+    if (threadIdx.x % 32 == 0)
+      asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(empty()) : "memory");
+  }
+
+  // The same for every block of a cluster, where any may refill the stage.
+  DEVICE void release(int cluster) const {
+    __syncwarp();
+    if (int block = threadIdx.x % 32; block < cluster)
+      asm volatile(
+          "{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1;"
+          "  mbarrier.arrive.shared::cluster.b64 _, [there]; }" ::"r"(empty()),
+          "r"(block)
+          : "memory");
+  }
+
+  DEVICE static void await(uint32_t barrier, int parity) {
+    asm volatile(
+        "{ .reg .pred open; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 open, [%0], %1;"
+        "  @!open bra AGAIN; }" ::"r"(barrier),
+        "r"(parity)
+        : "memory");
+  }
+};

@@ -1,0 +1,87 @@
+// Hopper's asynchronous tensor-core product: four warps add a (64 x 16) times b (16 x N) to their sums.
+#pragma once
+
+#include "common/common.cuh"
+
+// Describes a matrix in shared memory: rows of 128 swizzled bytes, in groups of eight that lie
+// `group_stride` apart. A transposed b that is wider than one such row goes on `half_stride` further.
+DEVICE uint64_t describe(uint32_t address, int group_stride = 1024, int half_stride = 16) {
+  return uint64_t(1 << 30 | group_stride >> 4) << 32 | (half_stride >> 4 << 16 | (address & 0x3ffff) >> 4);
+}
+
+// Call after other instructions have touched the sums or a, and before the next wgmma.
+DEVICE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+template <int STILL_RUNNING>
+DEVICE void await_wgmmas() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
+}
+
+// Keeps the compiler from moving other uses of these registers across this point.
+template <int COUNT>
+DEVICE void pin(float (&sums)[COUNT]) {
+#pragma unroll
+  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+}
+
+// clang-format off
+// An instruction names each of its N / 2 sums, so each N needs its own list.
+#define SUMS_8(i) \
+  "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
+  "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define SUMS_N32 SUMS_8(0), SUMS_8(8)
+#define SUMS_N48 SUMS_N32, SUMS_8(16)
+#define SUMS_N64 SUMS_N48, SUMS_8(24)
+#define SUMS_N96 SUMS_N64, SUMS_8(32), SUMS_8(40)
+#define SUMS_N128 SUMS_N96, SUMS_8(48), SUMS_8(56)
+#define SUMS_N160 SUMS_N128, SUMS_8(64), SUMS_8(72)
+#define SUMS_N192 SUMS_N160, SUMS_8(80), SUMS_8(88)
+#define SUMS_N224 SUMS_N192, SUMS_8(96), SUMS_8(104)
+#define SUMS_N256 SUMS_N224, SUMS_8(112), SUMS_8(120)
+#define NAMES_N32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define NAMES_N48 NAMES_N32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define NAMES_N64 NAMES_N48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define NAMES_N96 NAMES_N64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define NAMES_N128 NAMES_N96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define NAMES_N160 NAMES_N128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define NAMES_N192 NAMES_N160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define NAMES_N224 NAMES_N192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define NAMES_N256 NAMES_N224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+
+#define WGMMA(N, shape, flag, operands, ...)                                                         \
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag ", 0;"                                     \
+               "wgmma.mma_async.sync.aligned.m64n" #N shape " {" NAMES_N##N "}, " operands "; }"     \
+               : SUMS_N##N                                                                           \
+               : __VA_ARGS__)
+#define WGMMA_FOR_T(N, ...)                                                                          \
+  if constexpr (std::is_same_v<T, bf16>) WGMMA(N, "k16.f32.bf16.bf16", __VA_ARGS__);                 \
+  else WGMMA(N, "k16.f32.f16.f16", __VA_ARGS__)
+
+// With a in shared memory. Unless `add` is set, the product replaces the sums. FP8 takes 32 inputs at once.
+#define FROM_SHARED(N, flag, a_and_b)                                                                \
+  template <class T>                                                                                 \
+  DEVICE void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, int add) {                            \
+    if constexpr (std::is_same_v<T, fp8>)                                                            \
+      WGMMA(N, "k32.f32.e4m3.e4m3", flag, a_and_b ", add, 1, 1", "r"(add), "l"(a), "l"(b));          \
+    else WGMMA_FOR_T(N, flag, a_and_b ", add, 1, 1, 0, 0", "r"(add), "l"(a), "l"(b));                \
+  }
+FROM_SHARED(32, "%16", "%17, %18")
+FROM_SHARED(48, "%24", "%25, %26")
+FROM_SHARED(64, "%32", "%33, %34")
+FROM_SHARED(96, "%48", "%49, %50")
+FROM_SHARED(128, "%64", "%65, %66")
+FROM_SHARED(160, "%80", "%81, %82")
+FROM_SHARED(192, "%96", "%97, %98")
+FROM_SHARED(224, "%112", "%113, %114")
+FROM_SHARED(256, "%128", "%129, %130")
+
+// With a in registers, laid out as for mma.
+#define FROM_REGISTERS(N, flag, a_and_b, transposed)                                                  \
+  template <class T, int TRANSPOSED_B>                                                                \
+  DEVICE void wgmma(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b, int add) {                 \
+    WGMMA_FOR_T(N, flag, a_and_b ", add, 1, 1, " transposed, "r"(add), "r"(a[0]), "r"(a[1]), "r"(a[2]), \
+                "r"(a[3]), "l"(b), "n"(TRANSPOSED_B));                                                \
+  }
+FROM_REGISTERS(64, "%32", "{%33, %34, %35, %36}, %37", "%38")
+FROM_REGISTERS(128, "%64", "{%65, %66, %67, %68}, %69", "%70")

@@ -1,0 +1,59 @@
+"""Deploys a config as `serve run` does, but so that a failure is noticed, and a stop drains."""
+
+import time
+from collections.abc import Iterable
+from tempfile import NamedTemporaryFile
+from typing import Any
+
+import ray
+import yaml
+from ray import serve
+from ray.serve.schema import ApplicationStatus
+from ray.serve.scripts import run
+
+from rayllm.deployments.cluster.status import last_line
+from rayllm.deployments.executor.placement import fits, place, shortfall
+from rayllm.deployments.settings import AppSettings
+from rayllm.errors import SetupError
+
+
+def connect(applications: Iterable[AppSettings], may_grow: bool) -> None:
+    """Unless the cluster may grow, a replica that is too large for it is an error now."""
+    if not ray.is_initialized():
+        ray.init("auto", namespace="serve")
+    resources = ray.cluster_resources()
+    for model in (model for application in applications for model in application.models):
+        bundles = place(model, "GPU" in resources).bundles
+        if not may_grow and not fits(bundles, resources):
+            raise SetupError(shortfall(model.served_name, bundles))
+
+
+def deploy(config: dict[str, Any]) -> list[str]:
+    """Gives the names of the applications, which are starting."""
+    with NamedTemporaryFile("w", suffix=".yaml") as file:
+        yaml.safe_dump(config, file, sort_keys=False)
+        file.flush()
+        run.main([file.name, "--non-blocking"], standalone_mode=False)
+    return [application.get("name", "default") for application in config["applications"]]
+
+
+def not_ready(names: list[str]) -> list[str]:
+    """The deployments that are still starting. Raises the cause once an application has failed."""
+    applications, waiting = serve.status().applications, []
+    for name in names:
+        if (application := applications.get(name)) is None:
+            raise SetupError(f"The application {name!r} was deleted.")
+        if application.status == ApplicationStatus.DEPLOY_FAILED:
+            failed = [one for one in application.deployments.values() if one.status == "DEPLOY_FAILED"]
+            cause = last_line(failed[0].message) if failed else application.message
+            raise SetupError(f"The application {name!r} failed. {cause}")
+        if application.status != ApplicationStatus.RUNNING:
+            waiting += [key for key, one in application.deployments.items() if one.status != "HEALTHY"] or [name]
+    return waiting
+
+
+def delete(names: list[str]) -> None:
+    for name in names:
+        serve.delete(name, _blocking=False)  # a blocking one gives up after a minute
+    while serve.status().applications.keys() & names:
+        time.sleep(0.25)

@@ -1,0 +1,1 @@
+"""The deployment that speaks HTTP: routing, resuming, and receiving tokens."""

@@ -1,0 +1,48 @@
+"""The ingress's end of the lines from the replicas.
+
+Serve routes, counts and cancels a call, and tells when its replica dies. But each item of a stream of Serve's
+costs both ends a third of a millisecond, so the tokens come back over ZeroMQ.
+"""
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+
+import zmq
+import zmq.asyncio
+from msgspec import msgpack
+
+from rayllm.deployments.ingress.pacing import Inbox
+from rayllm.deployments.messages import Address, Piece
+from rayllm.deployments.sockets import listen
+
+decode = msgpack.Decoder(list[Piece]).decode
+
+
+class Receiver:
+    def __init__(self, host: str) -> None:
+        self.socket = zmq.asyncio.Context.instance().socket(zmq.PULL)
+        # Only those who have the key can connect, and only calls carry it.
+        key, self.socket.curve_secretkey = zmq.curve_keypair()
+        self.socket.curve_server = True
+        self.socket.hwm = self.socket.linger = 0
+        self.address = Address(listen(self.socket, host), key)
+        self.inboxes: dict[int, Inbox] = {}
+        self.numbers = count()
+        self.task = asyncio.create_task(self.receive())
+
+    @contextmanager
+    def open_inbox(self) -> Iterator[tuple[int, Inbox]]:
+        number = next(self.numbers)
+        self.inboxes[number] = Inbox()
+        try:
+            yield number, self.inboxes[number]
+        finally:
+            del self.inboxes[number]
+
+    async def receive(self) -> None:
+        while True:
+            for piece in decode(await self.socket.recv()):
+                if inbox := self.inboxes.get(piece.inbox):  # else the call was cancelled or given up
+                    inbox.put(piece)

@@ -1,0 +1,1 @@
+"""A model's deployment: sending tokens, reporting and autoscaling."""

@@ -1,0 +1,99 @@
+"""Keeps steps in flight, so that the device never waits for the host."""
+
+from collections import deque
+
+from msgspec.structs import asdict
+
+from rayllm.config import EngineConfig
+from rayllm.engine.request import SequenceRequest, SequenceUpdate
+from rayllm.engine.scheduling.pending import Lobby
+from rayllm.engine.scheduling.scheduler import Plan, Scheduler, Totals
+from rayllm.engine.step import Executor
+
+IDLE_WAIT_S = 0.01
+
+
+class Stats(Totals):
+    """The totals since the start, and the load now. The counts are of sequences, not of requests."""
+
+    running: int = 0
+    waiting: int = 0
+    cache_tokens: int = 0  # how many the device's cache has room for
+    cache_usage: float = 0.0  # the share of the device's blocks that running sequences hold
+    cache_hit_rate: float = 0.0  # cached_tokens / prompt_tokens
+    draft_acceptance_rate: float = 0.0  # accepted_tokens / draft_tokens
+
+    def __getitem__(self, name: str) -> float:
+        return asdict(self)[name]
+
+
+class Loop:
+    def __init__(self, executor: Executor, settings: EngineConfig) -> None:
+        self.executor = executor
+        self.depth = executor.capacity.stages + 1
+        self.scheduler = Scheduler(executor.capacity, settings.enable_prefix_caching, Totals())
+        self.lobby = Lobby(executor)
+        self.in_flight: deque[Plan] = deque()
+
+    def add(self, request: SequenceRequest) -> None:
+        if request.adapter or request.grammar:
+            self.lobby.enter(request, self.adapters_in_use)
+        else:
+            self.scheduler.add(request)
+
+    def abort(self, sequence_id: int) -> None:
+        """Ends a sequence with no further update. An id that is not known is ignored."""
+        self.lobby.waiting.pop(sequence_id, None)
+        self.scheduler.abort(sequence_id)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self.in_flight or self.scheduler.running or self.scheduler.waiting or self.lobby.waiting)
+
+    def step(self) -> list[SequenceUpdate]:
+        """Fills the queue of steps, then waits for the oldest."""
+        updates = self.leave_lobby() if self.lobby.waiting else []
+        while len(self.in_flight) < self.depth and (plan := self.scheduler.schedule()):
+            self.executor.submit(plan.step)
+            self.in_flight.append(plan)
+        if self.in_flight:
+            updates += self.scheduler.confirm(self.in_flight.popleft(), self.executor.collect())
+        return updates
+
+    def leave_lobby(self) -> list[SequenceUpdate]:
+        """Passes on the sequences that are ready, and gives the last update of those that failed."""
+        idle = not (self.in_flight or self.scheduler.running or self.scheduler.waiting)
+        failed = []
+        for request, error in self.lobby.release(IDLE_WAIT_S if idle else 0):
+            if error:
+                failed.append(SequenceUpdate(request.id, [], "abort", error=error))
+            else:
+                self.scheduler.add(request)
+        return failed
+
+    def adapters_in_use(self) -> set[str]:
+        sequences = [*self.scheduler.waiting.values(), *(s.sequence for s in self.scheduler.running.values())]
+        moving = {digest for plan in self.in_flight for _, digest in plan.step.adapters}
+        return moving | {one.request.adapter.digest for one in sequences if one.request.adapter}
+
+    def reset(self) -> None:
+        """Drops every sequence, and the cache: a step that was cut short has published unwritten blocks."""
+        self.executor.drain()
+        self.in_flight.clear()
+        self.lobby.waiting.clear()
+        old = self.scheduler
+        self.scheduler = Scheduler(old.capacity, old.prefix_caching, old.totals)
+
+    def stats(self) -> Stats:
+        scheduler = self.scheduler
+        totals = scheduler.totals
+        capacity = scheduler.capacity
+        return Stats(
+            **asdict(totals),
+            running=len(scheduler.running),
+            waiting=len(scheduler.waiting) + len(self.lobby.waiting),
+            cache_tokens=capacity.device_blocks * capacity.block_size,
+            cache_usage=1 - len(scheduler.cache.device.free) / capacity.device_blocks,
+            cache_hit_rate=totals.cached_tokens / max(totals.prompt_tokens, 1),
+            draft_acceptance_rate=totals.accepted_tokens / max(totals.draft_tokens, 1),
+        )

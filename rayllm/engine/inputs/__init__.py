@@ -1,0 +1,1 @@
+"""Turns prompts into checked requests: the tokenizer, chat templates and grammars. No torch."""

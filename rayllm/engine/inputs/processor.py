@@ -1,0 +1,119 @@
+"""Turns prompts and their parameters into checked requests."""
+
+import random
+from copy import copy
+from typing import Any
+
+from msgspec.structs import replace
+
+from rayllm.config import EngineConfig
+from rayllm.engine.checkpoint import Checkpoint
+from rayllm.engine.inputs.encoding import Encoder, too_long
+from rayllm.engine.inputs.grammar import compile_grammar
+from rayllm.engine.inputs.tokenizer import Tokenizer, end_of_text_ids
+from rayllm.engine.params import MAX_BAD_WORDS, SamplingParams, check_token_ids, is_list, require
+from rayllm.engine.request import Request
+from rayllm.engine.step import Adapter
+from rayllm.errors import RequestError, SetupError
+
+MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+
+
+class Prompter(Encoder):
+    def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, settings: EngineConfig) -> None:
+        super().__init__(checkpoint, tokenizer, settings.chat_template)
+        self.max_logprobs = min(settings.max_logprobs, checkpoint.vocab_size)
+        self.download_dir = settings.download_dir
+        self.takes_adapters = settings.enable_lora
+        self.seeds = random.Random(settings.seed)
+        given = checkpoint.generation_config
+        self.defaults = {name: given[name] for name in MODEL_DEFAULTS if given.get(name) is not None}
+        try:
+            self.make_params()
+        except RequestError as error:
+            raise SetupError(f"In generation_config.json of {checkpoint.name}, {error}") from None
+
+    def make_params(self, **given: Any) -> SamplingParams:
+        """Parameters in which what is missing or None takes the model's default.
+
+        Without `max_tokens`, the reply may fill the context.
+        """
+        chosen = {name: value for name, value in given.items() if value is not None}
+        return SamplingParams(**{"max_tokens": None, **self.defaults, **chosen})
+
+    def make_requests(
+        self, prompts: dict[str, Any], params: SamplingParams, adapter: Adapter | None = None
+    ) -> list[Request]:
+        """Takes the token ids of each prompt, by the id of its request."""
+        require(self.takes_adapters or not adapter, "lora_request", "needs enable_lora=True")
+        params = replace(params)  # a copy, checked again in case it has been changed
+        fitted = {request_id: self.fit_prompt(prompt, params) for request_id, prompt in prompts.items()}
+        params.top_k = max(params.top_k, 0)
+        for field in ("logprobs", "prompt_logprobs"):
+            if (getattr(params, field) or 0) > self.max_logprobs:
+                raise RequestError(f"{field} must be at most {self.max_logprobs} (max_logprobs).", field)
+        if params.stop:
+            self.need_tokenizer("stop")
+        self.resolve_token_ids(params)
+        grammar = self.take_grammar(params)
+        return [
+            Request(request_id, prompt, self.params_for(prompt, params), grammar=grammar, adapter=adapter)
+            for request_id, prompt in fitted.items()
+        ]
+
+    def params_for(self, prompt: list[int], params: SamplingParams) -> SamplingParams:
+        own = copy(params)
+        room = self.checkpoint.max_model_len - len(prompt)
+        own.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+        own.min_tokens = min(params.min_tokens, own.max_tokens)
+        if own.seed is None:
+            own.seed = self.seeds.getrandbits(63)
+        return own
+
+    def fit_prompt(self, prompt: Any, params: SamplingParams) -> list[int]:
+        require(is_list(prompt), "prompt", "must be a list of token ids")
+        require(len(prompt), "prompt", "must not be empty")
+        context = self.checkpoint.max_model_len
+        longest = context if params.max_tokens == 0 else context - 1
+        if keep := params.truncate_prompt_tokens:
+            prompt = prompt[-(longest if keep == -1 else keep) :]
+        if len(prompt) > longest:
+            raise too_long(context, f"it has {len(prompt)} tokens, and at most {longest} fit", "prompt")
+        return check_token_ids(prompt, "prompt", self.checkpoint.vocab_size)
+
+    def resolve_token_ids(self, params: SamplingParams) -> None:
+        """Checks every token id in the parameters, and turns the bad words into ids."""
+        vocab_size = self.checkpoint.vocab_size
+        for field in ("stop_token_ids", "allowed_token_ids"):
+            if (given := getattr(params, field)) is not None:
+                setattr(params, field, sorted(set(check_token_ids(given, field, vocab_size))))
+        require(params.allowed_token_ids != [], "allowed_token_ids", "must not be empty")
+        if params.logit_bias:
+            token_ids = check_token_ids(list(params.logit_bias), "logit_bias", vocab_size)
+            params.logit_bias = dict(zip(token_ids, params.logit_bias.values(), strict=True))
+        if params.bad_words or params.bad_words_token_ids is not None:
+            params.bad_words_token_ids = self.encode_bad_words(params)
+            params.bad_words = None
+
+    def encode_bad_words(self, params: SamplingParams) -> list[list[int]]:
+        field = "bad_words_token_ids"
+        given = params.bad_words_token_ids or []
+        require(is_list(given) and len(given) <= MAX_BAD_WORDS, field, f"takes {MAX_BAD_WORDS} lists at most")
+        words = [check_token_ids(word, field, self.checkpoint.vocab_size) for word in given]
+        # A word is spelt with other tokens at the start of a line than after a space.
+        for word in params.bad_words or ():
+            for spelling in {word, word.lstrip() or word, " " + word.lstrip()}:
+                token_ids = self.need_tokenizer("bad_words").encode(spelling, add_special_tokens=False)
+                words.append(check_token_ids(token_ids, "bad_words", self.checkpoint.vocab_size))
+        return sorted(filter(None, words))
+
+    def take_grammar(self, params: SamplingParams) -> str | None:
+        """Moves the constraint out of the parameters, where it could be any Python object."""
+        grammar = compile_grammar(params)
+        if grammar:
+            tokenizer = self.need_tokenizer("Structured output")
+            if not end_of_text_ids(self.checkpoint, tokenizer):
+                raise RequestError("Structured output needs an EOS token, and this model has none.")
+        params.guided_json = params.guided_regex = params.guided_choice = params.guided_grammar = None
+        params.structured_outputs = params.guided_decoding = None
+        return grammar

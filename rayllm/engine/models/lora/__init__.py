@@ -1,0 +1,1 @@
+"""Where LoRA adapters apply, and how they reach the device."""

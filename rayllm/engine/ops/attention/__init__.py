@@ -1,0 +1,1 @@
+"""Paged attention, and the way into the KV cache."""

@@ -1,0 +1,1 @@
+"""The CUDA extension, and transfers to the device."""

@@ -1,0 +1,1 @@
+"""Batch-invariant GEMMs: 16-bit, FP8, quantized and LoRA."""

@@ -1,0 +1,1 @@
+"""Mixture of experts: route, dispatch, grouped GEMM, combine."""

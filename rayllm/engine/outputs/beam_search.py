@@ -1,0 +1,119 @@
+"""Beam search, by transformers' rules. Each beam asks the engine for one token, and shares its cache."""
+
+from dataclasses import dataclass
+
+from rayllm.engine.outputs.choice import Choice
+from rayllm.engine.outputs.sequence_group import Family
+from rayllm.engine.params import LEAST_LOGPROB
+from rayllm.engine.request import Delta, SequenceUpdate
+from rayllm.engine.step import Score
+
+
+@dataclass(frozen=True)
+class Beam:
+    scores: tuple[Score, ...] = ()
+    logprob: float = 0.0
+
+    @property
+    def tokens(self) -> list[int]:
+        return [score.token_id for score in self.scores]
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A beam with the token of some rank after it."""
+
+    beam: Beam
+    score: Score
+    place: int
+
+    @property
+    def logprob(self) -> float:
+        return self.beam.logprob + self.score.top_logprobs[self.place]
+
+    def grow(self, alternatives: int) -> Beam:
+        ids = self.score.top_ids
+        logprobs = self.score.top_logprobs
+        place = self.place
+        score = Score(ids[place], logprobs[place], place + 1, ids[:alternatives], logprobs[:alternatives])
+        return Beam((*self.beam.scores, score), self.logprob)
+
+
+class Beams(Family[Beam]):
+    """Sends nothing until the search has ended, so a resumed request begins again."""
+
+    def start(self) -> None:
+        self.width = self.request.params.candidates
+        self.finished: list[Beam] = []
+        self.advance([Beam()])
+
+    def advance(self, beams: list[Beam]) -> None:
+        params = self.request.params
+        self.answers: dict[int, tuple[Beam, Score]] = {}
+        # Enough that `width` go on even if every end token is among them.
+        wanted = max(self.width + max(self.width, len(self.end_token_ids)), params.logprobs or 0)
+        for beam in beams:
+            self.launch(
+                beam,
+                beam.tokens,
+                max_tokens=len(beam.scores) + 1,
+                min_tokens=min(params.min_tokens, len(beam.scores) + 1),
+                temperature=0.0,
+                logprobs=wanted,
+                prompt_logprobs=None if beam.scores else params.prompt_logprobs,
+            )
+
+    def process(self, update: SequenceUpdate) -> list[Delta]:
+        assert update.logprobs
+        self.note_prompt(update)
+        self.answers[update.id] = self.retire(update.id, still_runs=False), update.logprobs[0]
+        if self.members:
+            return []
+        running = self.select()
+        if running and not self.is_settled(running[0]):
+            self.advance(running)
+            return []
+        return self.take_ranked([self.to_choice(beam) for beam in self.finished])
+
+    def select(self) -> list[Beam]:
+        """Gives the beams that go on, and files those that end."""
+        candidates = [
+            Candidate(beam, score, place)
+            for _, (beam, score) in sorted(self.answers.items())
+            for place, logprob in enumerate(score.top_logprobs)
+            if logprob > LEAST_LOGPROB or place == 0
+        ]
+        running: list[Beam] = []
+        for rank, candidate in enumerate(sorted(candidates, key=lambda one: -one.logprob)):
+            beam = candidate.grow(self.request.params.logprobs or 0)
+            if not self.has_ended(beam):
+                running.append(beam)
+            elif rank < self.width:
+                self.finished.append(beam)
+            if len(running) == self.width:
+                break
+        self.finished = sorted(self.finished, key=self.merit, reverse=True)[: self.width]
+        return running
+
+    def has_ended(self, beam: Beam) -> bool:
+        params = self.request.params
+        if beam.scores[-1].token_id in self.end_token_ids or len(beam.scores) == params.max_tokens:
+            return True
+        return bool(params.stop) and self.to_choice(beam).finish_reason == "stop"
+
+    def merit(self, beam: Beam, length: int | None = None) -> float:
+        return beam.logprob / (length or len(beam.scores)) ** self.request.params.length_penalty
+
+    def is_settled(self, best_running: Beam) -> bool:
+        params = self.request.params
+        if len(self.finished) < self.width:
+            return False
+        may_gain = params.early_stopping == "never" and params.length_penalty > 0
+        hope = self.merit(best_running, params.max_tokens if may_gain else None)
+        return params.early_stopping is True or hope <= self.merit(self.finished[-1])
+
+    def to_choice(self, beam: Beam) -> Choice:
+        choice = Choice(self.request, 0, self.roster.tokenizer)
+        stopped = beam.tokens[-1] in self.end_token_ids
+        choice.extend(SequenceUpdate(0, beam.tokens, "stop" if stopped else "length", 0, list(beam.scores)))
+        return choice

@@ -1,0 +1,59 @@
+"""Choices that are drawn independently: `n` of them, or the likeliest `n` of `best_of`."""
+
+from hashlib import blake2b
+
+from rayllm.engine.outputs.choice import Choice
+from rayllm.engine.outputs.sequence_group import Family
+from rayllm.engine.request import Delta, Progress, SequenceUpdate
+
+
+def choice_seed(seed: int | None, index: int) -> int:
+    return int.from_bytes(blake2b(f"{seed} {index}".encode(), digest_size=8).digest()) >> 1
+
+
+class Samples(Family[Choice]):
+    def start(self) -> None:
+        request, params = self.request, self.request.params
+        for index, progress in enumerate(request.resume or [Progress([], 0)] * params.n):
+            if not progress.finished:
+                self.draw(index, progress, params.logprobs)
+
+    def draw(self, index: int, progress: Progress, logprobs: int | None) -> None:
+        choice = Choice(self.request, index, self.roster.tokenizer)
+        choice.resume(progress)
+        # The oldest sequence answers first, so it alone need score the prompt.
+        prompt_logprobs = None if self.members else self.request.params.prompt_logprobs
+        seed = choice_seed(self.request.params.seed, index)
+        self.launch(choice, progress.token_ids, seed=seed, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
+
+    def process(self, update: SequenceUpdate) -> list[Delta]:
+        choice = self.advance(update)
+        return [self.take(choice)] if self.request.stream or choice.finish_reason else []
+
+    def advance(self, update: SequenceUpdate) -> Choice:
+        self.note_prompt(update)
+        choice = self.members[update.id]
+        choice.extend(update)
+        if choice.finish_reason:
+            self.retire(update.id, still_runs=not update.finish_reason)
+        return choice
+
+
+class BestSamples(Samples):
+    """Sends nothing until all have ended, so a resumed request begins again."""
+
+    def start(self) -> None:
+        params = self.request.params
+        for index in range(params.candidates):
+            self.draw(index, Progress([], 0), params.logprobs or 0)
+        self.choices = list(self.members.values())
+
+    def process(self, update: SequenceUpdate) -> list[Delta]:
+        self.advance(update)
+        if self.members:
+            return []
+        return self.take_ranked(sorted(self.choices, key=mean_logprob, reverse=True))
+
+
+def mean_logprob(choice: Choice) -> float:
+    return sum(score.logprob for score in choice.scores) / max(len(choice.scores), 1)

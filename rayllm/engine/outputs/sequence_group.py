@@ -1,0 +1,109 @@
+"""The sequences that serve one request."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Generic, Protocol, TypeVar
+
+from msgspec.structs import replace
+
+from rayllm.engine.inputs.tokenizer import Tokenizer
+from rayllm.engine.outputs.choice import Choice
+from rayllm.engine.request import Delta, Request, SequenceRequest, SequenceUpdate
+from rayllm.engine.step import Score
+
+Member = TypeVar("Member")
+
+
+class Engine(Protocol):
+    """A step loop, near or far."""
+
+    def add(self, request: SequenceRequest, /) -> None: ...
+
+    def abort(self, sequence_id: int, /) -> None: ...
+
+
+@dataclass(frozen=True)
+class Roster:
+    """What all families share."""
+
+    engine: Engine
+    tokenizer: Tokenizer | None
+    eos_token_ids: tuple[int, ...]
+    ids: Iterator[int]
+    families: dict[int, "Family[Any]"]  # by the id of each sequence in the engine
+
+
+class Family(ABC, Generic[Member]):
+    """Starts and ends a request's sequences. The request is over when it has none."""
+
+    def __init__(self, request: Request, roster: Roster) -> None:
+        self.request = request
+        self.roster = roster
+        self.id = next(roster.ids)
+        self.members: dict[int, Member] = {}  # by sequence id
+        params = request.params
+        # A grammar says that it is complete by EOS, so then EOS cannot be ignored.
+        eos = () if params.ignore_eos and not request.grammar else roster.eos_token_ids
+        self.end_token_ids = [*(params.stop_token_ids or ()), *eos]
+        self.cached_tokens: int | None = None
+        self.queued_s = 0.0
+        self.prompt_scores: list[Score] | None = None
+
+    @abstractmethod
+    def start(self) -> None: ...
+
+    @abstractmethod
+    def process(self, update: SequenceUpdate) -> list[Delta]: ...
+
+    def launch(self, member: Member, generated: list[int], **changes: Any) -> None:
+        request, sequence_id = self.request, next(self.roster.ids)
+        self.members[sequence_id] = member
+        self.roster.families[sequence_id] = self
+        prompt = request.prompt_token_ids
+        params = replace(request.params, **changes)
+        self.roster.engine.add(
+            SequenceRequest(
+                sequence_id,
+                prompt + generated,
+                len(prompt),
+                params,
+                self.end_token_ids,
+                self.id,
+                request.grammar,
+                request.adapter,
+                request.patient,
+            )
+        )
+
+    def retire(self, sequence_id: int, still_runs: bool) -> Member:
+        if still_runs:
+            self.roster.engine.abort(sequence_id)
+        del self.roster.families[sequence_id]
+        return self.members.pop(sequence_id)
+
+    def abort(self) -> None:
+        for sequence_id in list(self.members):
+            self.retire(sequence_id, still_runs=True)
+
+    def note_prompt(self, update: SequenceUpdate) -> None:
+        """Keeps the first word on the prompt: later sequences find it cached by their sibling."""
+        if self.cached_tokens is None:
+            self.cached_tokens = update.cached_tokens
+            self.prompt_scores = update.prompt_logprobs
+            self.queued_s = update.queued_s
+
+    def take(self, choice: Choice) -> Delta:
+        is_first = choice.token_count == len(choice.token_ids)
+        delta = choice.take(self.cached_tokens or 0)
+        if is_first:
+            delta.prompt_logprobs = self.prompt_scores
+            delta.queued_s = self.queued_s
+        return delta
+
+    def take_ranked(self, choices: list[Choice]) -> list[Delta]:
+        """The first `n` of these finished choices, less any that the client already has."""
+        for index, choice in enumerate(choices):
+            choice.index = index
+        sent = {index for index, progress in enumerate(self.request.resume) if progress.finished}
+        return [self.take(choice) for choice in choices[: self.request.params.n] if choice.index not in sent]

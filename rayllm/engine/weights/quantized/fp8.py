@@ -1,0 +1,85 @@
+"""FP8 weights: as a checkpoint has them, or converted while they load."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rayllm.engine.ops.elementwise.fp8 import DYNAMIC, FP8, row_scales, to_fp8
+from rayllm.engine.ops.gemm.fp8_linear import multiplies_in_fp8
+from rayllm.engine.ops.gemm.quantized import BLOCK_INPUTS, Coding, Packed, pack_codes
+from rayllm.engine.rounding import ceil_div
+from rayllm.engine.weights.copier import Copier
+from rayllm.engine.weights.inventory import Inventory
+from rayllm.engine.weights.quantized.sliced import Cut
+from rayllm.engine.weights.weight import Fp8Weight, PackedWeight, Weight
+
+
+@dataclass(frozen=True)
+class Floats(Cut):
+    matrix: Tensor
+    scales: Tensor | None  # [all outputs, 1 or blocks of inputs]; None for a matrix that is not FP8 yet
+    input_scale: float | None  # None if the activations are not quantized
+
+    @property
+    def has_blocks(self) -> bool:
+        return self.scales is not None and self.scales.shape[1] > 1
+
+    def select_inputs(self, inputs: range) -> "Floats":
+        selected = super().select_inputs(inputs)
+        if self.has_blocks:
+            selected.check_groups_are_whole(BLOCK_INPUTS, self.matrix.shape[1], "weight_block_size")
+        return selected
+
+    def concatenate(self, pieces: Sequence["Floats"], copier: Copier) -> Weight:
+        outputs = sum(len(piece.outputs) for piece in pieces)
+        native = multiplies_in_fp8(outputs, len(self.inputs), copier.device, copier.dtype)
+        if self.input_scale is None or self.has_blocks or not native:
+            return PackedWeight(self.pack(pieces, copier))
+        matrix, scales = read(pieces, copier)
+        input_scale = max(piece.input_scale or DYNAMIC for piece in pieces)
+        return Fp8Weight(matrix, scales.flatten(), input_scale, copier.dtype)
+
+    def pack(self, pieces: Sequence["Floats"], copier: Copier) -> Packed:
+        matrix, scales = read(pieces, copier)
+        side = scales.expand(-1, ceil_div(len(self.inputs), BLOCK_INPUTS)).contiguous()
+        return Packed(Coding.FLOATS, len(self.inputs), pack_codes(matrix.view(torch.uint8), 8), side)
+
+
+def read(pieces: Sequence[Floats], copier: Copier) -> tuple[Tensor, Tensor]:
+    stored = [piece.matrix[piece.rows, piece.columns] for piece in pieces]
+    matrix = copier.place(stored, stored[0].dtype)
+    copier.wait(leaving=0)
+    if matrix.dtype != FP8:
+        scales = row_scales(matrix)
+        return torch.cat([to_fp8(m / s) for m, s in zip(matrix.split(4096), scales.split(4096), strict=True)]), scales
+    inputs = pieces[0].inputs
+    blocks = slice(1)
+    if pieces[0].has_blocks:
+        blocks = slice(inputs.start // BLOCK_INPUTS, ceil_div(inputs.stop, BLOCK_INPUTS))
+    scales = torch.cat([piece.scales[piece.rows, blocks] for piece in pieces if piece.scales is not None])
+    return matrix, scales.to(copier.device, torch.float32)
+
+
+def converted(name: str, matrix: Tensor) -> Floats:
+    return Floats(name, range(len(matrix)), range(matrix.shape[1]), matrix, None, DYNAMIC)
+
+
+def stored_fp8(
+    inventory: Inventory, name: str, shape: tuple[int, int], blocked: bool, activations: str | None
+) -> Floats:
+    """`activations` is "static", "dynamic" or None."""
+    outputs, inputs = shape
+    matrix = inventory.take(f"{name}.weight", *shape, dtype=FP8)
+    key = f"{name}.weight_scale_inv" if f"{name}.weight_scale_inv" in inventory else f"{name}.weight_scale"
+    if blocked:
+        blocks = inventory.take_scales(key, ceil_div(outputs, BLOCK_INPUTS), ceil_div(inputs, BLOCK_INPUTS))
+        scales = blocks.repeat_interleave(BLOCK_INPUTS, 0)
+    else:
+        scales = inventory.take_scales(key, outputs, 1).expand(outputs, 1)
+    input_scale = DYNAMIC if activations else None
+    if activations == "static":
+        key = f"{name}.act_scale" if f"{name}.act_scale" in inventory else f"{name}.input_scale"
+        input_scale = float(inventory.take_scales(key))
+    return Floats(name, range(outputs), range(inputs), matrix, scales, input_scale)

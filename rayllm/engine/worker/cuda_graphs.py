@@ -1,0 +1,55 @@
+"""Replays the forward pass of small steps from CUDA graphs.
+
+The kernels read a step's rows from device memory, so one graph serves every step of its size,
+whatever the rows' widths.
+"""
+
+import bisect
+from collections.abc import Callable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from rayllm.engine.ops.common.transfer import upload
+from rayllm.engine.worker.slots import Rows
+
+# Past the last size a step is long enough for the host to launch the next one meanwhile.
+SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+
+Forward = Callable[[Tensor, Tensor, int], Tensor]  # (slots, starts, token count) -> hidden states
+
+
+class Graphs:
+    def __init__(self, forward: Forward, step_tokens: int, device: torch.device) -> None:
+        self.sizes = SIZES[: bisect.bisect_left(SIZES, step_tokens) + 1]
+        self.rows = torch.zeros(2, self.sizes[-1] + 1, dtype=torch.int32, device=device)
+        self.captured: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        slots, starts = self.rows
+        pool = torch.cuda.graph_pool_handle()
+        stream = torch.cuda.Stream(device)
+        stream.wait_stream(torch.cuda.current_stream(device))
+        with torch.cuda.stream(stream):
+            # Libraries set up a stream at its first use, which a capture forbids. All rows are empty.
+            forward(slots[: self.sizes[-1]], starts, self.sizes[-1])
+            # The largest goes first, so that the others fit in its memory.
+            for size in reversed(self.sizes):
+                graph = torch.cuda.CUDAGraph()
+                graph.capture_begin(pool, capture_error_mode="thread_local")
+                self.captured[size] = graph, forward(slots[:size], starts[: size + 1], size)
+                graph.capture_end()
+        stream.synchronize()
+
+    def fits(self, rows: Rows) -> bool:
+        return rows.token_count <= self.sizes[-1]
+
+    def replay(self, rows: Rows) -> Tensor:
+        """Gives the hidden states of all tokens, and of the padding after them."""
+        padded = np.zeros(self.rows.shape, np.int32)
+        padded[0, : len(rows.slots)] = rows.slots
+        padded[1] = rows.token_count
+        padded[1, : len(rows.starts)] = rows.starts
+        self.rows.copy_(upload(padded, np.int32, self.rows.device))
+        graph, hidden = self.captured[self.sizes[bisect.bisect_left(self.sizes, rows.token_count)]]
+        graph.replay()
+        return hidden

@@ -1,0 +1,68 @@
+import pytest
+import torch
+
+from rayllm.engine.ops.sampling.logprobs import score_tokens, score_tokens_reference
+from rayllm.engine.ops.sampling.penalties import mask_tokens, mask_tokens_reference, penalize, penalize_reference
+from rayllm.engine.ops.sampling.sample import DrawTables, sample, sample_reference
+from tests.models.drive import DEVICES
+from tests.ops.compare import integers, noise
+
+# temperature, top_k, top_p, min_p
+SETTINGS = [(1, 0, 1, 0), (0.7, 9, 1, 0), (1.3, 0, 0.8, 0), (1, 0, 1, 0.1), (0.9, 20, 0.7, 0.02)]
+
+
+def exact_distribution(logits, temperature, top_k, top_p, min_p):
+    chances, order = (logits.double() / temperature).softmax(0).sort(descending=True)
+    chances[top_k or len(chances) :] = 0
+    chances[chances < min_p * chances[0]] = 0
+    chances[chances.cumsum(0) - chances >= top_p * chances.sum()] = 0
+    return (chances / chances.sum())[order.argsort()]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("settings", SETTINGS, ids=str)
+def test_draws_pass_a_chi_square_test(settings, device):
+    logits, seeds, draws = torch.randn(50), 80, 8000
+    tables = DrawTables(torch.tensor([settings] * seeds).float().to(device), torch.arange(seeds).to(device))
+    number = torch.arange(draws, device=device)
+    tokens = sample(logits.to(device).expand(draws, -1), number % seeds, (number // seeds).int(), tables)
+    counts, expected = tokens.cpu().bincount(minlength=50), exact_distribution(logits, *settings) * draws
+    kept = expected > 0
+    assert not counts[~kept].any()
+    statistic = ((counts - expected)[kept] ** 2 / expected[kept]).sum()
+    assert torch.special.gammaincc((kept.sum() - 1) / 2, statistic / 2) > 0.001
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [torch.bfloat16, torch.float16, torch.float32], ids=str)
+@pytest.mark.parametrize("size", [261, 50257])
+def test_the_kernel_draws_what_the_reference_does(size, kind):
+    settings = torch.tensor([(0, 0, 1, 0), (1, 1, 1, 0), (1, 0, 1e-9, 0), *SETTINGS] * 6, device="cuda")
+    rows = len(settings)
+    tables = DrawTables(settings, torch.randint(-(2**62), 2**62, (rows,), device="cuda"))
+    logits = noise(rows, size + 3, dtype=kind, scale=3)[:, :size]
+    logits[:, ::7] = -torch.inf
+    slots, positions = torch.randperm(rows, device="cuda"), integers(range(rows))
+    assert sample(logits, slots, positions, tables).equal(sample_reference(logits, slots, positions, tables))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("top", [0, 1, 20])
+def test_logprobs_and_ranks(dtype, top):
+    logits, token_ids = noise(9, 50257, dtype=dtype, scale=3), integers(range(0, 45000, 5000))
+    expected = score_tokens_reference(logits, token_ids, top)
+    torch.testing.assert_close(score_tokens(logits, token_ids, top), expected)
+
+
+@pytest.mark.gpu
+def test_penalties_and_masks():
+    logits, tokens = noise(4, 20001), torch.randint(200, (3, 900), dtype=torch.int32, device="cuda") * 100
+    penalties = torch.tensor([(1.3, 0.2, 0.5, 100), (1, 0, 0, 5), (0.8, -1, 2, 1)], device="cuda")
+    history = torch.tensor([2, 0, 0, 1], device="cuda"), integers([900, 100, 301, 50]), tokens, penalties
+    masks = torch.tensor([3, 1], device="cuda"), torch.randint(-(2**31), 2**31, (2, 627), device="cuda").int()
+    expected = logits.clone()
+    penalize_reference(expected, *history)
+    mask_tokens_reference(expected, *masks)
+    penalize(logits, *history)
+    mask_tokens(logits, *masks)
+    torch.testing.assert_close(logits, expected)
