@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from rayllm import LLM, SamplingParams
 from rayllm.config import EngineConfig
-from rayllm.engine.core import Loop
+from rayllm.engine.core import EngineCore
 from rayllm.engine.request import SequenceRequest
 from rayllm.engine.step import Capacity, Step, StepResult
 
@@ -61,7 +61,7 @@ def perplexity() -> None:
     text = "\n\n".join(dict.fromkeys(filter(None, map(inspect.getdoc, members))))
     for settings in {}, {"quantization": "fp8"}, {"kv_cache_dtype": "fp8"}:
         llm = LLM(MODEL, device="cpu", **settings)
-        tokens = llm.llm_engine.prompter.encode(text)
+        tokens = llm.llm_engine.input_processor.encode(text)
         pieces = [tokens[start : start + 1000] for start in range(0, 20_000, 1000)]
         outputs = llm.generate(pieces, SamplingParams(max_tokens=0, prompt_logprobs=0), use_tqdm=False)
         logprobs = [
@@ -90,7 +90,7 @@ class NoModel:
 
 def host_step() -> None:
     """The two loops take turns, so that a slow spell of the machine falls on both."""
-    loops = {waiting: Loop(NoModel(), EngineConfig()) for waiting in (100, 10_000)}
+    loops = {waiting: EngineCore(NoModel(), EngineConfig()) for waiting in (100, 10_000)}
     params = SamplingParams(max_tokens=2000)
     for waiting, loop in loops.items():
         for number in range(NoModel.capacity.slots + waiting):

@@ -14,7 +14,7 @@ import torch
 from benchmarks.offline import GREEDY, WORKLOADS, Workload, speed, warm_speed
 from benchmarks.shapes import LLAMA_1B, LLAMA_8B, QWEN3_30B_A3B, write_adapter, write_model
 from rayllm import LLM, LoRARequest
-from rayllm.engine.scheduling.draft_length import Appetite
+from rayllm.engine.scheduling.draft_length import AdaptiveDraftLength
 
 scratch = TemporaryDirectory()
 FOLDER = Path(scratch.name)
@@ -76,9 +76,9 @@ def drafts() -> None:
 
     step_ms("no drafts")
     step_ms("a draft model", speculative_model=write_model(FOLDER / "draft", LLAMA_1B))
-    learn, Appetite.learn = Appetite.learn, lambda *_: None  # never back off
+    learn, AdaptiveDraftLength.learn = AdaptiveDraftLength.learn, lambda *_: None  # never back off
     step_ms("4 drafts in every step", speculative_model="ngram", num_speculative_tokens=4)
-    Appetite.learn = learn
+    AdaptiveDraftLength.learn = learn
 
 
 def adapters() -> None:
@@ -91,7 +91,7 @@ def adapters() -> None:
 
 
 def gigabytes_of_weights(llm: LLM) -> float:
-    runner = llm.llm_engine.loop.executor.rig.runner
+    runner = llm.llm_engine.core.executor.state.runner
     return (torch.cuda.memory_allocated() - runner.cache.nbytes - runner.plan.partials.nbytes) / 1e9
 
 

@@ -7,9 +7,10 @@ from typing import Any
 from ray.serve import Application
 
 from rayllm.config import EngineConfig
-from rayllm.deployments import application, crew
-from rayllm.deployments.executor.placement import SERVED_STEP_TOKENS
-from rayllm.deployments.executor.worker_actor import Rank
+from rayllm.deployments import application
+from rayllm.deployments.executor import worker_group
+from rayllm.deployments.executor.placement import SERVED_MAX_NUM_BATCHED_TOKENS
+from rayllm.deployments.executor.worker_actor import WorkerActor
 from rayllm.deployments.replica.deployment import ModelReplica
 from rayllm.engine.step import Capacity, Step, StepResult
 
@@ -23,21 +24,23 @@ class SleepingWorker:
         self.capacity = Capacity(
             slots=1024, step_tokens=step_tokens, block_size=16, device_blocks=28_000, host_blocks=0
         )
-        self.computed: dict[int, int] = {}
+        self.num_computed_tokens: dict[int, int] = {}
         self.admitted: dict[int, int] = {}
         self.steps: deque[tuple[float, int]] = deque()  # when each ends, and how many rows sample
         self.busy_until = 0.0
 
     def submit(self, step: Step) -> None:
         for admission in step.admissions:
-            self.computed[admission.slot] = admission.computed
+            self.num_computed_tokens[admission.slot] = admission.num_computed_tokens
             self.admitted[admission.slot] = len(admission.tokens)
-        for slot, width in zip(step.slots, step.widths, strict=True):
-            self.computed[slot] += width
-        attention_s = sum(self.computed[slot] for slot in step.slots) * CACHED_TOKEN_S
+        for slot, width in zip(step.slots, step.num_scheduled_tokens, strict=True):
+            self.num_computed_tokens[slot] += width
+        attention_s = sum(self.num_computed_tokens[slot] for slot in step.slots) * CACHED_TOKEN_S
         self.busy_until = max(self.busy_until, time.monotonic())
-        self.busy_until += max(WEIGHTS_S, sum(step.widths) * TOKEN_S) + attention_s
-        self.steps.append((self.busy_until, sum(self.computed[slot] >= self.admitted[slot] for slot in step.slots)))
+        self.busy_until += max(WEIGHTS_S, sum(step.num_scheduled_tokens) * TOKEN_S) + attention_s
+        self.steps.append(
+            (self.busy_until, sum(self.num_computed_tokens[slot] >= self.admitted[slot] for slot in step.slots))
+        )
 
     def collect(self) -> StepResult:
         end, rows = self.steps.popleft()
@@ -45,15 +48,15 @@ class SleepingWorker:
         return StepResult([[300]] * rows)
 
 
-class SleepingRank(Rank):
+class SleepingWorkerActor(WorkerActor):
     def load(self, model: str, settings: EngineConfig, store_address: tuple[str, int] | None) -> None:
         self.settings = settings
-        self.worker = SleepingWorker(settings.max_num_batched_tokens or SERVED_STEP_TOKENS)
+        self.worker = SleepingWorker(settings.max_num_batched_tokens or SERVED_MAX_NUM_BATCHED_TOKENS)
 
 
 class SleepingReplica(ModelReplica):
     async def __init__(self, *arguments: Any) -> None:
-        crew.Rank = SleepingRank
+        worker_group.WorkerActor = SleepingWorkerActor
         await super().__init__(*arguments)
 
 

@@ -8,7 +8,7 @@ from pydantic_core import ErrorDetails
 
 from rayllm.errors import SetupError
 
-DEFAULT_SLOTS = {"cuda": 1024, "cpu": 64}
+DEFAULT_MAX_NUM_SEQS = {"cuda": 1024, "cpu": 64}
 
 
 class Settings(BaseModel):

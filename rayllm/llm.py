@@ -12,10 +12,11 @@ from tqdm import tqdm
 
 from rayllm.engine.adapters import LoRARequest
 from rayllm.engine.core import Stats
-from rayllm.engine.params import DEFAULT_MAX_TOKENS, BeamSearchParams, SamplingParams, require
+from rayllm.engine.params import DEFAULT_MAX_TOKENS, BeamSearchParams, SamplingParams
 from rayllm.errors import RequestError
 from rayllm.llm_engine import LLMEngine, Prompt
 from rayllm.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, RequestOutput
+from rayllm.validation import require
 
 Value = TypeVar("Value")
 Conversation = list[dict[str, Any]]
@@ -24,7 +25,7 @@ Adapters = LoRARequest | Sequence[LoRARequest | None] | None
 HEAD_START = 128  # prompts, which the device works on while the others are encoded and checked
 
 
-class Job(NamedTuple):
+class BatchItem(NamedTuple):
     request_id: str
     prompt: Prompt
     params: SamplingParams | None
@@ -71,11 +72,11 @@ class LLM:
         params = for_each(sampling_params, len(listed), "sampling_params")
         adapters = for_each(lora_request, len(listed), "lora_request")
         order = list(islice(self.request_ids, len(listed)))
-        jobs = list(map(Job, order, listed, params, adapters))
+        items = list(map(BatchItem, order, listed, params, adapters))
         outputs = {}
         try:
             with tqdm(total=len(order), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
-                for output in run_batch(self.llm_engine, jobs):
+                for output in run_batch(self.llm_engine, items):
                     if output.error:
                         raise RequestError(output.error)
                     outputs[output.request_id] = output
@@ -98,10 +99,10 @@ class LLM:
         The options are `tools`, `chat_template`, `add_generation_prompt`, `continue_final_message`
         and `chat_template_kwargs`.
         """
-        prompter = self.llm_engine.prompter
+        input_processor = self.llm_engine.input_processor
         conversations: Any = messages if messages and isinstance(messages[0], list) else [messages]
-        token_ids = [prompter.encode_chat(one, **template_options) for one in conversations]
-        decode = prompter.need_tokenizer("messages").decode
+        token_ids = [input_processor.encode_chat(one, **template_options) for one in conversations]
+        decode = input_processor.need_tokenizer("messages").decode
         prompts = [{"prompt": decode(ids), "prompt_token_ids": ids} for ids in token_ids]
         return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
 
@@ -129,7 +130,7 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """The tokenizer, as transformers has it."""
-        return self.llm_engine.prompter.need_tokenizer("get_tokenizer").templater
+        return self.llm_engine.input_processor.need_tokenizer("get_tokenizer").templater
 
     def stats(self) -> Stats:
         return self.llm_engine.stats()
@@ -144,12 +145,12 @@ class LLM:
         self.close()
 
 
-def run_batch(engine: LLMEngine, jobs: list[Job]) -> Iterator[RequestOutput]:
+def run_batch(engine: LLMEngine, items: list[BatchItem]) -> Iterator[RequestOutput]:
     """The longest replies go first, so that the others can fill their steps."""
-    for number, job in enumerate(sorted(jobs, key=lambda job: -job.longest_reply), 1):
-        request, text = engine.prepare(*job)
+    for number, item in enumerate(sorted(items, key=lambda item: -item.longest_reply), 1):
+        request, text = engine.prepare(*item)
         request.stream = False
-        request.patient = True
+        request.offline_batch = True
         engine.start(request, text)
         if number == HEAD_START:
             yield from engine.step()

@@ -10,21 +10,22 @@ from msgspec.structs import replace
 from rayllm.config import EngineConfig
 from rayllm.engine.adapters import LoRARequest, open_adapter
 from rayllm.engine.checkpoint import open_checkpoint
-from rayllm.engine.core import Loop, Stats
-from rayllm.engine.inputs.processor import Prompter
+from rayllm.engine.core import EngineCore, Stats
+from rayllm.engine.inputs.processor import InputProcessor
 from rayllm.engine.inputs.tokenizer import load_tokenizer
 from rayllm.engine.inputs.vocabulary import Vocabulary
-from rayllm.engine.outputs.processor import Generator
+from rayllm.engine.outputs.processor import OutputProcessor
 from rayllm.engine.outputs.sequence_group import Engine
-from rayllm.engine.params import DEFAULT_MAX_TOKENS, SamplingParams, require
+from rayllm.engine.params import DEFAULT_MAX_TOKENS, SamplingParams
 from rayllm.engine.request import Request, SequenceUpdate
 from rayllm.errors import EngineError
 from rayllm.outputs import RequestOutput, begin_output, extend_output
+from rayllm.validation import require
 
 Prompt = str | list[int] | Mapping[str, Any]  # a mapping has `prompt` or `prompt_token_ids`
 
 
-class StepLoop(Engine, Protocol):
+class EngineCoreLike(Engine, Protocol):
     def step(self) -> list[SequenceUpdate]: ...
 
     def reset(self) -> None: ...
@@ -40,19 +41,19 @@ class LLMEngine:
         self.settings = EngineConfig.parse({key: value for key, value in given.items() if value is not None})
         checkpoint = open_checkpoint(os.fspath(model), self.settings)
         self.tokenizer = load_tokenizer(checkpoint.name, self.settings)
-        self.prompter = Prompter(checkpoint, self.tokenizer, self.settings)
+        self.input_processor = InputProcessor(checkpoint, self.tokenizer, self.settings)
         self.resources = ExitStack()
-        self.loop: StepLoop
+        self.core: EngineCoreLike
         if self.settings.ranks == 1:
             from rayllm.engine.worker.worker import Worker
 
             worker = Worker(checkpoint, self.settings, Vocabulary(checkpoint, self.settings))
-            self.loop = Loop(self.resources.enter_context(closing(worker)), self.settings)
+            self.core = EngineCore(self.resources.enter_context(closing(worker)), self.settings)
         else:
             from rayllm.deployments.executor.offline import start_ranks
 
-            self.loop = self.resources.enter_context(start_ranks(checkpoint.name, self.settings))
-        self.generator = Generator(self.loop, checkpoint, self.tokenizer)
+            self.core = self.resources.enter_context(start_ranks(checkpoint.name, self.settings))
+        self.output_processor = OutputProcessor(self.core, checkpoint, self.tokenizer)
         self.outputs: dict[str, RequestOutput] = {}
         self.closed = False
 
@@ -69,7 +70,7 @@ class LLMEngine:
         self, request_id: str, prompt: Prompt, params: SamplingParams | None, lora: LoRARequest | None
     ) -> tuple[Request, str | None]:
         """Checks a request, and gives it with its prompt's text. Any thread may call this."""
-        params = params or self.prompter.make_params(max_tokens=DEFAULT_MAX_TOKENS)
+        params = params or self.input_processor.make_params(max_tokens=DEFAULT_MAX_TOKENS)
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         unknown = prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}
@@ -80,19 +81,19 @@ class LLMEngine:
         token_ids = prompt.get("prompt_token_ids")
         if token_ids is None:
             require(text, "prompt", "must not be empty")
-            token_ids = self.prompter.encode(prompt["prompt"])
+            token_ids = self.input_processor.encode(prompt["prompt"])
         adapter = open_adapter(lora.lora_name, lora.lora_path, self.settings.download_dir) if lora else None
-        return self.prompter.make_requests({request_id: token_ids}, params, adapter)[0], text
+        return self.input_processor.make_requests({request_id: token_ids}, params, adapter)[0], text
 
     def start(self, request: Request, text: str | None) -> None:
         if self.closed:
             raise EngineError("The engine has been closed.")
-        self.generator.add(request)
+        self.output_processor.add(request)
         self.outputs[request.id] = begin_output(request, text)
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         for request_id in [request_ids] if isinstance(request_ids, str) else request_ids:
-            self.generator.abort(request_id)
+            self.output_processor.abort(request_id)
             self.outputs.pop(request_id, None)
 
     def has_unfinished_requests(self) -> bool:
@@ -104,15 +105,15 @@ class LLMEngine:
     def step(self) -> list[RequestOutput]:
         """Runs one step, and gives all that there is so far of each request that it advanced."""
         try:
-            deltas = self.generator.process(self.loop.step())
+            deltas = self.output_processor.process(self.core.step())
         except BaseException:  # Ctrl-C too: the next call must find the engine whole
-            self.loop.reset()
+            self.core.reset()
             self.abort_request(list(self.outputs))
             raise
         advanced = {delta.request_id: self.outputs[delta.request_id] for delta in deltas}
         for delta in deltas:
             extend_output(advanced[delta.request_id], delta, self.tokenizer)
-        for request_id in advanced.keys() - self.generator.requests.keys():
+        for request_id in advanced.keys() - self.output_processor.requests.keys():
             output = self.outputs.pop(request_id)
             output.finished = True
             # A constraint may leave a beam search with fewer than `n` ways to go.
@@ -120,7 +121,7 @@ class LLMEngine:
         return [replace(output) for output in advanced.values()]
 
     def stats(self) -> Stats:
-        return self.loop.stats()
+        return self.core.stats()
 
     def close(self) -> None:
         """Frees the device, or the actors."""

@@ -4,7 +4,7 @@ from msgspec import Struct
 
 from rayllm.engine.inputs.tokenizer import Tokenizer
 from rayllm.engine.request import Delta, Request
-from rayllm.engine.step import Score
+from rayllm.engine.step import TokenLogprobs
 
 
 class Logprob(Struct, gc=False):
@@ -73,7 +73,7 @@ def extend_output(output: RequestOutput, delta: Delta, tokenizer: Tokenizer | No
     output.error = delta.error
 
 
-def to_logprobs(score: Score, tokenizer: Tokenizer | None) -> Logprobs:
+def to_logprobs(score: TokenLogprobs, tokenizer: Tokenizer | None) -> Logprobs:
     spell = tokenizer.token_text if tokenizer else lambda token: None
     logprobs = {score.token_id: Logprob(score.logprob, score.rank, spell(score.token_id))}
     for rank, (token, logprob) in enumerate(zip(score.top_ids, score.top_logprobs, strict=True), 1):

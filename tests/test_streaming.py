@@ -17,10 +17,10 @@ from rayllm.api.metrics import Metrics
 from rayllm.deployments.ingress import remote_model
 from rayllm.deployments.ingress.pacing import Inbox, Pacer
 from rayllm.deployments.ingress.receiver import Receiver
-from rayllm.deployments.messages import Address, Piece
-from rayllm.deployments.replica.sender import Line, Sender
+from rayllm.deployments.messages import Address, StreamFrame
+from rayllm.deployments.replica.sender import IngressConnection, Sender
 from rayllm.deployments.settings import ModelSettings
-from rayllm.engine.outputs.processor import Generator
+from rayllm.engine.outputs.processor import OutputProcessor
 from rayllm.engine.request import Delta, SequenceUpdate
 from rayllm.errors import EngineError
 from tests.checkpoints import make_checkpoint
@@ -38,7 +38,7 @@ class Replica:
 
     def __init__(self, model):
         self.sequences = {}
-        self.sender = Sender(Generator(self, model.prompter.checkpoint, None), fingerprint=1)
+        self.sender = Sender(OutputProcessor(self, model.input_processor.checkpoint, None), fingerprint=1)
         self.task = asyncio.create_task(self.step())
 
     def add(self, request):
@@ -82,7 +82,7 @@ def connect(folder, replica=None, chunks_per_second=1e6):
 
 def ask(model):
     params = SamplingParams(n=2, max_tokens=LENGTH, ignore_eos=True, detokenize=False)
-    return model.generate(model.prompter.make_requests(PROMPTS, params))
+    return model.generate(model.input_processor.make_requests(PROMPTS, params))
 
 
 async def read(model):
@@ -108,11 +108,11 @@ def test_held_tokens_go_when_they_are_due_though_no_more_come():
     async def main():
         inbox = Inbox()
         chunks = Pacer(chunks_per_second=20).chunks(inbox, streamed=True)
-        pieces = (Piece(0, n, 1, Delta("a", 0, text, [n]), last=False) for n, text in enumerate("xyz"))
-        inbox.put(next(pieces))
+        frames = (StreamFrame(0, n, 1, Delta("a", 0, text, [n]), last=False) for n, text in enumerate("xyz"))
+        inbox.put(next(frames))
         assert await anext(chunks) == [Delta("a", 0, "x", [0])]
-        for piece in pieces:
-            inbox.put(piece)
+        for frame in frames:
+            inbox.put(frame)
         assert await asyncio.wait_for(anext(chunks), 60) == [Delta("a", 0, "yz", [1, 2])]
 
     asyncio.run(main())
@@ -122,15 +122,15 @@ def test_held_tokens_go_when_they_are_due_though_no_more_come():
 def test_a_lost_message_loses_no_token(folder, little_patience, lost):
     async def main():
         model, replica = connect(folder)
-        line = replica.sender.line_to(model.receiver.address)
-        messages, socket = [], line.socket
+        connection = replica.sender.line_to(model.receiver.address)
+        messages, socket = [], connection.socket
 
         def send(message, flags):
             if len(messages) != lost:
                 socket.send(message, flags)
             messages.append(message)
 
-        line.socket = SimpleNamespace(send=send)
+        connection.socket = SimpleNamespace(send=send)
         assert (await read(model))[0] == WHOLE
         assert len(messages) > LENGTH + 1 and not replica.sequences
 
@@ -168,16 +168,16 @@ def test_a_replica_without_the_key_is_not_heard(folder, little_patience):
 def test_a_line_whose_port_another_service_has_taken_does_not_block():
     url = f"tcp://127.0.0.1:{free_port()}"
     # The line comes first: ZeroMQ leaves it open if it is refused before `connect` has returned.
-    line = Line(Address(url, zmq.curve_keypair()[0]))
+    connection = IngressConnection(Address(url, zmq.curve_keypair()[0]))
     with zmq.Context.instance().socket(zmq.PULL) as stranger:
         stranger.bind(url)
-        wait_until(lambda: not line.socket.poll(0, zmq.POLLOUT))
-        line.pieces.append(Piece(0, 0, 1, None, last=False))
-        flushing = Thread(target=line.flush, daemon=True)
+        wait_until(lambda: not connection.socket.poll(0, zmq.POLLOUT))
+        connection.frames.append(StreamFrame(0, 0, 1, None, last=False))
+        flushing = Thread(target=connection.flush, daemon=True)
         flushing.start()
         flushing.join(30)
-        assert not line.pieces
-        line.socket.close(0)
+        assert not connection.frames
+        connection.socket.close(0)
 
 
 def test_a_hang_up_frees_the_work_and_a_new_ingress_the_old_line(folder):

@@ -9,11 +9,11 @@
 
 #include "common/mma.cuh"
 
-constexpr int SEGMENT = 512;
+constexpr int SPLIT_KEYS = 512;
 constexpr float NO_SCORE = -1e30f;  // finite, so that the difference of two is 0
 
 // Some tokens of one row, and the keys that they read. It is done once for each KV head.
-struct alignas(16) Item {
+struct alignas(16) WorkItem {
   int slot, token, tokens, position;  // `token` and `position` are the first token's
   int key_begin, key_end;
   int partial;  // where the first token's unmerged result goes; -1 if the item reads all keys
@@ -36,7 +36,7 @@ struct Attention {
   const void* cache;    // [keys or values, cache_blocks, kv_heads, block_size, head_size]
   const int* block_table;
   Counts* counts;
-  const Item* items;
+  const WorkItem* items;
   float* partials;  // [partials, heads, head_size + 4]: sums, greatest score, total weight
   const float* alibi_slopes;
   int64_t query_stride, table_stride;
@@ -51,30 +51,30 @@ struct Attention {
   }
 
   // One head's items come together, for the L2 cache. Tiles before the window are left out.
-  DEVICE Item take(int index, int tile) const {
+  DEVICE WorkItem take(int index, int tile) const {
     int count = counts->items;
-    Item item = items[index % count];
+    WorkItem item = items[index % count];
     item.kv_head = index / count;
     item.key_begin = max(item.key_begin, first_key(item.position) / tile * tile);
     return item;
   }
 
-  DEVICE int block_of(const Item& item, int key) const {
+  DEVICE int block_of(const WorkItem& item, int key) const {
     return block_table[item.slot * table_stride + (key >> block_shift)];
   }
 };
 
-void attend_ampere(Tensor queries, const Attention& attention);
-void attend_hopper(Tensor queries, const Attention& attention);
+void paged_attention_ampere(Tensor queries, const Attention& attention);
+void paged_attention_hopper(Tensor queries, const Attention& attention);
 
 // Merges the result of earlier segments with that of the next.
-struct Blend {
-  float greatest, earlier, later;
+struct MergeAttnStates {
+  float row_max, earlier, later;
 
-  DEVICE Blend(float earlier_greatest, float later_greatest) {
-    greatest = fmaxf(earlier_greatest, later_greatest);
-    earlier = fast_exp2(__fsub_rn(earlier_greatest, greatest));
-    later = fast_exp2(__fsub_rn(later_greatest, greatest));
+  DEVICE MergeAttnStates(float earlier_max, float later_max) {
+    row_max = fmaxf(earlier_max, later_max);
+    earlier = fast_exp2(__fsub_rn(earlier_max, row_max));
+    later = fast_exp2(__fsub_rn(later_max, row_max));
   }
 
   DEVICE float operator()(float a, float b) const { return __fmaf_rn(a, earlier, __fmul_rn(b, later)); }
@@ -82,14 +82,14 @@ struct Blend {
 
 // A warp's 16 query rows, in the layout of `common/mma.cuh`: each thread has part of two, h = 0 and 1.
 // An item's row r is head r % group of token r / group, so that a group reads its keys once.
-template <class T, int SIZE, int KEYS>
-struct Queries {
+template <class T, int HEAD_DIM, int BLOCK_N>
+struct QueryTile {
   const Attention& a;
-  const Item& item;
+  const WorkItem& item;
   int first_row;
-  uint32_t q[SIZE / 16][4];
-  float sums[SIZE / 2], greatest[2], weight[2];  // of this segment; scores are in powers of two
-  float earlier_greatest[2], earlier_weight[2];  // of those before, whose sums the kernel keeps
+  uint32_t q[HEAD_DIM / 16][4];
+  float acc[HEAD_DIM / 2], row_max[2], row_sum[2];  // of this segment; scores are in powers of two
+  float earlier_max[2], earlier_sum[2];             // of those before, whose sums the kernel keeps
   bool has_earlier = false;
 
   DEVICE int row(int h) const { return first_row + threadIdx.x % 32 / 4 + 8 * h; }
@@ -98,7 +98,7 @@ struct Queries {
   DEVICE int columns(int h) const { return token(h) < item.tokens ? a.head_size : 0; }
   DEVICE static int column(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
-  DEVICE Queries(const Attention& a, const Item& item, int first_row)
+  DEVICE QueryTile(const Attention& a, const WorkItem& item, int first_row)
       : a(a), item(item), first_row(first_row) {
 #pragma unroll
     for (int h = 0; h < 2; h++) {
@@ -106,47 +106,47 @@ struct Queries {
                       head(h) * a.head_size + column(0);
       int end = columns(h);
 #pragma unroll
-      for (int block = 0; block < SIZE / 8; block++)
+      for (int block = 0; block < HEAD_DIM / 8; block++)
         q[block / 2][block % 2 * 2 + h] =
             block * 8 < end ? *reinterpret_cast<const uint32_t*>(from + block * 8) : 0;
     }
-    begin_segment();
+    begin_split();
   }
 
-  DEVICE void begin_segment() {
-    greatest[0] = greatest[1] = NO_SCORE, weight[0] = weight[1] = 0;
+  DEVICE void begin_split() {
+    row_max[0] = row_max[1] = NO_SCORE, row_sum[0] = row_sum[1] = 0;
 #pragma unroll
-    for (float& sum : sums) sum = 0;
+    for (float& sum : acc) sum = 0;
   }
 
   // Turns a tile's products into weights, laid out as the left operand of the product with the values.
-  DEVICE void soften(float (&scores)[KEYS / 2], uint32_t (&weights)[KEYS / 16][4], int key) {
-    adjust(scores, key);
+  DEVICE void online_softmax(float (&scores)[BLOCK_N / 2], uint32_t (&probs)[BLOCK_N / 16][4], int key) {
+    apply_mask(scores, key);
     float scale = a.scale * 1.4426950408889634f;
 #pragma unroll
     for (int h = 0; h < 2; h++) {
       float top = -INFINITY, added = 0;
 #pragma unroll
-      for (int i = 2 * h; i < KEYS / 2; i += 4) top = fmaxf(top, fmaxf(scores[i], scores[i + 1]));
-      for (int lanes = 1; lanes < 4; lanes *= 2) top = fmaxf(top, __shfl_xor_sync(ALL_LANES, top, lanes));
-      top = fmaxf(greatest[h], __fmul_rn(top, scale));
-      float fade = fast_exp2(__fsub_rn(greatest[h], top));
+      for (int i = 2 * h; i < BLOCK_N / 2; i += 4) top = fmaxf(top, fmaxf(scores[i], scores[i + 1]));
+      for (int lanes = 1; lanes < 4; lanes *= 2) top = fmaxf(top, __shfl_xor_sync(FULL_MASK, top, lanes));
+      top = fmaxf(row_max[h], __fmul_rn(top, scale));
+      float rescale = fast_exp2(__fsub_rn(row_max[h], top));
 #pragma unroll
-      for (int i = 2 * h; i < KEYS / 2; i += 4) {
+      for (int i = 2 * h; i < BLOCK_N / 2; i += 4) {
         float first = fast_exp2(__fmaf_rn(scores[i], scale, -top));
         float second = fast_exp2(__fmaf_rn(scores[i + 1], scale, -top));
         added = __fadd_rn(added, __fadd_rn(first, second));
-        weights[i / 8][i / 2 % 4] = pack<T>(first, second);
+        probs[i / 8][i / 2 % 4] = pack<T>(first, second);
       }
-      greatest[h] = top, weight[h] = __fmaf_rn(weight[h], fade, added);
+      row_max[h] = top, row_sum[h] = __fmaf_rn(row_sum[h], rescale, added);
 #pragma unroll
-      for (int i = 2 * h; i < SIZE / 2; i += 4)
-        sums[i] = __fmul_rn(sums[i], fade), sums[i + 1] = __fmul_rn(sums[i + 1], fade);
+      for (int i = 2 * h; i < HEAD_DIM / 2; i += 4)
+        acc[i] = __fmul_rn(acc[i], rescale), acc[i + 1] = __fmul_rn(acc[i + 1], rescale);
     }
   }
 
   // The soft cap, ALiBi and the mask, on scores that are not scaled yet.
-  DEVICE void adjust(float (&scores)[KEYS / 2], int key) const {
+  DEVICE void apply_mask(float (&scores)[BLOCK_N / 2], int key) const {
     if (a.soft_cap) {
       float inward = __fdividef(2.885390081777927f * a.scale, a.soft_cap),
             cap = __fdividef(a.soft_cap, a.scale);
@@ -154,7 +154,7 @@ struct Queries {
       for (float& score : scores)  // tanh x = 1 - 2 / (1 + e^2x)
         score = __fmaf_rn(__fdividef(-2, __fadd_rn(1, fast_exp2(__fmul_rn(score, inward)))), cap, cap);
     }
-    bool all_seen = key + KEYS <= item.position + 1 && key >= a.first_key(item.position + item.tokens - 1);
+    bool all_seen = key + BLOCK_N <= item.position + 1 && key >= a.first_key(item.position + item.tokens - 1);
     if (all_seen && !a.alibi_slopes) return;
     unsigned reach = a.window ? a.window : INT32_MAX;
 #pragma unroll
@@ -163,45 +163,45 @@ struct Queries {
       if (a.alibi_slopes) {
         float slope = -__fdividef(a.alibi_slopes[head(h)], a.scale);
 #pragma unroll
-        for (int i = 0; i < KEYS / 2; i++)
+        for (int i = 0; i < BLOCK_N / 2; i++)
           if (i / 2 % 2 == h) scores[i] = __fmaf_rn(slope, behind - (i / 4 * 8 + i % 2), scores[i]);
       }
 #pragma unroll
-      for (int i = 0; i < KEYS / 2; i++)
+      for (int i = 0; i < BLOCK_N / 2; i++)
         if (i / 2 % 2 == h && unsigned(behind - (i / 4 * 8 + i % 2)) >= reach) scores[i] = -INFINITY;
     }
   }
 
   // earlier(i) is where this thread keeps sum i of the segments before.
   template <class Earlier>
-  DEVICE void end_segment(Earlier earlier) {
+  DEVICE void end_split(Earlier earlier) {
 #pragma unroll
     for (int h = 0; h < 2; h++) {
       for (int lanes = 1; lanes < 4; lanes *= 2)
-        weight[h] = __fadd_rn(weight[h], __shfl_xor_sync(ALL_LANES, weight[h], lanes));
+        row_sum[h] = __fadd_rn(row_sum[h], __shfl_xor_sync(FULL_MASK, row_sum[h], lanes));
       if (!has_earlier) continue;
-      Blend blend(earlier_greatest[h], greatest[h]);
-      greatest[h] = blend.greatest, weight[h] = blend(earlier_weight[h], weight[h]);
+      MergeAttnStates merge_states(earlier_max[h], row_max[h]);
+      row_max[h] = merge_states.row_max, row_sum[h] = merge_states(earlier_sum[h], row_sum[h]);
 #pragma unroll
-      for (int i = 0; i < SIZE / 2; i++)
-        if (i / 2 % 2 == h) sums[i] = blend(earlier(i), sums[i]);
+      for (int i = 0; i < HEAD_DIM / 2; i++)
+        if (i / 2 % 2 == h) acc[i] = merge_states(earlier(i), acc[i]);
     }
   }
 
   template <class Earlier>
   DEVICE void begin_tile(int key, Earlier earlier) {
-    if (key % SEGMENT || key == item.key_begin) return;
-    end_segment(earlier);
+    if (key % SPLIT_KEYS || key == item.key_begin) return;
+    end_split(earlier);
 #pragma unroll
-    for (int i = 0; i < SIZE / 2; i++) earlier(i) = sums[i];
-    for (int h = 0; h < 2; h++) earlier_greatest[h] = greatest[h], earlier_weight[h] = weight[h];
+    for (int i = 0; i < HEAD_DIM / 2; i++) earlier(i) = acc[i];
+    for (int h = 0; h < 2; h++) earlier_max[h] = row_max[h], earlier_sum[h] = row_sum[h];
     has_earlier = true;
-    begin_segment();
+    begin_split();
   }
 
   template <class Earlier>
   DEVICE void finish(Earlier earlier) {
-    end_segment(earlier);
+    end_split(earlier);
 #pragma unroll
     for (int h = 0; h < 2; h++) {
       if (first_row + 8 * h >= item.tokens * a.group) break;
@@ -211,19 +211,19 @@ struct Queries {
 
   DEVICE void store_result(int h) const {
     T* out = static_cast<T*>(a.out) + (int64_t(item.token + token(h)) * a.heads + head(h)) * a.head_size;
-    float inverse = __fdividef(a.value_scale, weight[h]);
-    auto word = [&](int i) { return pack<T>(__fmul_rn(sums[i], inverse), __fmul_rn(sums[i + 1], inverse)); };
+    float inverse = __fdividef(a.value_scale, row_sum[h]);
+    auto word = [&](int i) { return pack<T>(__fmul_rn(acc[i], inverse), __fmul_rn(acc[i + 1], inverse)); };
     int end = columns(h);
 #pragma unroll
-    for (int i = 2 * h; i < SIZE / 2; i += 8) store_blocks(out, i / 4 * 8, end, word(i), word(i + 4));
+    for (int i = 2 * h; i < HEAD_DIM / 2; i += 8) store_fragments(out, i / 4 * 8, end, word(i), word(i + 4));
   }
 
   DEVICE void store_partial(int h) const {
     float* out = a.partial(item.partial + token(h), head(h));
     int end = columns(h);
 #pragma unroll
-    for (int i = 2 * h; i < SIZE / 2; i += 4)
-      if (column(i) < end) *reinterpret_cast<float2*>(out + column(i)) = {sums[i], sums[i + 1]};
-    if (end && column(0) == 0) *reinterpret_cast<float2*>(out + end) = {greatest[h], weight[h]};
+    for (int i = 2 * h; i < HEAD_DIM / 2; i += 4)
+      if (column(i) < end) *reinterpret_cast<float2*>(out + column(i)) = {acc[i], acc[i + 1]};
+    if (end && column(0) == 0) *reinterpret_cast<float2*>(out + end) = {row_max[h], row_sum[h]};
   }
 };

@@ -17,8 +17,8 @@ struct Row {
 };
 
 __global__ void __launch_bounds__(1024)
-    plan(Counts* counts, Item* items, Merge* merges, int most_partials, const int* slots, const int* starts,
-         const int* positions, int rows, int item_tokens, float share) {
+    plan(Counts* counts, WorkItem* items, Merge* merges, int most_partials, const int* slots,
+         const int* starts, const int* positions, int rows, int item_tokens, float share) {
   auto row_at = [&](int i) -> Row {
     int width = i >= 0 ? starts[i + 1] - starts[i] : 0;
     return width ? Row{slots[i], starts[i], width, positions[starts[i]]} : Row{};
@@ -32,7 +32,7 @@ __global__ void __launch_bounds__(1024)
   count = block_sum(count);
   float mean_length = block_sum(lengths) / fmaxf(count, 1);
   bool fills_card = count * share * ITEMS_PER_BLOCK >= 1;  // then two segments are not worth their merge
-  float longest_unsplit = fmaxf(block_sum(keys) * share, fills_card ? 2 * SEGMENT : SEGMENT);
+  float longest_unsplit = fmaxf(block_sum(keys) * share, fills_card ? 2 * SPLIT_KEYS : SPLIT_KEYS);
 
   int item_count = 0, merge_count = 0, partial_count = 0;
   // Reserves `count` places in a list, for every thread at once.
@@ -45,20 +45,20 @@ __global__ void __launch_bounds__(1024)
   for (int round = 0; round < 2 * rounds; round++) {
     Row row = row_at(rows - 1 - round % rounds * blockDim.x - threadIdx.x);
     if ((row.length() > mean_length) != (round < rounds)) row = {};
-    int segments = ceil_div(row.length(), SEGMENT), tiles = ceil_div(row.width, item_tokens);
+    int splits = ceil_div(row.length(), SPLIT_KEYS), tiles = ceil_div(row.width, item_tokens);
     bool split = tiles == 1 && row.length() > longest_unsplit;
-    int partial = reserve(partial_count, split ? segments * row.width : 0);
-    split &= partial + segments * row.width <= most_partials;
-    Item* item = items + reserve(item_count, split ? segments : tiles);
+    int partial = reserve(partial_count, split ? splits * row.width : 0);
+    split &= partial + splits * row.width <= most_partials;
+    WorkItem* item = items + reserve(item_count, split ? splits : tiles);
     Merge* merge = merges + reserve(merge_count, split ? row.width : 0);
     if (split) {
-      for (int s = 0; s < segments; s++)
+      for (int s = 0; s < splits; s++)
         item[s] = {row.slot,
                    row.token,
                    row.width,
                    row.position,
-                   s * SEGMENT,
-                   min((s + 1) * SEGMENT, row.length()),
+                   s * SPLIT_KEYS,
+                   min((s + 1) * SPLIT_KEYS, row.length()),
                    partial + s * row.width};
       for (int t = 0; t < row.width; t++)
         merge[t] = {row.token + t, row.position + t, partial + t, row.width};
@@ -77,8 +77,8 @@ void plan_attention(Tensor counts, Tensor items, Tensor merges, Tensor slots, Te
   int rows = slots.size(0), most_partials = merges.size(0);
   REQUIRE(positions.size(0) + most_partials <= items.size(0));
   launch(plan, counts, {.grid = 1, .block = std::clamp(round_up(rows, 32), 32, 1024)}, data<Counts>(counts),
-         data<Item>(items), data<Merge>(merges), most_partials, data<int>(slots), data<int>(starts),
-         data<int>(positions), rows, item_tokens, float(kv_heads) / (multiprocessors() * ITEMS_PER_BLOCK));
+         data<WorkItem>(items), data<Merge>(merges), most_partials, data<int>(slots), data<int>(starts),
+         data<int>(positions), rows, item_tokens, float(kv_heads) / (num_sms() * ITEMS_PER_BLOCK));
 }
 
 }  // namespace

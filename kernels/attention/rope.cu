@@ -28,10 +28,11 @@ DEVICE uint32_t finite(uint32_t word) {
 }
 
 template <class T>
-__global__ void rotate_heads(uint32_t* qkv, const float2* table, bool interleaved, const int* positions,
-                             const int* places, uint32_t* cache, Shape shape) {
-  allow_next();
-  int token = blockIdx.x, unit = threadIdx.x, units = shape.pairs / 2, place = places[token];
+__global__ void rope_and_cache_kernel(uint32_t* qkv, const float2* table, bool interleaved,
+                                      const int* positions, const int* slot_mapping, uint32_t* cache,
+                                      Shape shape) {
+  pdl_launch_dependents();
+  int token = blockIdx.x, unit = threadIdx.x, units = shape.pairs / 2, place = slot_mapping[token];
   bool turns = unit < units, halves = turns && !interleaved;
   int first = halves ? unit : 2 * unit, second = halves ? unit + units : 2 * unit + 1;
   float2 cos = {}, sin = {};
@@ -39,7 +40,7 @@ __global__ void rotate_heads(uint32_t* qkv, const float2* table, bool interleave
     table += int64_t(positions[token]) * shape.pairs;
     cos = table[unit], sin = table[units + unit];
   }
-  await_previous();
+  pdl_wait();
   if (place < 0) return;
 
   int all_heads = shape.heads + 2 * shape.kv_heads;
@@ -78,8 +79,8 @@ __global__ void rotate_heads(uint32_t* qkv, const float2* table, bool interleave
   }
 }
 
-void rotate_and_store(Tensor qkv, OptionalTensor table, bool interleaved, Tensor positions, Tensor places,
-                      Tensor cache, double key_scale, double value_scale) {
+void rope_and_cache(Tensor qkv, OptionalTensor table, bool interleaved, Tensor positions, Tensor slot_mapping,
+                    Tensor cache, double key_scale, double value_scale) {
   int all_heads = qkv.size(1), size = qkv.size(2), kv_heads = cache.size(2);
   int pairs = table.has_value() ? table.value().size(2) : 0;
   REQUIRE(size % 4 == 0 && pairs % 2 == 0) << "Of a head of " << size << ", " << 2 * pairs << " turn.";
@@ -88,13 +89,13 @@ void rotate_and_store(Tensor qkv, OptionalTensor table, bool interleaved, Tensor
   if (cache.dtype().bits == 8) shape.to_fp8[0] = 1 / key_scale, shape.to_fp8[1] = 1 / value_scale;
   Launch how = {.grid = dim3(qkv.size(0), ceil_div(all_heads, THREAD_ROWS * HEADS_EACH)),
                 .block = dim3(size / 4, THREAD_ROWS),
-                .early = true};
+                .pdl = true};
   with_half_type(qkv, [&]<class T>(T) {
-    launch(rotate_heads<T>, qkv, how, data<uint32_t>(qkv), data<float2>(table), interleaved,
-           data<int>(positions), data<int>(places), data<uint32_t>(cache), shape);
+    launch(rope_and_cache_kernel<T>, qkv, how, data<uint32_t>(qkv), data<float2>(table), interleaved,
+           data<int>(positions), data<int>(slot_mapping), data<uint32_t>(cache), shape);
   });
 }
 
 }  // namespace
 
-EXPORT(rotate_and_store);
+EXPORT(rope_and_cache);

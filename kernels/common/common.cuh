@@ -24,7 +24,7 @@ using fp8 = __nv_fp8_e4m3;
   if (!(condition)) TVM_FFI_THROW(ValueError) << "A CUDA kernel needs " #condition ". "
 #define DEVICE __device__ __forceinline__
 
-constexpr unsigned ALL_LANES = 0xffffffff;
+constexpr unsigned FULL_MASK = 0xffffffff;
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 __host__ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
@@ -63,13 +63,13 @@ inline void check(cudaError_t status) {
 }
 
 bool runs_hopper_code();
-int multiprocessors();
+int num_sms();
 
 struct Launch {
   dim3 grid, block;
   int shared_bytes = 0;
-  // On Hopper, start while the kernel before still runs. The kernel must call await_previous().
-  bool early = false;
+  // On Hopper, start while the kernel before still runs. The kernel must call pdl_wait().
+  bool pdl = false;
   int cluster = 1;
 };
 
@@ -87,7 +87,7 @@ void launch(void (*kernel)(Parameters...), Tensor where, Launch how, Arguments..
   cudaLaunchConfig_t config = {how.grid, how.block, size_t(how.shared_bytes)};
   config.stream = cudaStream_t(TVMFFIEnvGetStream(kDLCUDA, where.device().device_id));
   config.attrs = attributes;
-  if (how.early && runs_hopper_code()) {
+  if (how.pdl && runs_hopper_code()) {
     // A multiprocessor divides its memory anew only when it is idle, so a small kernel that took most
     // of it as L1 cache would keep the next product out.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100));
@@ -102,7 +102,7 @@ void launch(void (*kernel)(Parameters...), Tensor where, Launch how, Arguments..
 }
 
 // Lets the next kernel start, if it is launched early, once every block has called this or ended.
-DEVICE void allow_next() {
+DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
@@ -110,14 +110,14 @@ DEVICE void allow_next() {
 
 // Waits until the kernel before has ended. Until then a kernel may read only weights and the
 // step's batch and plan, which kernels that allow no early start have written.
-DEVICE void await_previous() {
+DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 // A barrier for a whole block whose warps are in different branches.
-DEVICE void sync_roles() { asm volatile("barrier.sync 0;" ::: "memory"); }
+DEVICE void block_barrier() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
@@ -164,15 +164,15 @@ DEVICE uint32_t as_word(Two two) {
 
 // Eight numbers, which move as one 16-byte access.
 template <class T>
-struct alignas(16) Eight {
+struct alignas(16) Vec8 {
   T values[8];
 
   DEVICE float operator[](int i) const { return float(values[i]); }
   DEVICE void set(int i, float value) { values[i] = T(value); }
 
-  DEVICE static Eight load(const T* from) {
+  DEVICE static Vec8 load(const T* from) {
     uint4 bits = *reinterpret_cast<const uint4*>(from);
-    return reinterpret_cast<Eight&>(bits);
+    return reinterpret_cast<Vec8&>(bits);
   }
   DEVICE void store(T* to) const { *reinterpret_cast<uint4*>(to) = reinterpret_cast<const uint4&>(*this); }
 };

@@ -15,7 +15,7 @@ bool runs_hopper_code() {
   return answer;
 }
 
-int multiprocessors() {
+int num_sms() {
   static const int answer = [] {
     int device, count;
     check(cudaGetDevice(&device));
@@ -28,5 +28,5 @@ int multiprocessors() {
 static tvm::ffi::String source_digest() { return SOURCE_DIGEST; }
 
 EXPORT(runs_hopper_code);
-EXPORT(multiprocessors);
+EXPORT(num_sms);
 EXPORT(source_digest);

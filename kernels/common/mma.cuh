@@ -8,12 +8,12 @@
 
 // sums[0..3] += a (16 x 16) times b (16 x 8).
 template <class T>
-DEVICE void mma(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+DEVICE void mma(float* acc, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #define MMA(type)                                                       \
   asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
       ".f32 "                                                           \
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])      \
+      : "+f"(acc[0]), "+f"(acc[1]), "+f"(acc[2]), "+f"(acc[3])          \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (std::is_same_v<T, bf16>) MMA("bf16");
   else MMA("f16");
@@ -22,7 +22,7 @@ DEVICE void mma(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 
 // Loads four 8 x 8 matrices from shared memory. Lane l points at row l % 8 of matrix l / 8.
 template <bool TRANSPOSED = false>
-DEVICE void load_matrices(uint32_t (&out)[4], uint32_t row) {
+DEVICE void ldmatrix(uint32_t (&out)[4], uint32_t row) {
 #define LDMATRIX(how)                                                                    \
   asm volatile("ldmatrix.sync.aligned.m8n8.x4" how ".shared.b16 {%0, %1, %2, %3}, [%4];" \
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])                  \
@@ -35,7 +35,7 @@ DEVICE void load_matrices(uint32_t (&out)[4], uint32_t row) {
 
 // Starts to copy 16 or 4 bytes to shared memory, or zeros where the source is not valid.
 template <int BYTES = 16>
-DEVICE void copy_async(void* to, const void* from, bool valid) {
+DEVICE void cp_async(void* to, const void* from, bool valid) {
   if constexpr (BYTES == 16)
     asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)),
                  "l"(from), "r"(valid ? 16 : 0)
@@ -46,19 +46,19 @@ DEVICE void copy_async(void* to, const void* from, bool valid) {
                  : "memory");
 }
 
-DEVICE void commit_copies() { asm volatile("cp.async.commit_group;"); }
+DEVICE void cp_async_commit() { asm volatile("cp.async.commit_group;"); }
 
-template <int STILL_RUNNING>
-DEVICE void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(STILL_RUNNING) : "memory");
+template <int PENDING>
+DEVICE void cp_async_wait() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
 // Stores one row of two neighbouring blocks, which begin at `column`, up to column `end`.
 // Lanes trade a word first, so that they write whole sectors. The whole warp must call this.
 template <class T>
-DEVICE void store_blocks(T* row, int column, int end, uint32_t left, uint32_t right) {
+DEVICE void store_fragments(T* row, int column, int end, uint32_t left, uint32_t right) {
   bool odd = threadIdx.x & 1;
-  uint32_t traded = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
+  uint32_t traded = __shfl_xor_sync(FULL_MASK, odd ? left : right, 1);
   column += odd * 8 + (threadIdx.x & 2) * 2;
   if (column < end)
     *reinterpret_cast<uint2*>(row + column) = odd ? uint2{traded, right} : uint2{left, traded};

@@ -7,7 +7,7 @@ template <class V>
 DEVICE V shuffle_xor(V value, int lanes) {
   uint32_t words[sizeof(V) / 4];
   memcpy(words, &value, sizeof(V));
-  for (uint32_t& word : words) word = __shfl_xor_sync(ALL_LANES, word, lanes);
+  for (uint32_t& word : words) word = __shfl_xor_sync(FULL_MASK, word, lanes);
   memcpy(&value, words, sizeof(V));
   return value;
 }
@@ -39,13 +39,13 @@ DEVICE Prefix block_prefix(int value) {
   __shared__ int of_warps[32];
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32, through = value;
   for (int lanes = 1; lanes < 32; lanes *= 2) {
-    int lower = __shfl_up_sync(ALL_LANES, through, lanes);
+    int lower = __shfl_up_sync(FULL_MASK, through, lanes);
     if (lane >= lanes) through += lower;
   }
   __syncthreads();
   if (lane == 31) of_warps[warp] = through;
   __syncthreads();
   int of_warp = lane < blockDim.x / 32 ? of_warps[lane] : 0;
-  return {__reduce_add_sync(ALL_LANES, lane < warp ? of_warp : 0) + through - value,
-          __reduce_add_sync(ALL_LANES, of_warp)};
+  return {__reduce_add_sync(FULL_MASK, lane < warp ? of_warp : 0) + through - value,
+          __reduce_add_sync(FULL_MASK, of_warp)};
 }

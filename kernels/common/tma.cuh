@@ -35,10 +35,10 @@ inline CUtensorMap tensor_map(void* base, Axis second, Axis third, Axis fourth, 
 }
 
 // How long the L2 cache should keep what a copy reads.
-constexpr uint64_t READ_ONCE = 0x12f0000000000000, READ_AGAIN = 0x1000000000000000;
+constexpr uint64_t EVICT_FIRST = 0x12f0000000000000, EVICT_NORMAL = 0x1000000000000000;
 
 // Copies a box to shared memory, and counts its bytes on the barrier.
-DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int3 at, uint32_t barrier, uint64_t keep) {
+DEVICE void tma_load(uint32_t to, const CUtensorMap& map, int3 at, uint32_t barrier, uint64_t keep) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1, {0, %2, %3, %4}], [%5], %6;" ::"r"(to),
@@ -47,8 +47,8 @@ DEVICE void copy_box(uint32_t to, const CUtensorMap& map, int3 at, uint32_t barr
 }
 
 // The same, to that place and that barrier in each of the cluster's blocks.
-DEVICE void broadcast_box(uint32_t to, const CUtensorMap& map, int3 at, uint32_t barrier, uint64_t keep,
-                          int cluster) {
+DEVICE void tma_load_multicast(uint32_t to, const CUtensorMap& map, int3 at, uint32_t barrier, uint64_t keep,
+                               int cluster) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       ".L2::cache_hint [%0], [%1, {0, %2, %3, %4}], [%5], %6, %7;" ::"r"(to),
@@ -57,7 +57,7 @@ DEVICE void broadcast_box(uint32_t to, const CUtensorMap& map, int3 at, uint32_t
 }
 
 // The same for plain bytes.
-DEVICE void copy_bytes(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t keep) {
+DEVICE void bulk_load(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t keep) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
       "[%3], %4;" ::"r"(to),
@@ -65,24 +65,26 @@ DEVICE void copy_bytes(uint32_t to, const void* from, int bytes, uint32_t barrie
       : "memory");
 }
 
-DEVICE void prefetch_box(const CUtensorMap& map, int3 at) {
+DEVICE void tma_prefetch(const CUtensorMap& map, int3 at) {
   asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {0, %1, %2, %3}];" ::"l"(&map), "r"(at.x),
                "r"(at.y), "r"(at.z));
 }
 
-DEVICE void prefetch_map(const CUtensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
 
-DEVICE void await_cluster() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
-DEVICE void sync_cluster() {
+DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+DEVICE void cluster_sync() {
   asm volatile("barrier.cluster.arrive;" ::: "memory");
-  await_cluster();
+  cluster_wait();
 }
 
 // Publishes only the barriers that were set up, and so needs no slow fence.
-DEVICE void reach_cluster() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+DEVICE void cluster_arrive_relaxed() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 
 // Writes to that place in the shared memory of one of the cluster's blocks, and counts on its barrier.
-DEVICE void send_to_block(int rank, uint32_t place, const float (&four)[4], uint32_t barrier) {
+DEVICE void st_async(int rank, uint32_t place, const float (&four)[4], uint32_t barrier) {
   asm volatile(
       "{ .reg .b32 there, counted; mapa.shared::cluster.u32 there, %0, %2;"
       "  mapa.shared::cluster.u32 counted, %1, %2;"
@@ -93,11 +95,11 @@ DEVICE void send_to_block(int rank, uint32_t place, const float (&four)[4], uint
 }
 
 // Of three warpgroups, the one that feeds gives registers to the two that multiply.
-DEVICE void give_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
-DEVICE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
+DEVICE void warpgroup_reg_dealloc() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
+DEVICE void warpgroup_reg_alloc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
 
 // The first lane's value. The compiler then knows that the warp agrees, and computes with it only once.
-DEVICE uint32_t uniform(uint32_t value) { return __shfl_sync(ALL_LANES, value, 0); }
+DEVICE uint32_t warp_uniform(uint32_t value) { return __shfl_sync(FULL_MASK, value, 0); }
 
 // The swizzle repeats every 1,024 bytes, so stages begin on such a boundary. Launch with that much more.
 DEVICE uint32_t aligned_shared_memory() {
@@ -107,32 +109,32 @@ DEVICE uint32_t aligned_shared_memory() {
 
 // One thread's place in a ring of stages. A stage's `full` barrier opens when its bytes have
 // arrived, and its `empty` barrier when every reading warp has released it.
-struct Ring {
-  static constexpr int MOST_STAGES = 16;
-  using Barriers = uint64_t[2 * MOST_STAGES];
+struct Pipeline {
+  static constexpr int MAX_STAGES = 16;
+  using Barriers = uint64_t[2 * MAX_STAGES];
 
   uint32_t barriers;
-  int stages, stage = 0, lap = 0;
+  int stages, stage = 0, phase = 0;
 
   DEVICE uint32_t full() const { return barriers + 16 * stage; }
   DEVICE uint32_t empty() const { return full() + 8; }
 
   // Every thread calls this, and then the block, or the cluster, must synchronize.
-  DEVICE void set_up(int reading_warps) const {
+  DEVICE void init(int consumer_warps) const {
     if (threadIdx.x >= 2 * stages) return;
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barriers + 8 * threadIdx.x),
-                 "r"(threadIdx.x % 2 ? reading_warps : 1));
+                 "r"(threadIdx.x % 2 ? consumer_warps : 1));
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
 
   DEVICE void next() {
-    if (++stage == stages) stage = 0, lap ^= 1;
+    if (++stage == stages) stage = 0, phase ^= 1;
   }
 
-  DEVICE void await_full() const { await(full(), lap); }
-  DEVICE void await_empty() const { await(empty(), lap ^ 1); }
+  DEVICE void wait_full() const { mbarrier_wait(full(), phase); }
+  DEVICE void wait_empty() const { mbarrier_wait(empty(), phase ^ 1); }
 
-  DEVICE void expect(int bytes) const {
+  DEVICE void expect_tx(int bytes) const {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(full()), "r"(bytes)
                  : "memory");
   }
@@ -155,7 +157,7 @@ struct Ring {
           : "memory");
   }
 
-  DEVICE static void await(uint32_t barrier, int parity) {
+  DEVICE static void mbarrier_wait(uint32_t barrier, int parity) {
     asm volatile(
         "{ .reg .pred open; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 open, [%0], %1;"
         "  @!open bra AGAIN; }" ::"r"(barrier),

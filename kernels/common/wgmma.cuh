@@ -5,24 +5,24 @@
 
 // Describes a matrix in shared memory: rows of 128 swizzled bytes, in groups of eight that lie
 // `group_stride` apart. A transposed b that is wider than one such row goes on `half_stride` further.
-DEVICE uint64_t describe(uint32_t address, int group_stride = 1024, int half_stride = 16) {
+DEVICE uint64_t smem_descriptor(uint32_t address, int group_stride = 1024, int half_stride = 16) {
   return uint64_t(1 << 30 | group_stride >> 4) << 32 | (half_stride >> 4 << 16 | (address & 0x3ffff) >> 4);
 }
 
 // Call after other instructions have touched the sums or a, and before the next wgmma.
-DEVICE void begin_wgmmas() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-DEVICE void commit_wgmmas() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
-template <int STILL_RUNNING>
-DEVICE void await_wgmmas() {
-  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(STILL_RUNNING) : "memory");
+template <int PENDING>
+DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
 // Keeps the compiler from moving other uses of these registers across this point.
 template <int COUNT>
-DEVICE void pin(float (&sums)[COUNT]) {
+DEVICE void fence_registers(float (&acc)[COUNT]) {
 #pragma unroll
-  for (float& sum : sums) asm volatile("" : "+f"(sum)::"memory");
+  for (float& sum : acc) asm volatile("" : "+f"(sum)::"memory");
 }
 
 // clang-format off

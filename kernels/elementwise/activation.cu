@@ -16,9 +16,8 @@ struct Activated {
   DEVICE int width() const { return gated ? 2 * size : size; }
   DEVICE const T* begin() const { return x + int64_t(blockIdx.x) * width(); }
 
-  DEVICE Eight<T> operator()(int at) const {
-    Eight<T> values = Eight<T>::load(begin() + at),
-             up = gated ? Eight<T>::load(begin() + size + at) : Eight<T>{};
+  DEVICE Vec8<T> operator()(int at) const {
+    Vec8<T> values = Vec8<T>::load(begin() + at), up = gated ? Vec8<T>::load(begin() + size + at) : Vec8<T>{};
 #pragma unroll
     for (int i = 0; i < 8; i++) values.set(i, __fmul_rn(apply(ACTIVATION, values[i]), gated ? up[i] : 1));
     return values;
@@ -27,8 +26,8 @@ struct Activated {
 
 template <class T, class Row>
 __global__ void activate_rows(T* out, Row row) {
-  allow_next();
-  await_previous();
+  pdl_launch_dependents();
+  pdl_wait();
   int at = (blockIdx.y * THREADS + threadIdx.x) * 8;
   if (at < row.size) row(at).store(out + int64_t(blockIdx.x) * row.size + at);
 }
@@ -36,8 +35,8 @@ __global__ void activate_rows(T* out, Row row) {
 template <class Row>
 __global__ void __launch_bounds__(1024)
     activate_to_fp8(uint8_t* out, int64_t out_stride, Row row, float fixed) {
-  allow_next();
-  await_previous();
+  pdl_launch_dependents();
+  pdl_wait();
   for (int at = threadIdx.x * 32; at < row.width(); at += blockDim.x * 32) prefetch(row.begin() + at);
   quantize_row(out + blockIdx.x * out_stride, row.size, fixed, row);
 }
@@ -53,7 +52,7 @@ void activate(Tensor out, Tensor x, int activation, bool gated, double fp8_scale
       if (out.dtype().bits == 8)
         return launch(activate_to_fp8<Row>, x, launch_quantizing(out, size), data<uint8_t>(out),
                       out.stride(0), row, fp8_scale);
-      Launch how = {.grid = dim3(x.size(0), ceil_div(size, THREADS * 8)), .block = THREADS, .early = true};
+      Launch how = {.grid = dim3(x.size(0), ceil_div(size, THREADS * 8)), .block = THREADS, .pdl = true};
       launch(activate_rows<T, Row>, x, how, data<T>(out), row);
     });
   });

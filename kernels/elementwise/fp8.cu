@@ -6,10 +6,10 @@ namespace {
 template <class T>
 __global__ void __launch_bounds__(1024)
     quantize_rows(uint8_t* out, int64_t out_stride, const T* x, int64_t x_stride, int size, float fixed) {
-  allow_next();
-  await_previous();
+  pdl_launch_dependents();
+  pdl_wait();
   quantize_row(out + blockIdx.x * out_stride, size, fixed,
-               [&](int at) { return Eight<T>::load(x + blockIdx.x * x_stride + at); });
+               [&](int at) { return Vec8<T>::load(x + blockIdx.x * x_stride + at); });
 }
 
 void quantize(Tensor out, Tensor x, double fixed_scale) {

@@ -3,12 +3,11 @@
 
 #include "common/reduce.cuh"
 
-constexpr float FP8_MOST = 448;
+constexpr float FP8_MAX = 448;
 
 // Two numbers in 16 bits. What is too large, and what is not a number, becomes the greatest.
 DEVICE uint32_t to_fp8(float first, float second) {
-  return __nv_cvt_float2_to_fp8x2({fminf(first, FP8_MOST), fminf(second, FP8_MOST)}, __NV_SATFINITE,
-                                  __NV_E4M3);
+  return __nv_cvt_float2_to_fp8x2({fminf(first, FP8_MAX), fminf(second, FP8_MAX)}, __NV_SATFINITE, __NV_E4M3);
 }
 
 // Takes the low byte of each half of the word. Moved into half's fields, it is 256 times too small.
@@ -30,22 +29,22 @@ DEVICE uint4 widen(uint2 bytes) {
 }
 
 template <class T>
-DEVICE float greatest_size(const Eight<T>& values, float so_far) {
+DEVICE float abs_max(const Vec8<T>& values, float so_far) {
   for (int i = 0; i < 8; i++) so_far = fmaxf(so_far, fabsf(values[i]));
   return so_far;
 }
 
 // The row's scale: the fixed one unless that is 0. The whole block must call this.
-DEVICE float choose_scale(uint8_t* row, int size, float fixed, float greatest) {
+DEVICE float choose_scale(uint8_t* row, int size, float fixed, float amax) {
   if (!fixed)
-    fixed = __fdiv_rn(
-        fmaxf(block_reduce(greatest, 0.f, [](float a, float b) { return fmaxf(a, b); }), 1e-12f), FP8_MOST);
+    fixed = __fdiv_rn(fmaxf(block_reduce(amax, 0.f, [](float a, float b) { return fmaxf(a, b); }), 1e-12f),
+                      FP8_MAX);
   if (threadIdx.x == 0) *reinterpret_cast<float*>(row + size) = fixed;
   return fixed;
 }
 
 template <class T>
-DEVICE void store_fp8(uint8_t* to, const Eight<T>& values, float scale) {
+DEVICE void store_fp8(uint8_t* to, const Vec8<T>& values, float scale) {
   float inverse = __frcp_rn(scale);
   auto pair = [&](int i) { return to_fp8(values[i] * inverse, values[i + 1] * inverse); };
   *reinterpret_cast<uint2*>(to) = {pair(0) | pair(2) << 16, pair(4) | pair(6) << 16};
@@ -57,14 +56,14 @@ DEVICE void quantize_row(uint8_t* out, int size, float fixed, Make make) {
   constexpr int KEPT = 4;
   int first = threadIdx.x * 8, stride = blockDim.x * 8;
   decltype(make(0)) kept[KEPT] = {};
-  float greatest = 0;
+  float amax = 0;
 #pragma unroll
   for (int i = 0; i < KEPT; i++)
     if (first + i * stride < size) kept[i] = make(first + i * stride);
 #pragma unroll
-  for (auto& eight : kept) greatest = greatest_size(eight, greatest);
-  for (int at = first + KEPT * stride; at < size; at += stride) greatest = greatest_size(make(at), greatest);
-  float scale = choose_scale(out, size, fixed, greatest);
+  for (auto& eight : kept) amax = abs_max(eight, amax);
+  for (int at = first + KEPT * stride; at < size; at += stride) amax = abs_max(make(at), amax);
+  float scale = choose_scale(out, size, fixed, amax);
 #pragma unroll
   for (int i = 0; i < KEPT; i++)
     if (first + i * stride < size) store_fp8(out + first + i * stride, kept[i], scale);
@@ -73,6 +72,6 @@ DEVICE void quantize_row(uint8_t* out, int size, float fixed, Make make) {
 
 // A few rows are done soonest by many threads each. Of many rows, more are in flight with fewer.
 inline Launch launch_quantizing(Tensor out, int size) {
-  int each = out.size(0) <= multiprocessors() ? 8 : 32;
-  return {.grid = out.size(0), .block = std::min(round_up(ceil_div(size, each), 32), 1024), .early = true};
+  int each = out.size(0) <= num_sms() ? 8 : 32;
+  return {.grid = out.size(0), .block = std::min(round_up(ceil_div(size, each), 32), 1024), .pdl = true};
 }

@@ -15,20 +15,20 @@ template <class T>
 __global__ void __launch_bounds__(1024)
     normalize_rows(void* out, const T* x, T* residual, const T* weight, const T* bias, Shape shape, float eps,
                    bool centered, float weight_offset) {
-  allow_next();
+  pdl_launch_dependents();
   int size = shape.size, token = blockIdx.x, head = blockIdx.y;
   auto each_piece = [&](auto body) {
 #pragma unroll
     for (int piece = 0; piece < PIECES; piece++)
       if (int at = (piece * blockDim.x + threadIdx.x) * 8; at < size) body(piece, at);
   };
-  Eight<T> row[PIECES], weights[PIECES], earlier[PIECES];
-  each_piece([&](int p, int at) { weights[p] = Eight<T>::load(weight + head * shape.weight_stride + at); });
-  await_previous();
+  Vec8<T> row[PIECES], weights[PIECES], earlier[PIECES];
+  each_piece([&](int p, int at) { weights[p] = Vec8<T>::load(weight + head * shape.weight_stride + at); });
+  pdl_wait();
 
   each_piece([&](int p, int at) {
-    row[p] = Eight<T>::load(x + token * shape.x_stride + head * size + at);
-    if (residual) earlier[p] = Eight<T>::load(residual + int64_t(token) * size + at);
+    row[p] = Vec8<T>::load(x + token * shape.x_stride + head * size + at);
+    if (residual) earlier[p] = Vec8<T>::load(residual + int64_t(token) * size + at);
   });
   if (residual)
     each_piece([&](int p, int at) {
@@ -49,7 +49,7 @@ __global__ void __launch_bounds__(1024)
   float scale = rsqrtf(block_sum(squares) / size + eps);
 
   each_piece([&](int p, int at) {
-    Eight<T> shift = bias ? Eight<T>::load(bias + head * shape.weight_stride + at) : Eight<T>{};
+    Vec8<T> shift = bias ? Vec8<T>::load(bias + head * shape.weight_stride + at) : Vec8<T>{};
     for (int i = 0; i < 8; i++)
       row[p].set(i, (row[p][i] - mean) * scale * (weights[p][i] + weight_offset) + shift[i]);
     if (shape.fp8_scale < 0) row[p].store(static_cast<T*>(out) + token * shape.out_stride + head * size + at);
@@ -57,9 +57,9 @@ __global__ void __launch_bounds__(1024)
   if (shape.fp8_scale < 0) return;
 
   uint8_t* bytes = static_cast<uint8_t*>(out) + token * shape.out_stride;
-  float greatest = 0;
-  each_piece([&](int p, int) { greatest = greatest_size(row[p], greatest); });
-  float fp8_scale = choose_scale(bytes, size, shape.fp8_scale, greatest);
+  float amax = 0;
+  each_piece([&](int p, int) { amax = abs_max(row[p], amax); });
+  float fp8_scale = choose_scale(bytes, size, shape.fp8_scale, amax);
   each_piece([&](int p, int at) { store_fp8(bytes + at, row[p], fp8_scale); });
 }
 
@@ -70,7 +70,7 @@ void normalize(Tensor out, Tensor x, OptionalTensor residual, Tensor weight, Opt
   REQUIRE(size % 8 == 0 && size <= 1024 * 8 * PIECES) << "A norm has size " << size << ".";
   Shape shape = {size, weight.ndim() == 2 ? size : 0, x.stride(0), out.stride(0), float(fp8_scale)};
   Launch how = {
-      .grid = dim3(x.size(0), heads), .block = round_up(ceil_div(size, 8 * PIECES), 32), .early = true};
+      .grid = dim3(x.size(0), heads), .block = round_up(ceil_div(size, 8 * PIECES), 32), .pdl = true};
   with_half_type(x, [&]<class T>(T) {
     launch(normalize_rows<T>, x, how, data(out), data<T>(x), data<T>(residual), data<T>(weight),
            data<T>(bias), shape, eps, centered, weight_offset);

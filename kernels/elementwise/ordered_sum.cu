@@ -7,20 +7,20 @@ constexpr int THREADS = 256;
 
 template <class T>
 __global__ void sum_parts(T* out, const T* parts, int count, int64_t size) {
-  allow_next();
+  pdl_launch_dependents();
   int64_t at = (int64_t(blockIdx.x) * THREADS + threadIdx.x) * 8;
   if (at >= size) return;
-  float sums[8] = {};
+  float acc[8] = {};
   for (int part = 0; part < count; part++) {
-    Eight<T> values = Eight<T>::load(parts + part * size + at);
-    for (int i = 0; i < 8; i++) sums[i] += values[i];
+    Vec8<T> values = Vec8<T>::load(parts + part * size + at);
+    for (int i = 0; i < 8; i++) acc[i] += values[i];
   }
-  Eight<T> result;
-  for (int i = 0; i < 8; i++) result.set(i, sums[i]);
+  Vec8<T> result;
+  for (int i = 0; i < 8; i++) result.set(i, acc[i]);
   result.store(out + at);
 }
 
-void sum_in_order(Tensor out, Tensor parts) {
+void ordered_sum(Tensor out, Tensor parts) {
   REQUIRE(out.numel() % 8 == 0 && parts.is_contiguous());
   with_half_type(out, [&]<class T>(T) {
     launch(sum_parts<T>, out, {.grid = ceil_div(out.numel() / 8, THREADS), .block = THREADS}, data<T>(out),
@@ -30,4 +30,4 @@ void sum_in_order(Tensor out, Tensor parts) {
 
 }  // namespace
 
-EXPORT(sum_in_order);
+EXPORT(ordered_sum);

@@ -1,34 +1,35 @@
 // Decodes a whole packed matrix, for a product with many tokens. A quad takes one block of one row.
-#include "gemm/dequantizers.cuh"
 #include "common/mma.cuh"
+#include "gemm/dequantizers.cuh"
 
 namespace {
 
 constexpr int THREADS = 256;
 
-template <class T, class Decoder>
-__global__ void unpack_blocks(T* out, const __grid_constant__ Matrix matrix, int rows, int inputs) {
+template <class T, class Dequantizer>
+__global__ void dequantize_blocks(T* out, const __grid_constant__ Matrix matrix, int rows, int inputs) {
   int quad = (int64_t(blockIdx.x) * THREADS + threadIdx.x) / 4, index = quad % matrix.blocks;
   int64_t row = min(quad / matrix.blocks, rows - 1);
-  Decoder decoder({matrix, matrix.codes + row * matrix.row_bytes + index * Decoder::BYTES,
-                   matrix.side + row * matrix.side_words + index * Decoder::SIDE_WORDS, row, index});
+  Dequantizer dequantizer({matrix, matrix.qweight + row * matrix.row_bytes + index * Dequantizer::BYTES,
+                           matrix.scales_zeros + row * matrix.scale_words + index * Dequantizer::SCALE_WORDS,
+                           row, index});
 #pragma unroll
   for (int p = 0; p < 16; p += 2)
-    store_blocks(out + row * inputs, index * BLOCK_INPUTS + 8 * p, quad / matrix.blocks < rows ? inputs : 0,
-                 decoder.pair(p), decoder.pair(p + 1));
+    store_fragments(out + row * inputs, index * QUANT_BLOCK_K + 8 * p,
+                    quad / matrix.blocks < rows ? inputs : 0, dequantizer.pair(p), dequantizer.pair(p + 1));
 }
 
-void unpack_matrix(Tensor out, int coding, Tensor codes, OptionalTensor side, OptionalTensor of_rows,
-                   OptionalTensor tables) {
-  Matrix matrix = matrix_of(codes, side, of_rows, tables, out.size(1));
+void dequantize(Tensor out, int format, Tensor qweight, OptionalTensor scales_zeros, OptionalTensor per_row,
+                OptionalTensor tables) {
+  Matrix matrix = matrix_of(qweight, scales_zeros, per_row, tables, out.size(1));
   Launch how = {.grid = ceil_div(out.size(0) * matrix.blocks * 4, THREADS), .block = THREADS};
   with_half_type(out, [&]<class T>(T) {
-    with_decoder<T>(coding, matrix, [&]<class Decoder>(Decoder*) {
-      launch(unpack_blocks<T, Decoder>, out, how, data<T>(out), matrix, out.size(0), out.size(1));
+    with_dequantizer<T>(format, matrix, [&]<class Dequantizer>(Dequantizer*) {
+      launch(dequantize_blocks<T, Dequantizer>, out, how, data<T>(out), matrix, out.size(0), out.size(1));
     });
   });
 }
 
 }  // namespace
 
-EXPORT(unpack_matrix);
+EXPORT(dequantize);

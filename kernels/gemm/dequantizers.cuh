@@ -8,68 +8,70 @@
 
 #include "elementwise/fp8.cuh"
 
-constexpr int BLOCK_INPUTS = 128;
+constexpr int QUANT_BLOCK_K = 128;
 
 struct Matrix {
-  const char* codes;     // [rows, row_bytes]
-  const uint32_t* side;  // [rows, side_words]
-  const void* of_rows;   // something more for each row
-  const void* tables;    // what several rows share
-  int row_bytes, side_words, blocks;
+  const char* qweight;           // [rows, row_bytes]
+  const uint32_t* scales_zeros;  // [rows, scale_words]
+  const void* per_row;           // something more for each row
+  const void* tables;            // what several rows share
+  int row_bytes, scale_words, blocks;
 };
 
 // One block of one row. Its codes and side words may have been copied to shared memory.
 struct Block {
   const Matrix& matrix;
-  const char* codes;
-  const uint32_t* side;
+  const char* qweight;
+  const uint32_t* scales_zeros;
   int64_t row;
   int index;
 };
 
 template <int BITS>
-struct Codes {
-  static constexpr int BYTES = BLOCK_INPUTS * BITS / 8, PAIRS = 16 / BITS;
+struct PackedCodes {
+  static constexpr int BYTES = QUANT_BLOCK_K * BITS / 8, PAIRS = 16 / BITS;
   struct alignas(BITS == 2 ? 8 : 16) Words {
     uint32_t at[BITS];
   } words;
 
-  DEVICE Codes(const Block& block) : words(reinterpret_cast<const Words*>(block.codes)[threadIdx.x % 4]) {}
+  DEVICE PackedCodes(const Block& block)
+      : words(reinterpret_cast<const Words*>(block.qweight)[threadIdx.x % 4]) {}
   DEVICE uint32_t shifted(int p) const { return words.at[p / PAIRS] >> p % PAIRS * BITS; }
-  DEVICE uint32_t codes(int p) const { return shifted(p) & ((1 << BITS) - 1) * 0x10001; }
+  DEVICE uint32_t qweight(int p) const { return shifted(p) & ((1 << BITS) - 1) * 0x10001; }
 };
 
 template <class T>
 struct Plain {
-  static constexpr int BYTES = BLOCK_INPUTS * 2, SIDE_WORDS = 0;
+  static constexpr int BYTES = QUANT_BLOCK_K * 2, SCALE_WORDS = 0;
   const uint32_t* words;
 
   DEVICE Plain(const Block& block)
-      : words(reinterpret_cast<const uint32_t*>(block.codes) + threadIdx.x % 4) {}
+      : words(reinterpret_cast<const uint32_t*>(block.qweight) + threadIdx.x % 4) {}
   DEVICE uint32_t pair(int p) const { return words[4 * p]; }
 };
 
 // scale * (code - zero). A side word is the scale and the zero, both as T.
 template <class T>
-DEVICE float dequantized(int code, uint32_t side) {
-  auto [scale, zero] = unpack<T>(side);
+DEVICE float dequantized(int code, uint32_t scales_zeros) {
+  auto [scale, zero] = unpack<T>(scales_zeros);
   return (code - zero) * scale;
 }
 
 template <class T, int BITS, int GROUPS>
-struct Integers : Codes<BITS> {
-  static constexpr int SIDE_WORDS = GROUPS;
+struct Integers : PackedCodes<BITS> {
+  static constexpr int SCALE_WORDS = GROUPS;
   // With this exponent the last bit counts 1, so a code in the low bits is added to the number.
   static constexpr uint32_t BASE = std::is_same_v<T, bf16> ? 0x43004300 : 0x64006400;
-  uint32_t side[GROUPS];
+  uint32_t scales_zeros[GROUPS];
 
-  DEVICE Integers(const Block& block) : Codes<BITS>(block) {
-    for (int i = 0; i < GROUPS; i++) side[i] = block.side[i];
+  DEVICE Integers(const Block& block) : PackedCodes<BITS>(block) {
+    for (int i = 0; i < GROUPS; i++) scales_zeros[i] = block.scales_zeros[i];
   }
   DEVICE uint32_t pair(int p) const {
-    uint32_t own = side[p * GROUPS / 16], raised;
+    uint32_t own = scales_zeros[p * GROUPS / 16], raised;
     if constexpr (BITS == 8)
-      return pack<T>(dequantized<T>(this->codes(p) & 0xff, own), dequantized<T>(this->codes(p) >> 16, own));
+      return pack<T>(dequantized<T>(this->qweight(p) & 0xff, own),
+                     dequantized<T>(this->qweight(p) >> 16, own));
     asm("lop3.b32 %0, %1, %2, %3, 0xea;"
         : "=r"(raised)
         : "r"(this->shifted(p)), "n"(((1 << BITS) - 1) * 0x10001), "r"(BASE));
@@ -80,31 +82,33 @@ struct Integers : Codes<BITS> {
 
 // Integers whose inputs each name their group. A row names its list of those in `tables`.
 template <class T, int BITS>
-struct Scattered : Codes<BITS> {
-  static constexpr int SIDE_WORDS = 0;
-  const uint32_t* side;
+struct ActOrder : PackedCodes<BITS> {
+  static constexpr int SCALE_WORDS = 0;
+  const uint32_t* scales_zeros;
   const int2* groups;
 
-  DEVICE Scattered(const Block& block)
-      : Codes<BITS>(block), side(block.matrix.side + block.row * block.matrix.side_words) {
-    int64_t list = static_cast<const int*>(block.matrix.of_rows)[block.row];
+  DEVICE ActOrder(const Block& block)
+      : PackedCodes<BITS>(block),
+        scales_zeros(block.matrix.scales_zeros + block.row * block.matrix.scale_words) {
+    int64_t list = static_cast<const int*>(block.matrix.per_row)[block.row];
     groups = static_cast<const int2*>(block.matrix.tables) + (list * block.matrix.blocks + block.index) * 64 +
              threadIdx.x % 4;
   }
   DEVICE uint32_t pair(int p) const {
     int2 group = groups[4 * p];
-    return pack<T>(dequantized<T>(this->codes(p) & 0xff, side[group.x]),
-                   dequantized<T>(this->codes(p) >> 16, side[group.y]));
+    return pack<T>(dequantized<T>(this->qweight(p) & 0xff, scales_zeros[group.x]),
+                   dequantized<T>(this->qweight(p) >> 16, scales_zeros[group.y]));
   }
 };
 
 // FP8 numbers. The side word is a float32 scale.
 template <class T>
-struct Floats : Codes<8> {
-  static constexpr int SIDE_WORDS = 1;
+struct Floats : PackedCodes<8> {
+  static constexpr int SCALE_WORDS = 1;
   float scale;
 
-  DEVICE Floats(const Block& block) : Codes<8>(block), scale(*reinterpret_cast<const float*>(block.side)) {}
+  DEVICE Floats(const Block& block)
+      : PackedCodes<8>(block), scale(*reinterpret_cast<const float*>(block.scales_zeros)) {}
   DEVICE uint32_t pair(int p) const {
     float2 values = from_fp8(shifted(p));
     return pack<T>(values.x * scale, values.y * scale);
@@ -113,79 +117,83 @@ struct Floats : Codes<8> {
 
 // Each row has a table of 16 values.
 template <class T>
-struct LookedUp : Codes<4> {
-  static constexpr int SIDE_WORDS = 0;
+struct Lut : PackedCodes<4> {
+  static constexpr int SCALE_WORDS = 0;
   const uint16_t* table;
 
-  DEVICE LookedUp(const Block& block)
-      : Codes<4>(block), table(static_cast<const uint16_t*>(block.matrix.of_rows) + block.row * 16) {}
-  DEVICE uint32_t pair(int p) const { return table[codes(p) & 15] | uint32_t(table[codes(p) >> 16]) << 16; }
+  DEVICE Lut(const Block& block)
+      : PackedCodes<4>(block), table(static_cast<const uint16_t*>(block.matrix.per_row) + block.row * 16) {}
+  DEVICE uint32_t pair(int p) const {
+    return table[qweight(p) & 15] | uint32_t(table[qweight(p) >> 16]) << 16;
+  }
 };
 
 // Eight inputs share 16 bits, in order: a code for each of the books, whose vectors are added.
 // A row has its scale and the number of its books, as two floats.
-template <class T, int BOOKS>
-struct Booked {
-  static constexpr int BYTES = BLOCK_INPUTS / 4, SIDE_WORDS = 0, ENTRIES = 1 << 16 / BOOKS;
-  const uint16_t* codes;
-  const uint32_t* books;
+template <class T, int CODEBOOKS>
+struct Codebook {
+  static constexpr int BYTES = QUANT_BLOCK_K / 4, SCALE_WORDS = 0, ENTRIES = 1 << 16 / CODEBOOKS;
+  const uint16_t* qweight;
+  const uint32_t* codebooks;
   float scale;
 
-  DEVICE Booked(const Block& block) : codes(reinterpret_cast<const uint16_t*>(block.codes)) {
-    float2 own = static_cast<const float2*>(block.matrix.of_rows)[block.row];
+  DEVICE Codebook(const Block& block) : qweight(reinterpret_cast<const uint16_t*>(block.qweight)) {
+    float2 own = static_cast<const float2*>(block.matrix.per_row)[block.row];
     scale = own.x;
-    books = static_cast<const uint32_t*>(block.matrix.tables) + int64_t(own.y) * BOOKS * ENTRIES * 4 +
-            threadIdx.x % 4;
+    codebooks = static_cast<const uint32_t*>(block.matrix.tables) + int64_t(own.y) * CODEBOOKS * ENTRIES * 4 +
+                threadIdx.x % 4;
   }
   DEVICE uint32_t pair(int p) const {
-    float2 sum = unpack<T>(books[codes[p] % ENTRIES * 4]);
-    if constexpr (BOOKS == 2) {
-      float2 more = unpack<T>(books[(ENTRIES + codes[p] / ENTRIES) * 4]);
+    float2 sum = unpack<T>(codebooks[qweight[p] % ENTRIES * 4]);
+    if constexpr (CODEBOOKS == 2) {
+      float2 more = unpack<T>(codebooks[(ENTRIES + qweight[p] / ENTRIES) * 4]);
       sum = {sum.x + more.x, sum.y + more.y};
     }
     return pack<T>(sum.x * scale, sum.y * scale);
   }
 };
 
-// Calls `body` with a null pointer to the decoder. The numbers are those of `Coding` in `ops/packed.py`.
+// Calls `body` with a null pointer to the decoder. The numbers are those of `QuantFormat` in `ops/packed.py`.
 template <class T, class Body>
-void with_decoder(int coding, const Matrix& matrix, Body body) {
-  int bits = matrix.row_bytes * 8 / BLOCK_INPUTS / matrix.blocks;
-  auto run = [&]<class Decoder>(std::type_identity<Decoder>) { body(static_cast<Decoder*>(nullptr)); };
+void with_dequantizer(int format, const Matrix& matrix, Body body) {
+  int bits = matrix.row_bytes * 8 / QUANT_BLOCK_K / matrix.blocks;
+  auto run = [&]<class Dequantizer>(std::type_identity<Dequantizer>) {
+    body(static_cast<Dequantizer*>(nullptr));
+  };
   using std::type_identity;
-  switch (coding) {
+  switch (format) {
     case 0:
       return run(type_identity<Plain<T>>{});
     case 1:
       return with_constant<2, 4, 8>(bits, [&](auto b) {
         constexpr int BITS = b;
-        matrix.side_words == matrix.blocks ? run(type_identity<Integers<T, BITS, 1>>{})
-                                           : run(type_identity<Integers<T, BITS, 4>>{});
+        matrix.scale_words == matrix.blocks ? run(type_identity<Integers<T, BITS, 1>>{})
+                                            : run(type_identity<Integers<T, BITS, 4>>{});
       });
     case 2:
-      return bits == 4 ? run(type_identity<Scattered<T, 4>>{}) : run(type_identity<Scattered<T, 8>>{});
+      return bits == 4 ? run(type_identity<ActOrder<T, 4>>{}) : run(type_identity<ActOrder<T, 8>>{});
     case 3:
       return run(type_identity<Floats<T>>{});
     case 4:
-      return run(type_identity<LookedUp<T>>{});
+      return run(type_identity<Lut<T>>{});
     case 5:
-      return run(type_identity<Booked<T, 1>>{});
+      return run(type_identity<Codebook<T, 1>>{});
     default:
-      return run(type_identity<Booked<T, 2>>{});
+      return run(type_identity<Codebook<T, 2>>{});
   }
 }
 
-inline Matrix matrix_of(Tensor codes, OptionalTensor side, OptionalTensor of_rows, OptionalTensor tables,
-                        int inputs) {
+inline Matrix matrix_of(Tensor qweight, OptionalTensor scales_zeros, OptionalTensor per_row,
+                        OptionalTensor tables, int inputs) {
   auto row_bytes = [](Tensor tensor) {
     return int(tensor.numel() / tensor.size(0) * tensor.dtype().bits / 8);
   };
-  REQUIRE(codes.is_contiguous() && inputs % 8 == 0);
-  return {data<char>(codes),
-          data<uint32_t>(side),
-          data(of_rows),
+  REQUIRE(qweight.is_contiguous() && inputs % 8 == 0);
+  return {data<char>(qweight),
+          data<uint32_t>(scales_zeros),
+          data(per_row),
           data(tables),
-          row_bytes(codes),
-          side.has_value() ? row_bytes(side.value()) / 4 : 0,
-          ceil_div(inputs, BLOCK_INPUTS)};
+          row_bytes(qweight),
+          scales_zeros.has_value() ? row_bytes(scales_zeros.value()) / 4 : 0,
+          ceil_div(inputs, QUANT_BLOCK_K)};
 }

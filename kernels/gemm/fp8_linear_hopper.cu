@@ -3,12 +3,12 @@
 
 namespace {
 
-void linear_fp8(Tensor out, Tensor x, Tensor weight, Tensor weight_scales, OptionalTensor bias, int rows,
-                int columns, int depth, int stages, int cluster, bool share_weights) {
-  Product p(out, x, weight, bias, SILU, {rows, columns, depth, stages, cluster, share_weights});
+void linear_fp8(Tensor out, Tensor x, Tensor weight, Tensor weight_scales, OptionalTensor bias, int block_m,
+                int block_n, int k_chunks, int stages, int cluster, bool multicast_weights) {
+  Gemm p(out, x, weight, bias, SILU, {block_m, block_n, k_chunks, stages, cluster, multicast_weights});
   REQUIRE(p.parts == 1);
   Scales scales = {data<float>(x) + weight.size(1) / 4, data<float>(weight_scales), x.stride(0) / 4};
-  with_half_type(out, [&]<class T>(T) { launch_wide<T, fp8>(out, p, scales); });
+  with_half_type(out, [&]<class T>(T) { launch_large_m<T, fp8>(out, p, scales); });
 }
 
 }  // namespace

@@ -3,13 +3,13 @@
 // A warp takes 16 tokens and two strips of 16 outputs: neighbours, or gates and their ups. A strip is two
 // products, dealt out so that a lane ends with four neighbours of each of its two tokens. All tokens are
 // multiplied by each slot that one of them uses, and a token keeps only the sums of its own.
-#include "elementwise/activation.cuh"
 #include "common/mma.cuh"
+#include "elementwise/activation.cuh"
 
 namespace {
 
 constexpr int WARPS = 4;
-constexpr int MOST_MIXED_TOKENS = 512;  // more are mostly prompts, whose neighbouring tokens share a slot
+constexpr int MAX_MIXED_TOKENS = 512;  // more are mostly prompts, whose neighbouring tokens share a slot
 
 struct Expansion {
   int count, outputs, rank, parts, ends[2];  // of the first two parts' outputs
@@ -27,17 +27,17 @@ struct Users {
     int lane = threadIdx.x % 32, token = blockIdx.y * 16 + lane;
     own_slot = lane < 16 && token < count ? adapters[token] : -1;
     int own_used = own_slot < 0 ? 0 : ranks[own_slot];
-    firsts = __ballot_sync(ALL_LANES, __ffs(__match_any_sync(ALL_LANES, own_slot)) - 1 == lane && own_used);
-    most_used = __reduce_max_sync(ALL_LANES, own_used);
+    firsts = __ballot_sync(FULL_MASK, __ffs(__match_any_sync(FULL_MASK, own_slot)) - 1 == lane && own_used);
+    most_used = __reduce_max_sync(FULL_MASK, own_used);
     for (int h = 0; h < 2; h++) {
-      slot[h] = __shfl_sync(ALL_LANES, own_slot, lane / 4 + 8 * h);
-      used[h] = __shfl_sync(ALL_LANES, own_used, lane / 4 + 8 * h);
+      slot[h] = __shfl_sync(FULL_MASK, own_slot, lane / 4 + 8 * h);
+      used[h] = __shfl_sync(FULL_MASK, own_used, lane / 4 + 8 * h);
     }
   }
 
   // Takes a slot out of `left`; -1 if there is none.
   DEVICE int take(unsigned& left) const {
-    int taken = __shfl_sync(ALL_LANES, own_slot, left ? __ffs(left) - 1 : 31);
+    int taken = __shfl_sync(FULL_MASK, own_slot, left ? __ffs(left) - 1 : 31);
     left &= left - 1;
     return taken;
   }
@@ -49,7 +49,7 @@ struct Strips {
   const T* up;
   int lane = threadIdx.x % 32, warp = blockIdx.x * WARPS + threadIdx.x / 32;
   int width = GATED ? e.outputs / 2 : e.outputs;
-  float sums[2][2][4] = {};
+  float acc[2][2][4] = {};
 
   DEVICE int64_t token(int h) const { return blockIdx.y * 16 + lane / 4 + 8 * h; }
   DEVICE int output(int s, int i) const { return GATED ? warp * 16 + s * width + i : warp * 32 + s * 16 + i; }
@@ -89,7 +89,7 @@ struct Strips {
         if (slots[k] < 0) break;
         for (int s = 0; s < 2; s++)
           for (int n = 0; n < 2; n++) {
-            float (&own)[4] = sums[s][n], added[4] = {own[0], own[1], own[2], own[3]};
+            float (&own)[4] = acc[s][n], added[4] = {own[0], own[1], own[2], own[3]};
             mma<T>(added, {a[s][0].x, a[s][1].x, a[s][0].y, a[s][1].y}, b[k][s][n].x, b[k][s][n].y);
             for (int i = 0; i < 4; i++)
               if (users.slot[i / 2] == slots[k]) own[i] = added[i];
@@ -98,7 +98,7 @@ struct Strips {
     }
   }
 
-  DEVICE void multiply(const Users& users, const T* shrunk) {
+  DEVICE void consume(const Users& users, const T* shrunk) {
     auto crosses = [&](int s) { return e.part_of(output(s, 15)) != e.part_of(output(s, 0)); };
 #pragma unroll 1
     for (int later = 0; later <= (crosses(0) || crosses(1)); later++)
@@ -111,11 +111,11 @@ template <class T, bool GATED, int SLOTS_AT_ONCE>
 __global__ void __launch_bounds__(WARPS * 32, SLOTS_AT_ONCE > 1 ? 4 : 7)
     expand_tiles(T* out, const T* base, const T* shrunk, const T* up, const int* ranks, const int* adapters,
                  const __grid_constant__ Expansion e) {
-  allow_next();
+  pdl_launch_dependents();
   Users users(adapters, ranks, e.count);
   Strips<T, GATED, SLOTS_AT_ONCE> strips = {e, up};
   if (SLOTS_AT_ONCE > 1) strips.prefetch_weights(users);
-  await_previous();
+  pdl_wait();
   int i = threadIdx.x % 4 * 4;
   auto changes = [&](int s, int h) {
     return (GATED ? strips.token(h) < e.count : users.used[h] > 0) && strips.exists(s, i);
@@ -124,12 +124,12 @@ __global__ void __launch_bounds__(WARPS * 32, SLOTS_AT_ONCE > 1 ? 4 : 7)
   for (int s = 0; s < 2; s++)
     for (int h = 0; h < 2; h++)
       before[s][h] = load_if<uint2>(changes(s, h), base + strips.token(h) * e.outputs + strips.output(s, i));
-  strips.multiply(users, shrunk);
+  strips.consume(users, shrunk);
 #pragma unroll
   for (int h = 0; h < 2; h++) {
     auto added = [&](int s, int n) {
       float2 two = unpack<T>(n ? before[s][h].y : before[s][h].x);
-      return pack<T>(two.x + strips.sums[s][n][2 * h], two.y + strips.sums[s][n][2 * h + 1]);
+      return pack<T>(two.x + strips.acc[s][n][2 * h], two.y + strips.acc[s][n][2 * h + 1]);
     };
     auto result = [&](int s, int n) {
       return GATED ? e.gate.times<T>(added(0, n), added(1, n)) : added(s, n);
@@ -149,9 +149,9 @@ void expand(Tensor out, Tensor base, Tensor shrunk, Tensor up, Tensor ranks, Ten
   REQUIRE(base.is_contiguous() && shrunk.is_contiguous());
   Expansion e = {count, outputs, rank, parts, {first_end, second_end}, SigmoidGate::of(activation)};
   Launch how = {
-      .grid = dim3(ceil_div(outputs, WARPS * 32), ceil_div(count, 16)), .block = WARPS * 32, .early = true};
+      .grid = dim3(ceil_div(outputs, WARPS * 32), ceil_div(count, 16)), .block = WARPS * 32, .pdl = true};
   with_half_type(out, [&]<class T>(T) {
-    with_constant<1, 4>(count > MOST_MIXED_TOKENS ? 1 : 4, [&](auto n) {
+    with_constant<1, 4>(count > MAX_MIXED_TOKENS ? 1 : 4, [&](auto n) {
       launch(out.size(1) == outputs ? expand_tiles<T, false, n> : expand_tiles<T, true, n>, out, how,
              data<T>(out), data<T>(base), data<T>(shrunk), data<T>(up), data<int>(ranks), data<int>(adapters),
              e);

@@ -21,10 +21,10 @@ template <class Body>
 DEVICE void each_slot(const int* adapters, int count, Body body) {
   int lane = threadIdx.x % 32, first = blockIdx.y * 16;
   int own = lane < 16 && first + lane < count ? adapters[first + lane] : -1;
-  unsigned left = __ballot_sync(ALL_LANES, own >= 0);
+  unsigned left = __ballot_sync(FULL_MASK, own >= 0);
   for (int turn = blockIdx.z; left; turn = (turn ? turn : gridDim.z) - 1) {
-    int slot = __shfl_sync(ALL_LANES, own, __ffs(left) - 1);
-    unsigned users = __ballot_sync(ALL_LANES, own == slot), mine = users >> lane / 4;
+    int slot = __shfl_sync(FULL_MASK, own, __ffs(left) - 1);
+    unsigned users = __ballot_sync(FULL_MASK, own == slot), mine = users >> lane / 4;
     if (!turn)
       body(Tokens{slot, {first + lane / 4, first + lane / 4 + 8}, {bool(mine & 1), bool(mine & 256)}});
     left &= ~users;
@@ -41,14 +41,14 @@ __global__ void __launch_bounds__(SHRINK_WARPS * 32, 2)
     shrink_tiles(T* out, const T* x, const T* down, const int* ranks, const int* adapters, int count,
                  int inputs, int64_t x_stride, int rank) {
   __shared__ float4 of_warps[SHRINK_WARPS][32];
-  allow_next();
+  pdl_launch_dependents();
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32, columns = gridDim.x * 8;
   each_slot(adapters, count, [&](Tokens tokens) {
     if (blockIdx.x * 8 % rank >= ranks[tokens.slot]) return;
     const T* row = down + (int64_t(tokens.slot) * columns + blockIdx.x * 8 + lane / 4) * inputs;
     for (int at = warp * 256 + lane % 4 * 64; at < inputs && gridDim.z > 1; at += SHRINK_WARPS * 256)
       prefetch(row + at);
-    float sums[4] = {};
+    float acc[4] = {};
     for (int first = warp * 32; first < inputs; first += 4 * SHRINK_WARPS * 32) {
       uint4 a[4][2], b[4];
 #pragma unroll
@@ -60,32 +60,32 @@ __global__ void __launch_bounds__(SHRINK_WARPS * 32, 2)
       }
 #pragma unroll
       for (int i = 0; i < 4; i++) {
-        mma<T>(sums, {a[i][0].x, a[i][1].x, a[i][0].y, a[i][1].y}, b[i].x, b[i].y);
-        mma<T>(sums, {a[i][0].z, a[i][1].z, a[i][0].w, a[i][1].w}, b[i].z, b[i].w);
+        mma<T>(acc, {a[i][0].x, a[i][1].x, a[i][0].y, a[i][1].y}, b[i].x, b[i].y);
+        mma<T>(acc, {a[i][0].z, a[i][1].z, a[i][0].w, a[i][1].w}, b[i].z, b[i].w);
       }
     }
     __syncthreads();
-    of_warps[warp][lane] = {sums[0], sums[1], sums[2], sums[3]};
+    of_warps[warp][lane] = {acc[0], acc[1], acc[2], acc[3]};
     __syncthreads();
     if (warp) return;
     for (int other = 1; other < SHRINK_WARPS; other++) {
       float4 more = of_warps[other][lane];
-      sums[0] += more.x, sums[1] += more.y, sums[2] += more.z, sums[3] += more.w;
+      acc[0] += more.x, acc[1] += more.y, acc[2] += more.z, acc[3] += more.w;
     }
-    await_previous();
+    pdl_wait();
     for (int h = 0; h < 2; h++)
       if (tokens.mine[h])
         *reinterpret_cast<uint32_t*>(out + tokens.index[h] * columns + blockIdx.x * 8 + lane % 4 * 2) =
-            pack<T>(sums[2 * h], sums[2 * h + 1]);
+            pack<T>(acc[2 * h], acc[2 * h + 1]);
   });
-  if (!warp) await_previous();  // the next kernel waits only for this one
+  if (!warp) pdl_wait();  // the next kernel waits only for this one
 }
 
 void shrink(Tensor out, Tensor x, Tensor down, Tensor ranks, Tensor adapters, int rank) {
   REQUIRE(x.size(1) % 8 == 0 && x.stride(1) == 1 && rank % 16 == 0);
   dim3 grid(down.size(1) / 8, ceil_div(x.size(0), 16), turns(x.size(0), down.size(0)));
   with_half_type(x, [&]<class T>(T) {
-    launch(shrink_tiles<T>, x, {.grid = grid, .block = SHRINK_WARPS * 32, .early = true}, data<T>(out),
+    launch(shrink_tiles<T>, x, {.grid = grid, .block = SHRINK_WARPS * 32, .pdl = true}, data<T>(out),
            data<T>(x), data<T>(down), data<int>(ranks), data<int>(adapters), x.size(0), x.size(1),
            x.stride(0), rank);
   });

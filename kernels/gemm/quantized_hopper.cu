@@ -1,23 +1,23 @@
 // The product of a few tokens with packed weights, fed by Hopper's bulk copies.
 //
-// A warp decodes and multiplies 16 rows, as in `gemm/small_m.cuh`. A narrow matrix has too few of those to keep
-// the card busy, so the blocks of a cluster may take a split of the inputs each, and add up at the end.
+// A warp decodes and multiplies 16 rows, as in `gemm/small_m.cuh`. A narrow matrix has too few of those to
+// keep the card busy, so the blocks of a cluster may take a split of the inputs each, and add up at the end.
 // Shared memory holds a ring of stages, the sums that others send, and the side words of the whole split.
 // A stage is x, as in `gemm/pipeline.cuh`, and then codes, [block of inputs, row].
-#include "gemm/dequantizers.cuh"
 #include "common/tma.cuh"
+#include "gemm/dequantizers.cuh"
 #include "gemm/small_m.cuh"
 
 namespace {
 
-constexpr int MOST_WARPS = 16;
+constexpr int MAX_WARPS = 16;
 
-template <class Decoder, int TOKENS>
+template <class Dequantizer, int TOKENS>
 struct Problem {
-  static constexpr int DEPTH = Decoder::BYTES <= 64 ? 2 : 1;  // blocks of inputs in a stage
-  static constexpr int X_BYTES = DEPTH * TOKENS * BLOCK_INPUTS * 2;
+  static constexpr int K_CHUNKS = Dequantizer::BYTES <= 64 ? 2 : 1;  // blocks of inputs in a stage
+  static constexpr int X_BYTES = K_CHUNKS * TOKENS * QUANT_BLOCK_K * 2;
 
-  CUtensorMap x, codes;
+  CUtensorMap x, qweight;
   Matrix matrix;
   void* out;
   const void* bias;
@@ -26,16 +26,16 @@ struct Problem {
   int rows, stages;
   SigmoidGate gate;
 
-  __host__ __device__ int stage_bytes() const { return X_BYTES + DEPTH * rows * Decoder::BYTES; }
-  __host__ __device__ int side_stride() const {
-    return blocks * Decoder::SIDE_WORDS | 1;
+  __host__ __device__ int stage_bytes() const { return X_BYTES + K_CHUNKS * rows * Dequantizer::BYTES; }
+  __host__ __device__ int scale_stride() const {
+    return blocks * Dequantizer::SCALE_WORDS | 1;
   }  // odd, for the banks
-  __host__ __device__ int side_bytes() const { return rows * side_stride() * 4; }
-  __host__ __device__ int sums_bytes() const {
+  __host__ __device__ int scale_bytes() const { return rows * scale_stride() * 4; }
+  __host__ __device__ int acc_bytes() const {
     return splits > 1 ? round_up(rows, 16 * splits) * TOKENS * 4 : 0;
   }
   DEVICE uint32_t stage_at(int stage) const { return aligned_shared_memory() + stage * stage_bytes(); }
-  DEVICE uint32_t sums_at() const { return stage_at(stages); }
+  DEVICE uint32_t acc_at() const { return stage_at(stages); }
 
   DEVICE int split() const { return blockIdx.x & (splits - 1); }
   DEVICE int first_output() const { return blockIdx.x / splits * (rows / parts); }
@@ -57,176 +57,180 @@ DEVICE T* generic(uint32_t shared) {
 }
 
 // The first codes are read while the kernel before still runs.
-template <class Decoder, int TOKENS>
-DEVICE void feed(const Problem<Decoder, TOKENS>& p, Ring ring) {
-  int first = p.split() * p.blocks, end = first + p.blocks, lead_end = min(first + p.stages * p.DEPTH, end);
-  auto copy_codes = [&](int block, const Ring& at) {
-    at.await_empty();
-    at.expect(p.stage_bytes());
-    copy_box(p.stage_at(at.stage) + p.X_BYTES, p.codes, {p.first_output(), 0, block}, at.full(),
-             gridDim.y == 1 ? READ_ONCE : READ_AGAIN);
+template <class Dequantizer, int TOKENS>
+DEVICE void produce(const Problem<Dequantizer, TOKENS>& p, Pipeline pipe) {
+  int first = p.split() * p.blocks, end = first + p.blocks,
+      lead_end = min(first + p.stages * p.K_CHUNKS, end);
+  auto load_qweight = [&](int block, const Pipeline& at) {
+    at.wait_empty();
+    at.expect_tx(p.stage_bytes());
+    tma_load(p.stage_at(at.stage) + p.X_BYTES, p.qweight, {p.first_output(), 0, block}, at.full(),
+             gridDim.y == 1 ? EVICT_FIRST : EVICT_NORMAL);
   };
-  prefetch_map(p.x);
-  Ring ahead = ring;
+  prefetch_tensor_map(p.x);
+  Pipeline ahead = pipe;
 #pragma unroll 1
-  for (int block = first; block < lead_end; block += p.DEPTH, ahead.next()) copy_codes(block, ahead);
-  await_previous();
-  allow_next();
+  for (int block = first; block < lead_end; block += p.K_CHUNKS, ahead.next()) load_qweight(block, ahead);
+  pdl_wait();
+  pdl_launch_dependents();
 #pragma unroll 1
-  for (int block = first; block < end; block += p.DEPTH, ring.next()) {
-    if (block >= lead_end) copy_codes(block, ring);
-    copy_box(p.stage_at(ring.stage), p.x, {p.first_token(), 0, 2 * block}, ring.full(), READ_AGAIN);
+  for (int block = first; block < end; block += p.K_CHUNKS, pipe.next()) {
+    if (block >= lead_end) load_qweight(block, pipe);
+    tma_load(p.stage_at(pipe.stage), p.x, {p.first_token(), 0, 2 * block}, pipe.full(), EVICT_NORMAL);
   }
 }
 
-template <class Decoder, int TOKENS>
-DEVICE void fetch_side_words(const Problem<Decoder, TOKENS>& p) {
-  uint32_t* side = generic<uint32_t>(p.sums_at() + p.sums_bytes());
-  int words = p.blocks * Decoder::SIDE_WORDS;
+template <class Dequantizer, int TOKENS>
+DEVICE void load_scales(const Problem<Dequantizer, TOKENS>& p) {
+  uint32_t* scales_zeros = generic<uint32_t>(p.acc_at() + p.acc_bytes());
+  int words = p.blocks * Dequantizer::SCALE_WORDS;
 #pragma unroll 1
   for (int word = threadIdx.x % 32; word < words; word += 32)
 #pragma unroll 4
     for (int i = 0; i < 16; i++)
-      copy_async<4>(
-          side + p.row(i / 2, i % 2) * p.side_stride() + word,
-          p.matrix.side + p.row_in_matrix(i / 2, i % 2) * p.matrix.side_words + p.split() * words + word,
-          true);
-  commit_copies();
+      cp_async<4>(scales_zeros + p.row(i / 2, i % 2) * p.scale_stride() + word,
+                  p.matrix.scales_zeros + p.row_in_matrix(i / 2, i % 2) * p.matrix.scale_words +
+                      p.split() * words + word,
+                  true);
+  cp_async_commit();
 }
 
-template <class T, class Decoder, int TOKENS>
-DEVICE void multiply(const Problem<Decoder, TOKENS>& p, Ring ring, ThinSums<T, TOKENS>& sums) {
+template <class T, class Dequantizer, int TOKENS>
+DEVICE void consume(const Problem<Dequantizer, TOKENS>& p, Pipeline pipe, SmallMAccumulator<T, TOKENS>& acc) {
   int lane = threadIdx.x % 32, rows[2] = {p.row(lane / 4, 0), p.row(lane / 4, 1)};
   int64_t in_matrix[2] = {p.row_in_matrix(lane / 4, 0), p.row_in_matrix(lane / 4, 1)};
-  uint32_t* side = generic<uint32_t>(p.sums_at() + p.sums_bytes());
-  await_copies<0>(), __syncwarp();
+  uint32_t* scales_zeros = generic<uint32_t>(p.acc_at() + p.acc_bytes());
+  cp_async_wait<0>(), __syncwarp();
 #pragma unroll 1
-  for (int done = 0; done < p.blocks; done += p.DEPTH, ring.next()) {
-    uint32_t x = p.stage_at(ring.stage);
-    auto decoder = [&](int i, int h) -> Decoder {
-      return Block{p.matrix, generic<char>(x + p.X_BYTES + (i * p.rows + rows[h]) * Decoder::BYTES),
-                   side + rows[h] * p.side_stride() + (done + i) * Decoder::SIDE_WORDS, in_matrix[h],
-                   p.split() * p.blocks + done + i};
+  for (int done = 0; done < p.blocks; done += p.K_CHUNKS, pipe.next()) {
+    uint32_t x = p.stage_at(pipe.stage);
+    auto dequantizer = [&](int i, int h) -> Dequantizer {
+      return Block{p.matrix, generic<char>(x + p.X_BYTES + (i * p.rows + rows[h]) * Dequantizer::BYTES),
+                   scales_zeros + rows[h] * p.scale_stride() + (done + i) * Dequantizer::SCALE_WORDS,
+                   in_matrix[h], p.split() * p.blocks + done + i};
     };
-    auto add = [&](int i, const Decoder& upper, const Decoder& lower) {
+    auto add = [&](int i, const Dequantizer& upper, const Dequantizer& lower) {
 #pragma unroll
       for (int q = 0; q < 16; q += 4)
-        sums.add({upper.pair(q), lower.pair(q), upper.pair(q + 1), lower.pair(q + 1)},
-                 {upper.pair(q + 2), lower.pair(q + 2), upper.pair(q + 3), lower.pair(q + 3)},
-                 [&](int token) {
-                   return x + ((2 * i + q / 8) * TOKENS + token) * 128 + ((q % 8 + lane / 8) ^ lane % 8) * 16;
-                 });
+        acc.add({upper.pair(q), lower.pair(q), upper.pair(q + 1), lower.pair(q + 1)},
+                {upper.pair(q + 2), lower.pair(q + 2), upper.pair(q + 3), lower.pair(q + 3)}, [&](int token) {
+                  return x + ((2 * i + q / 8) * TOKENS + token) * 128 + ((q % 8 + lane / 8) ^ lane % 8) * 16;
+                });
     };
-    ring.await_full();
-    if (p.DEPTH == 2 && done + 1 < p.blocks) {
-      Decoder both[2][2] = {{decoder(0, 0), decoder(0, 1)}, {decoder(1, 0), decoder(1, 1)}};
+    pipe.wait_full();
+    if (p.K_CHUNKS == 2 && done + 1 < p.blocks) {
+      Dequantizer both[2][2] = {{dequantizer(0, 0), dequantizer(0, 1)},
+                                {dequantizer(1, 0), dequantizer(1, 1)}};
       add(0, both[0][0], both[0][1]), add(1, both[1][0], both[1][1]);
     } else {
-      add(0, decoder(0, 0), decoder(0, 1));
+      add(0, dequantizer(0, 0), dequantizer(0, 1));
     }
-    ring.release();
+    pipe.release();
   }
 }
 
 // Adds up the like warps of a cluster's blocks, from first to last.
-// Each block takes some of the warps, and this says whether ours has a total. `mail` counts what it is sent.
+// Each block takes some of the warps, and this says whether ours has a total. `split_k_barrier` counts what
+// it is sent.
 template <class T, int TOKENS>
-DEVICE bool join(ThinSums<T, TOKENS>& own, uint32_t room, Ring mail, int split, int splits) {
+DEVICE bool reduce_splits(SmallMAccumulator<T, TOKENS>& own, uint32_t room, Pipeline split_k_barrier,
+                          int split, int splits) {
   int warp = threadIdx.x / 32, taker = warp & (splits - 1);
   auto place = [&](int from, int i) {
     return room + (((warp - taker + from) * (TOKENS / 8) + i) * 32 + threadIdx.x % 32) * 16;
   };
 #pragma unroll
-  for (int i = 0; i < TOKENS / 8; i++) send_to_block(taker, place(split, i), own.sums[i], mail.full());
+  for (int i = 0; i < TOKENS / 8; i++) st_async(taker, place(split, i), own.acc[i], split_k_barrier.full());
   if (taker != split) return false;
-  mail.await_full();
+  split_k_barrier.wait_full();
   own = {};
 #pragma unroll 1
   for (int from = 0; from < splits; from++)
 #pragma unroll
     for (int i = 0; i < TOKENS / 8; i++) {
       float4 part = *generic<float4>(place(from, i));
-      own.sums[i][0] += part.x, own.sums[i][1] += part.y, own.sums[i][2] += part.z, own.sums[i][3] += part.w;
+      own.acc[i][0] += part.x, own.acc[i][1] += part.y, own.acc[i][2] += part.z, own.acc[i][3] += part.w;
     }
   return true;
 }
 
-template <class T, class Decoder, int TOKENS>
-__global__ void __launch_bounds__(MOST_WARPS * 32 + 32, 1)
-    fed_product(const __grid_constant__ Problem<Decoder, TOKENS> p) {
-  __shared__ Ring::Barriers barriers[2];
-  Ring ring = {shared_address(barriers[0]), p.stages}, mail = {shared_address(barriers[1]), 1};
-  int warps = p.rows / 16, feeder = 32 * warps;
-  if (threadIdx.x == feeder) prefetch_map(p.codes);
-  ring.set_up(warps), mail.set_up(1);
-  if (threadIdx.x == 0) mail.expect(round_up(warps - p.split(), p.splits) * 16 * TOKENS * 4);
-  if (p.splits > 1) reach_cluster();
-  if (threadIdx.x < feeder) fetch_side_words(p);  // first, or they would queue behind all the codes
+template <class T, class Dequantizer, int TOKENS>
+__global__ void __launch_bounds__(MAX_WARPS * 32 + 32, 1)
+    tma_quantized_gemm(const __grid_constant__ Problem<Dequantizer, TOKENS> p) {
+  __shared__ Pipeline::Barriers barriers[2];
+  Pipeline pipe = {shared_address(barriers[0]), p.stages}, split_k_barrier = {shared_address(barriers[1]), 1};
+  int warps = p.rows / 16, producer_thread = 32 * warps;
+  if (threadIdx.x == producer_thread) prefetch_tensor_map(p.qweight);
+  pipe.init(warps), split_k_barrier.init(1);
+  if (threadIdx.x == 0) split_k_barrier.expect_tx(round_up(warps - p.split(), p.splits) * 16 * TOKENS * 4);
+  if (p.splits > 1) cluster_arrive_relaxed();
+  if (threadIdx.x < producer_thread) load_scales(p);  // first, or they would queue behind all the codes
   __syncthreads();
-  if (threadIdx.x == feeder) feed(p, ring);
-  if (p.splits > 1) await_cluster();  // nobody may write to a block that has not begun
-  if (threadIdx.x >= feeder) return;
+  if (threadIdx.x == producer_thread) produce(p, pipe);
+  if (p.splits > 1) cluster_wait();  // nobody may write to a block that has not begun
+  if (threadIdx.x >= producer_thread) return;
 
-  ThinSums<T, TOKENS> sums;
+  SmallMAccumulator<T, TOKENS> acc;
   T* out = static_cast<T*>(p.out) + int64_t(p.first_token()) * p.outputs;
-  uint32_t room = p.sums_at();
+  uint32_t room = p.acc_at();
   int first = p.first_output() + p.row(0, 0);
-  multiply(p, ring, sums);
-  if (p.splits == 1 || join(sums, room, mail, p.split(), p.splits))
-    sums.store([&](int token) { return out + token * p.outputs; }, p.tokens - p.first_token(), first,
-               p.outputs, static_cast<const T*>(p.bias), p.parts == 2, p.gate);
+  consume(p, pipe, acc);
+  if (p.splits == 1 || reduce_splits(acc, room, split_k_barrier, p.split(), p.splits))
+    acc.store([&](int token) { return out + token * p.outputs; }, p.tokens - p.first_token(), first,
+              p.outputs, static_cast<const T*>(p.bias), p.parts == 2, p.gate);
 }
 
 // A block takes as few rows as let all run in one round. It takes most of shared memory even if it needs
 // less, since small blocks that start early would crowd onto the few multiprocessors that are free.
-template <class T, class Decoder, int TOKENS>
-void launch_fed(Problem<Decoder, TOKENS> p, Tensor x) {
+template <class T, class Dequantizer, int TOKENS>
+void launch_tma(Problem<Dequantizer, TOKENS> p, Tensor x) {
   constexpr int SHARED_BYTES = 160 * 1024;
   // With the fewest tokens a longer ring measures slower.
-  constexpr int MOST_STAGES = TOKENS == 8 ? 4 : Ring::MOST_STAGES;
-  int tiles_down = ceil_div(p.tokens, TOKENS), row_tiles = ceil_div(p.outputs * p.parts, 16);
+  constexpr int MAX_STAGES = TOKENS == 8 ? 4 : Pipeline::MAX_STAGES;
+  int m_tiles = ceil_div(p.tokens, TOKENS), row_tiles = ceil_div(p.outputs * p.parts, 16);
   // A cluster lies within one group of multiprocessors, and groups are not multiples of four.
-  int processors = p.splits > 2 ? multiprocessors() * 7 / 8 : multiprocessors();
-  int across = std::max(processors / (p.splits * tiles_down), 1);
-  int rounds = ceil_div(row_tiles, across * MOST_WARPS);
+  int processors = p.splits > 2 ? num_sms() * 7 / 8 : num_sms();
+  int across = std::max(processors / (p.splits * m_tiles), 1);
+  int rounds = ceil_div(row_tiles, across * MAX_WARPS);
   p.rows = 16 * ceil_div(row_tiles, across * rounds);
-  auto stages = [&] { return (SHARED_BYTES - 1024 - p.side_bytes() - p.sums_bytes()) / p.stage_bytes(); };
+  auto stages = [&] { return (SHARED_BYTES - 1024 - p.scale_bytes() - p.acc_bytes()) / p.stage_bytes(); };
   while (stages() < 2 && p.rows > 16) p.rows = round_up(p.rows / 2, 16);
-  p.stages = std::min(stages(), MOST_STAGES);
+  p.stages = std::min(stages(), MAX_STAGES);
   REQUIRE(p.stages >= 2) << "A packed matrix has " << x.size(1) << " inputs.";
 
-  int inputs = x.size(1), width = Decoder::BYTES / 2, row = p.matrix.row_bytes / 2;
+  int inputs = x.size(1), width = Dequantizer::BYTES / 2, row = p.matrix.row_bytes / 2;
   p.x = tensor_map(data(x), {p.tokens, p.tokens > 1 ? x.stride(0) : inputs, TOKENS}, {1, inputs, 1},
-                   {inputs / 64, 64, 2 * p.DEPTH});
-  p.codes =
-      tensor_map(const_cast<char*>(p.matrix.codes), {p.outputs, row, p.rows / p.parts},
-                 {p.parts, int64_t(p.outputs) * row, p.parts}, {p.matrix.blocks, width, p.DEPTH}, width);
-  Launch how = {.grid = dim3(ceil_div(row_tiles * 16, p.rows) * p.splits, tiles_down),
+                   {inputs / 64, 64, 2 * p.K_CHUNKS});
+  p.qweight =
+      tensor_map(const_cast<char*>(p.matrix.qweight), {p.outputs, row, p.rows / p.parts},
+                 {p.parts, int64_t(p.outputs) * row, p.parts}, {p.matrix.blocks, width, p.K_CHUNKS}, width);
+  Launch how = {.grid = dim3(ceil_div(row_tiles * 16, p.rows) * p.splits, m_tiles),
                 .block = 2 * p.rows + 32,
                 .shared_bytes = SHARED_BYTES,
-                .early = true,
+                .pdl = true,
                 .cluster = p.splits};
-  launch(fed_product<T, Decoder, TOKENS>, x, how, p);
+  launch(tma_quantized_gemm<T, Dequantizer, TOKENS>, x, how, p);
 }
 
 // Gated if the matrix has twice out's columns.
-void fed_linear(Tensor out, Tensor x, int coding, Tensor codes, OptionalTensor side, OptionalTensor of_rows,
-                OptionalTensor tables, OptionalTensor bias, int activation, int splits) {
-  REQUIRE(x.stride(1) == 1 && x.size(1) % (splits * BLOCK_INPUTS) == 0);
-  Matrix matrix = matrix_of(codes, side, of_rows, tables, x.size(1));
+void tma_quantized_linear(Tensor out, Tensor x, int format, Tensor qweight, OptionalTensor scales_zeros,
+                          OptionalTensor per_row, OptionalTensor tables, OptionalTensor bias, int activation,
+                          int splits) {
+  REQUIRE(x.stride(1) == 1 && x.size(1) % (splits * QUANT_BLOCK_K) == 0);
+  Matrix matrix = matrix_of(qweight, scales_zeros, per_row, tables, x.size(1));
   with_half_type(x, [&]<class T>(T) {
-    with_decoder<T>(coding, matrix, [&]<class Decoder>(Decoder*) {
+    with_dequantizer<T>(format, matrix, [&]<class Dequantizer>(Dequantizer*) {
       with_constant<8, 32>(out.size(0) <= 8 ? 8 : 32, [&](auto tokens) {
-        Problem<Decoder, tokens> p = {.matrix = matrix,
-                                      .out = data(out),
-                                      .bias = data(bias),
-                                      .tokens = int(out.size(0)),
-                                      .outputs = int(out.size(1)),
-                                      .parts = int(codes.size(0) / out.size(1)),
-                                      .splits = splits,
-                                      .blocks = matrix.blocks / splits,
-                                      .gate = SigmoidGate::of(activation)};
-        launch_fed<T>(p, x);
+        Problem<Dequantizer, tokens> p = {.matrix = matrix,
+                                          .out = data(out),
+                                          .bias = data(bias),
+                                          .tokens = int(out.size(0)),
+                                          .outputs = int(out.size(1)),
+                                          .parts = int(qweight.size(0) / out.size(1)),
+                                          .splits = splits,
+                                          .blocks = matrix.blocks / splits,
+                                          .gate = SigmoidGate::of(activation)};
+        launch_tma<T>(p, x);
       });
     });
   });
@@ -234,4 +238,4 @@ void fed_linear(Tensor out, Tensor x, int coding, Tensor codes, OptionalTensor s
 
 }  // namespace
 
-EXPORT(fed_linear);
+EXPORT(tma_quantized_linear);

@@ -4,23 +4,23 @@
 // takes. If gated, a warp's rows are eight gates and then their ups, so that a lane holds both.
 #pragma once
 
-#include "elementwise/activation.cuh"
 #include "common/mma.cuh"
+#include "elementwise/activation.cuh"
 
 template <class T, int TOKENS>
-struct ThinSums {
-  float sums[TOKENS / 8][4] = {};
+struct SmallMAccumulator {
+  float acc[TOKENS / 8][4] = {};
 
   // Two steps of 16 inputs. x_row(t) is the address of this lane's eight inputs of token t, for ldmatrix.
   template <class Address>
   DEVICE void add(const uint32_t (&first)[4], const uint32_t (&second)[4], Address x_row) {
     uint32_t b[TOKENS / 8][4];
 #pragma unroll
-    for (int i = 0; i < TOKENS / 8; i++) load_matrices(b[i], x_row(8 * i + threadIdx.x % 8));
+    for (int i = 0; i < TOKENS / 8; i++) ldmatrix(b[i], x_row(8 * i + threadIdx.x % 8));
 #pragma unroll
-    for (int i = 0; i < TOKENS / 8; i++) mma<T>(sums[i], first, b[i][0], b[i][1]);
+    for (int i = 0; i < TOKENS / 8; i++) mma<T>(acc[i], first, b[i][0], b[i][1]);
 #pragma unroll
-    for (int i = 0; i < TOKENS / 8; i++) mma<T>(sums[i], second, b[i][2], b[i][3]);
+    for (int i = 0; i < TOKENS / 8; i++) mma<T>(acc[i], second, b[i][2], b[i][3]);
   }
 
   // `first` is the warp's first output, and out_row(t) is where token t's outputs begin.
@@ -36,7 +36,7 @@ struct ThinSums {
       int token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
       if (token >= tokens) break;
       T* out = out_row(token);
-      T a = T(sums[i / 2][i % 2] + shifts[0]), b = T(sums[i / 2][2 + i % 2] + shifts[1]);
+      T a = T(acc[i / 2][i % 2] + shifts[0]), b = T(acc[i / 2][2 + i % 2] + shifts[1]);
       out[upper] = gated ? T(__fmul_rn(gate(float(a)), float(b))) : a;
       if (!gated && has_lower) out[lower] = b;
     }

@@ -1,19 +1,19 @@
 // Routes tokens to experts, lists each expert's share, and mixes the results. No host waits for any of it.
-#include "moe/experts.cuh"
 #include "common/reduce.cuh"
+#include "moe/experts.cuh"
 
 namespace {
 
-constexpr int MOST_EXPERTS = 512, MIX_THREADS = 128;
+constexpr int MAX_EXPERTS = 512, MIX_THREADS = 128;
 
 // A block a token, and a thread an expert, whose place is the number of those that beat it.
 // The weights are a softmax over all the experts, or over the chosen if `renormalized`.
 template <class T>
 __global__ void route_tokens(int* ids, float* weights, const T* logits, int64_t stride, int experts,
                              int top_k, bool renormalized) {
-  __shared__ __align__(16) float values[MOST_EXPERTS];
-  allow_next();
-  await_previous();
+  __shared__ __align__(16) float values[MAX_EXPERTS];
+  pdl_launch_dependents();
+  pdl_wait();
   int expert = threadIdx.x, token = blockIdx.x, place = 0;
   // A graph's padding may not be numbers, and must still choose experts.
   float own = expert < experts ? fminf(fmaxf(logits[token * stride + expert], -1e30f), 1e30f) : -INFINITY;
@@ -29,14 +29,14 @@ __global__ void route_tokens(int* ids, float* weights, const T* logits, int64_t 
 }
 
 // A counting sort, by one block. The order within an expert varies, and no result depends on it.
-__global__ void __launch_bounds__(MOST_EXPERTS) group_choices(ExpertTile* tiles, int tile_count, int* order,
-                                                              const int* ids, int choices, int tile_tokens) {
-  __shared__ int cursors[MOST_EXPERTS];
-  allow_next();
+__global__ void __launch_bounds__(MAX_EXPERTS) group_choices(ExpertTile* tiles, int tile_count, int* order,
+                                                             const int* ids, int choices, int tile_tokens) {
+  __shared__ int cursors[MAX_EXPERTS];
+  pdl_launch_dependents();
   int expert = threadIdx.x;
   cursors[expert] = 0;
   __syncthreads();
-  await_previous();
+  pdl_wait();
   for (int c = threadIdx.x; c < choices; c += blockDim.x) atomicAdd(&cursors[ids[c]], 1);
   __syncthreads();
   int count = cursors[expert], first = cursors[expert] = block_prefix(count).before;
@@ -49,38 +49,38 @@ __global__ void __launch_bounds__(MOST_EXPERTS) group_choices(ExpertTile* tiles,
 
 template <class T>
 __global__ void mix_choices(T* out, const T* results, const float* weights, int size, int top_k) {
-  allow_next();
-  await_previous();
+  pdl_launch_dependents();
+  pdl_wait();
   int64_t token = blockIdx.x, at = (blockIdx.y * MIX_THREADS + threadIdx.x) * 8;
   if (at >= size) return;
-  float sums[8] = {};
+  float acc[8] = {};
 #pragma unroll 4
   for (int64_t c = token * top_k; c < (token + 1) * top_k; c++) {
-    Eight<T> values = Eight<T>::load(results + c * size + at);
-    for (int i = 0; i < 8; i++) sums[i] += weights[c] * values[i];
+    Vec8<T> values = Vec8<T>::load(results + c * size + at);
+    for (int i = 0; i < 8; i++) acc[i] += weights[c] * values[i];
   }
-  Eight<T> mixed;
-  for (int i = 0; i < 8; i++) mixed.set(i, sums[i]);
+  Vec8<T> mixed;
+  for (int i = 0; i < 8; i++) mixed.set(i, acc[i]);
   mixed.store(out + token * size + at);
 }
 
 void route(Tensor ids, Tensor weights, Tensor tiles, Tensor order, Tensor logits, bool renormalized,
            int tile_tokens) {
   int experts = logits.size(1), top_k = ids.size(1);
-  REQUIRE(experts <= MOST_EXPERTS && top_k <= experts);
+  REQUIRE(experts <= MAX_EXPERTS && top_k <= experts);
   with_half_type(logits, [&]<class T>(T) {
-    launch(route_tokens<T>, ids, {.grid = ids.size(0), .block = round_up(experts, 32), .early = true},
+    launch(route_tokens<T>, ids, {.grid = ids.size(0), .block = round_up(experts, 32), .pdl = true},
            data<int>(ids), data<float>(weights), data<T>(logits), logits.stride(0), experts, top_k,
            renormalized);
   });
-  launch(group_choices, ids, {.grid = 1, .block = MOST_EXPERTS, .early = true}, data<ExpertTile>(tiles),
+  launch(group_choices, ids, {.grid = 1, .block = MAX_EXPERTS, .pdl = true}, data<ExpertTile>(tiles),
          tiles.size(0), data<int>(order), data<int>(ids), ids.numel(), tile_tokens);
 }
 
 void mix(Tensor out, Tensor results, Tensor weights) {
   REQUIRE(out.size(1) % 8 == 0);
   Launch how = {
-      .grid = dim3(out.size(0), ceil_div(out.size(1), 8 * MIX_THREADS)), .block = MIX_THREADS, .early = true};
+      .grid = dim3(out.size(0), ceil_div(out.size(1), 8 * MIX_THREADS)), .block = MIX_THREADS, .pdl = true};
   with_half_type(out, [&]<class T>(T) {
     launch(mix_choices<T>, out, how, data<T>(out), data<T>(results), data<float>(weights), out.size(1),
            weights.size(1));

@@ -5,8 +5,8 @@ namespace {
 
 template <class T>
 __global__ void __launch_bounds__(LOGIT_THREADS)
-    score_rows(float* logprobs, int* ranks, int* top_ids, float* top_logprobs, int top, const T* rows,
-               int64_t stride, int size, const int* token_ids) {
+    logprobs_kernel(float* logprobs, int* ranks, int* top_ids, float* top_logprobs, int top, const T* rows,
+                    int64_t stride, int size, const int* token_ids) {
   int row = blockIdx.x;
   Logits<T> logits = {rows + row * stride, size};
   Candidate chosen = {float(logits.row[token_ids[row]]), token_ids[row]};
@@ -38,16 +38,16 @@ __global__ void __launch_bounds__(LOGIT_THREADS)
   }
 }
 
-void score_tokens(Tensor logprobs, Tensor ranks, Tensor top_ids, Tensor top_logprobs, Tensor logits,
-                  Tensor token_ids) {
+void gather_logprobs(Tensor logprobs, Tensor ranks, Tensor top_ids, Tensor top_logprobs, Tensor logits,
+                     Tensor token_ids) {
   REQUIRE(token_ids.dtype().bits == 32 && token_ids.is_contiguous() && logits.stride(1) == 1);
   with_float_type(logits, [&]<class T>(T) {
-    launch(score_rows<T>, logits, {.grid = logits.size(0), .block = LOGIT_THREADS}, data<float>(logprobs),
-           data<int>(ranks), data<int>(top_ids), data<float>(top_logprobs), top_ids.size(1), data<T>(logits),
-           logits.stride(0), logits.size(1), data<int>(token_ids));
+    launch(logprobs_kernel<T>, logits, {.grid = logits.size(0), .block = LOGIT_THREADS},
+           data<float>(logprobs), data<int>(ranks), data<int>(top_ids), data<float>(top_logprobs),
+           top_ids.size(1), data<T>(logits), logits.stride(0), logits.size(1), data<int>(token_ids));
   });
 }
 
 }  // namespace
 
-EXPORT(score_tokens);
+EXPORT(gather_logprobs);

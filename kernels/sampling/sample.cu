@@ -23,12 +23,12 @@ DEVICE uint32_t mix32(uint32_t x) {
   return x ^ x >> 16;
 }
 
-DEVICE float uniform(uint64_t key, int id) {
+DEVICE float warp_uniform(uint64_t key, int id) {
   uint32_t bits = mix32(mix32(id ^ uint32_t(key)) + uint32_t(key >> 32));
   return fminf((float(bits) + 0.5f) * 0x1p-32f, 1 - 0x1p-24f);
 }
 
-DEVICE float gumbel(float uniform) { return -__logf(-log1pf(-uniform)); }
+DEVICE float gumbel(float warp_uniform) { return -__logf(-log1pf(-warp_uniform)); }
 
 // Maps a float's bits to an integer that falls as the float rises, and back.
 DEVICE uint32_t flip(uint32_t bits) { return bits >> 31 ? bits : bits ^ 0x7fffffff; }
@@ -71,9 +71,9 @@ DEVICE int draw(Logits<T> logits, Candidate top, float4 settings, uint64_t key) 
   float allowed_mass = top_p < 1 ? top_p * mass_from(floor) : 0;
   while (true) {
     // The likeliest token is always kept. Few others can beat it, as a cheap bound on the noise shows.
-    Candidate best = {gumbel(uniform(key, top.id)), top.id};
+    Candidate best = {gumbel(warp_uniform(key, top.id)), top.id};
     logits.each([&](float value, int id) {
-      float u = uniform(key, id);
+      float u = warp_uniform(key, id);
       if (value >= floor && scaled(value) - __logf(u) + 0.01f > best.value)
         best.keep_better({scaled(value) + gumbel(u), id});
     });

@@ -98,15 +98,15 @@ class MessagesBody(CountBody, SamplingBody):
 
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountBody, models: Models) -> Response:
-    prompter = models.find(body.model).prompter
-    prompt, _ = await asyncio.to_thread(lambda: body.conversation().encode(prompter))
+    input_processor = models.find(body.model).input_processor
+    prompt, _ = await asyncio.to_thread(lambda: body.conversation().encode(input_processor))
     return JsonResponse({"input_tokens": len(prompt)})
 
 
 @router.post("/v1/messages")
 async def create_message(body: MessagesBody, models: Models) -> Response:
     reply = await prepare_in_thread(prepare, body, models.find(body.model), constrained=body.may_constrain)
-    shapes = Shapes(reply)
+    shapes = MessageEvents(reply)
     if body.stream:
         return EventStream(stream_blocks(reply, shapes), lambda error: named_event(anthropic_error(describe(error))))
     (delta,) = await reply.whole()
@@ -116,11 +116,11 @@ async def create_message(body: MessagesBody, models: Models) -> Response:
 def prepare(body: MessagesBody, target: Target) -> ChatReply:
     constraint = body.output_config.format.constraint("output_config.format")
     with known_as(stop="stop_sequences", guided_json="output_config.format" if constraint else None):
-        params = body.sampling_params(target.prompter, stop=body.stop_sequences, guided_decoding=constraint)
+        params = body.sampling_params(target.input_processor, stop=body.stop_sequences, guided_decoding=constraint)
         return ChatReply(target, "msg_", body.conversation(), params, body.stream)
 
 
-class Shapes:
+class MessageEvents:
     """The message, and the events that build it up."""
 
     def __init__(self, reply: ChatReply) -> None:

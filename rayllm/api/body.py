@@ -5,8 +5,9 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from rayllm.engine.inputs.grammar import KINDS
-from rayllm.engine.inputs.processor import Prompter
-from rayllm.engine.params import SamplingParams, StructuredOutputsParams, require
+from rayllm.engine.inputs.processor import InputProcessor
+from rayllm.engine.params import SamplingParams, StructuredOutputsParams
+from rayllm.validation import require
 
 Json = dict[str, Any]
 Item = TypeVar("Item")
@@ -113,7 +114,7 @@ class SamplingBody(Fields):
     def may_constrain(self) -> bool:
         return not self.model_fields_set.isdisjoint(GRAMMAR_FIELDS)
 
-    def sampling_params(self, prompter: Prompter, **overrides: Any) -> SamplingParams:
+    def sampling_params(self, input_processor: InputProcessor, **overrides: Any) -> SamplingParams:
         """A `Format`'s constraint comes as `guided_decoding`, so that a second constraint is noticed."""
         require(not (self.model_extra or {}).get("logits_processors"), "logits_processors", "work only in Python")
         given = {
@@ -124,7 +125,7 @@ class SamplingBody(Fields):
             require(valid, "logit_bias", "must have token ids of the vocabulary as its keys")
             given["logit_bias"] = {int(key): bias for key, bias in self.logit_bias.items()}
         given["structured_outputs"] = self.structured_outputs and self.structured_outputs.constraint()
-        return prompter.make_params(**given | overrides)
+        return input_processor.make_params(**given | overrides)
 
 
 class ChoicesBody(SamplingBody):

@@ -9,14 +9,14 @@ import fastapi
 from rayllm.api.errors import UnknownModelError
 from rayllm.api.metrics import ModelMetrics
 from rayllm.engine.adapters import open_adapter
-from rayllm.engine.inputs.processor import Prompter
+from rayllm.engine.inputs.processor import InputProcessor
 from rayllm.engine.request import Delta, Request
 from rayllm.engine.step import Adapter
 
 
 class Model(Protocol):
     name: str
-    prompter: Prompter
+    input_processor: InputProcessor
     metrics: ModelMetrics
 
     @property
@@ -44,12 +44,12 @@ class Target:
     logs_prompts: bool
 
     @property
-    def prompter(self) -> Prompter:
-        return self.model.prompter
+    def input_processor(self) -> InputProcessor:
+        return self.model.input_processor
 
     def open_adapter(self) -> Adapter | None:
         path = self.model.adapters.get(self.name)
-        return open_adapter(self.name, path, self.prompter.download_dir) if path else None
+        return open_adapter(self.name, path, self.input_processor.download_dir) if path else None
 
 
 class Catalog:

@@ -9,9 +9,10 @@ from secrets import token_hex
 from msgspec import msgpack
 
 from rayllm.api.model import Target
-from rayllm.engine.params import SamplingParams, require
+from rayllm.engine.params import SamplingParams
 from rayllm.engine.request import Delta, Request
 from rayllm.errors import RequestError
+from rayllm.validation import require
 
 logger = logging.getLogger("ray.serve.rayllm")  # under Serve's logger, whose handlers reach the operator
 
@@ -29,7 +30,7 @@ class Reply:
         self.stream = stream
         self.began = time.monotonic()
         numbered = {f"{self.id}-{number}": prompt for number, prompt in enumerate(prompts)}
-        self.requests = target.prompter.make_requests(numbered, params, target.open_adapter())
+        self.requests = target.input_processor.make_requests(numbered, params, target.open_adapter())
         check_weight(self.requests[0], sequences=len(prompts) * params.candidates)
         for request in self.requests:
             request.stream = stream
@@ -95,7 +96,7 @@ class Reply:
             metrics.observe("time_per_output_token_seconds", (now - self.first_token_at) / later_tokens)
 
     def log(self, ending: str) -> None:
-        tokenizer, prompts = self.target.prompter.tokenizer, ""
+        tokenizer, prompts = self.target.input_processor.tokenizer, ""
         if self.target.logs_prompts:  # as Python would write them, so that a line break stays in the line
             ids = [request.prompt_token_ids for request in self.requests]
             prompts = f", prompts {[*map(tokenizer.decode, ids)] if tokenizer else ids!r}"

@@ -13,7 +13,7 @@ from rayllm.api.openai.chat import Message, Messages
 from rayllm.api.reply import Reply
 from rayllm.api.wire import EventStream, JsonResponse, JsonRoute, json_line
 from rayllm.engine.inputs.grammar import prepare_in_thread
-from rayllm.engine.params import check_token_ids, require
+from rayllm.validation import check_token_ids, require
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -38,18 +38,20 @@ class GenerateBody(ChoicesBody):
 
 @router.post("/tokenize")
 def tokenize(body: TokenizeBody, models: Models) -> Response:
-    prompter = models.find(body.model).prompter
+    input_processor = models.find(body.model).input_processor
     require((body.prompt is None) == bool(body.messages), "prompt", "or messages is needed, and not both")
     tokens = (
-        body.conversation().encode(prompter)[0]
+        body.conversation().encode(input_processor)[0]
         if body.prompt is None
-        else prompter.encode(body.prompt, body.add_special_tokens)
+        else input_processor.encode(body.prompt, body.add_special_tokens)
     )
-    names = [*map(prompter.need_tokenizer("prompt").backend.id_to_token, tokens)] if body.return_token_strs else None
+    names = (
+        [*map(input_processor.need_tokenizer("prompt").backend.id_to_token, tokens)] if body.return_token_strs else None
+    )
     return JsonResponse(
         {
             "count": len(tokens),
-            "max_model_len": prompter.checkpoint.max_model_len,
+            "max_model_len": input_processor.checkpoint.max_model_len,
             "tokens": tokens,
             "token_strs": names,
         }
@@ -58,22 +60,22 @@ def tokenize(body: TokenizeBody, models: Models) -> Response:
 
 @router.post("/detokenize")
 def detokenize(body: DetokenizeBody, models: Models) -> Response:
-    prompter = models.find(body.model).prompter
-    most = prompter.max_text_tokens
+    input_processor = models.find(body.model).input_processor
+    most = input_processor.max_text_tokens
     require(len(body.tokens) <= most, "tokens", f"must be at most {most}")
-    tokens = check_token_ids(body.tokens, "tokens", prompter.checkpoint.vocab_size)
+    tokens = check_token_ids(body.tokens, "tokens", input_processor.checkpoint.vocab_size)
     # Unlike `decode`, this lets other threads run meanwhile.
-    (text,) = prompter.need_tokenizer("tokens").backend.decode_batch([tokens], skip_special_tokens=False)
+    (text,) = input_processor.need_tokenizer("tokens").backend.decode_batch([tokens], skip_special_tokens=False)
     return JsonResponse({"prompt": text})
 
 
 @router.get("/tokenizer_info")
 def tokenizer_info(models: Models, model: str | None = None) -> Response:
-    prompter = models.find(model).prompter
-    templater = prompter.need_tokenizer("model").templater
+    input_processor = models.find(model).input_processor
+    templater = input_processor.need_tokenizer("model").templater
     tokens = {name: getattr(templater, name) for name in ("eos_token", "bos_token", "pad_token")}
     return JsonResponse(
-        tokens | {"chat_template": prompter.chat_template(), "tokenizer_class": type(templater).__name__}
+        tokens | {"chat_template": input_processor.chat_template(), "tokenizer_class": type(templater).__name__}
     )
 
 
@@ -86,8 +88,8 @@ async def generate(body: GenerateBody, models: Models) -> Response:
         return Reply(
             target,
             "gen-",
-            [target.prompter.encode(body.prompt)],
-            body.sampling_params(target.prompter),
+            [target.input_processor.encode(body.prompt)],
+            body.sampling_params(target.input_processor),
             body.stream,
         )
 

@@ -10,7 +10,7 @@ from fastapi import HTTPException, Request, Response
 from fastapi.routing import APIRoute
 from starlette.types import Receive, Scope, Send
 
-from rayllm.engine.params import nests_within
+from rayllm.validation import nests_within
 
 MAX_BODY_BYTES = 8 << 20
 MAX_DEPTH = 100

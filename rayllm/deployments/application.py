@@ -8,7 +8,7 @@ from ray import serve
 from ray.serve.config import AutoscalingConfig, AutoscalingPolicy
 from ray.serve.exceptions import RayServeException
 
-from rayllm.config import DEFAULT_SLOTS
+from rayllm.config import DEFAULT_MAX_NUM_SEQS
 from rayllm.deployments.executor.placement import DEFAULT_CPUS, Placement, place
 from rayllm.deployments.ingress.deployment import Ingress
 from rayllm.deployments.ingress.routing import PrefixRouter
@@ -50,7 +50,7 @@ def build_application(args: dict[str, Any]) -> serve.Application:
 
 def bind_model(model: ModelSettings, placement: Placement) -> serve.Application:
     open_checkpoint(model.model, model.engine)  # a wrong name fails now, even if no replica starts yet
-    slots = model.engine.max_num_seqs or DEFAULT_SLOTS[placement.engine.device]
+    slots = model.engine.max_num_seqs or DEFAULT_MAX_NUM_SEQS[placement.engine.device]
     deployment = serve.deployment(
         name=deployment_name(model),
         placement_group_bundles=placement.bundles,

@@ -13,7 +13,7 @@ class Address(Struct, frozen=True):
     key: bytes
 
 
-class Call(Struct):
+class GenerateCall(Struct):
     """Ingress to replica, through Serve: the prompts of one HTTP request."""
 
     requests: list[Request]
@@ -23,7 +23,7 @@ class Call(Struct):
     inbox: int
 
 
-class Piece(Struct, array_like=True, gc=False):
+class StreamFrame(Struct, array_like=True, gc=False):
     """Replica to ingress. The first has no delta, and only says that the call was taken."""
 
     inbox: int

@@ -27,7 +27,7 @@ class Checkpoint:
     eos_token_ids: tuple[int, ...]
 
 
-class PatientBar(tqdm):
+class DownloadBar(tqdm):
     """Shows itself only on a terminal and for a real download, not for files that are in the cache."""
 
     def __init__(self, *args: Any, **options: Any) -> None:
@@ -75,7 +75,7 @@ def fetch(name: str, patterns: list[str], revision: str | None, download_dir: st
                 allow_patterns=patterns,
                 revision=revision,
                 cache_dir=download_dir,
-                tqdm_class=PatientBar,
+                tqdm_class=DownloadBar,
             )
         )
     except errors.HFValidationError as error:

@@ -6,8 +6,8 @@ from msgspec.structs import asdict
 
 from rayllm.config import EngineConfig
 from rayllm.engine.request import SequenceRequest, SequenceUpdate
-from rayllm.engine.scheduling.pending import Lobby
-from rayllm.engine.scheduling.scheduler import Plan, Scheduler, Totals
+from rayllm.engine.scheduling.pending import PendingRequests
+from rayllm.engine.scheduling.scheduler import ScheduledStep, Scheduler, Totals
 from rayllm.engine.step import Executor
 
 IDLE_WAIT_S = 0.01
@@ -27,32 +27,32 @@ class Stats(Totals):
         return asdict(self)[name]
 
 
-class Loop:
+class EngineCore:
     def __init__(self, executor: Executor, settings: EngineConfig) -> None:
         self.executor = executor
         self.depth = executor.capacity.stages + 1
         self.scheduler = Scheduler(executor.capacity, settings.enable_prefix_caching, Totals())
-        self.lobby = Lobby(executor)
-        self.in_flight: deque[Plan] = deque()
+        self.pending = PendingRequests(executor)
+        self.in_flight: deque[ScheduledStep] = deque()
 
     def add(self, request: SequenceRequest) -> None:
         if request.adapter or request.grammar:
-            self.lobby.enter(request, self.adapters_in_use)
+            self.pending.enter(request, self.adapters_in_use)
         else:
             self.scheduler.add(request)
 
     def abort(self, sequence_id: int) -> None:
         """Ends a sequence with no further update. An id that is not known is ignored."""
-        self.lobby.waiting.pop(sequence_id, None)
+        self.pending.waiting.pop(sequence_id, None)
         self.scheduler.abort(sequence_id)
 
     @property
     def busy(self) -> bool:
-        return bool(self.in_flight or self.scheduler.running or self.scheduler.waiting or self.lobby.waiting)
+        return bool(self.in_flight or self.scheduler.running or self.scheduler.waiting or self.pending.waiting)
 
     def step(self) -> list[SequenceUpdate]:
         """Fills the queue of steps, then waits for the oldest."""
-        updates = self.leave_lobby() if self.lobby.waiting else []
+        updates = self.admit_pending() if self.pending.waiting else []
         while len(self.in_flight) < self.depth and (plan := self.scheduler.schedule()):
             self.executor.submit(plan.step)
             self.in_flight.append(plan)
@@ -60,11 +60,11 @@ class Loop:
             updates += self.scheduler.confirm(self.in_flight.popleft(), self.executor.collect())
         return updates
 
-    def leave_lobby(self) -> list[SequenceUpdate]:
+    def admit_pending(self) -> list[SequenceUpdate]:
         """Passes on the sequences that are ready, and gives the last update of those that failed."""
         idle = not (self.in_flight or self.scheduler.running or self.scheduler.waiting)
         failed = []
-        for request, error in self.lobby.release(IDLE_WAIT_S if idle else 0):
+        for request, error in self.pending.release(IDLE_WAIT_S if idle else 0):
             if error:
                 failed.append(SequenceUpdate(request.id, [], "abort", error=error))
             else:
@@ -80,7 +80,7 @@ class Loop:
         """Drops every sequence, and the cache: a step that was cut short has published unwritten blocks."""
         self.executor.drain()
         self.in_flight.clear()
-        self.lobby.waiting.clear()
+        self.pending.waiting.clear()
         old = self.scheduler
         self.scheduler = Scheduler(old.capacity, old.prefix_caching, old.totals)
 
@@ -91,7 +91,7 @@ class Loop:
         return Stats(
             **asdict(totals),
             running=len(scheduler.running),
-            waiting=len(scheduler.waiting) + len(self.lobby.waiting),
+            waiting=len(scheduler.waiting) + len(self.pending.waiting),
             cache_tokens=capacity.device_blocks * capacity.block_size,
             cache_usage=1 - len(scheduler.cache.device.free) / capacity.device_blocks,
             cache_hit_rate=totals.cached_tokens / max(totals.prompt_tokens, 1),

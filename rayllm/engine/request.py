@@ -8,7 +8,7 @@ from typing import Literal
 from msgspec import Struct
 
 from rayllm.engine.params import SamplingParams
-from rayllm.engine.step import Adapter, Score
+from rayllm.engine.step import Adapter, TokenLogprobs
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -31,7 +31,7 @@ class Request(Struct):
     grammar: str | None = None  # the constraint of the parameters, in llguidance's form
     stream: bool = True  # if not, each choice gives one delta, at its end
     adapter: Adapter | None = None
-    patient: bool = False  # nobody reads it before its whole batch is done
+    offline_batch: bool = False  # nobody reads it before its whole batch is done
 
 
 class Delta(Struct, array_like=True, gc=False):
@@ -44,9 +44,9 @@ class Delta(Struct, array_like=True, gc=False):
     finish_reason: FinishReason | None = None
     stop_reason: str | int | None = None  # the stop string or id that ended it; None for EOS
     cached_tokens: int = 0
-    logprobs: list[Score] | None = None  # one for each token, if asked for
+    logprobs: list[TokenLogprobs] | None = None  # one for each token, if asked for
     offsets: list[int] | None = None  # with logprobs: where each token begins in the choice's text
-    prompt_logprobs: list[Score] | None = None  # in a choice's first delta; from the second token on
+    prompt_logprobs: list[TokenLogprobs] | None = None  # in a choice's first delta; from the second token on
     error: str | None = None  # why the request failed; the reason is then "abort"
     queued_s: float = 0.0  # how long the request waited in the engine before it ran
 
@@ -57,10 +57,10 @@ class SequenceRequest(Struct):
     prompt_length: int
     params: SamplingParams
     end_token_ids: list[int]  # the stop ids, and the EOS ids unless they are ignored
-    family: int = 0  # the sequences of a family share blocks even when prefix caching is off
+    group_id: int = 0  # the sequences of a family share blocks even when prefix caching is off
     grammar: str | None = None
     adapter: Adapter | None = None
-    patient: bool = False
+    offline_batch: bool = False
 
 
 class SequenceUpdate(Struct, array_like=True, gc=False):
@@ -68,7 +68,7 @@ class SequenceUpdate(Struct, array_like=True, gc=False):
     tokens: list[int]
     finish_reason: FinishReason | None = None
     cached_tokens: int = 0
-    logprobs: list[Score] | None = None
-    prompt_logprobs: list[Score] | None = None  # all of them, in the first update
+    logprobs: list[TokenLogprobs] | None = None
+    prompt_logprobs: list[TokenLogprobs] | None = None  # all of them, in the first update
     error: str | None = None
     queued_s: float = 0.0

@@ -40,7 +40,7 @@ class Admission(Struct):
     slot: int
     tokens: list[int]
     prompt_length: int
-    computed: int  # positions that the cache already holds; fewer than len(tokens)
+    num_computed_tokens: int  # positions that the cache already holds; fewer than len(tokens)
     params: SamplingParams
     end_token_ids: list[int]
     grammar: str | None = None
@@ -48,7 +48,7 @@ class Admission(Struct):
 
 
 class Step(Struct):
-    """One forward pass. Row i computes the next `widths[i]` positions of slot `slots[i]`.
+    """One forward pass. Row i computes the next `num_scheduled_tokens[i]` positions of slot `slots[i]`.
 
     A row that reaches its slot's last token samples: the device appends the drafts that it accepts,
     and one more token. The worker applies the fields in the order in which they stand here.
@@ -60,12 +60,12 @@ class Step(Struct):
     admissions: list[Admission] = []
     new_blocks: list[tuple[int, int, int]] = []  # (slot, index in its table, device block)
     slots: list[int] = []
-    widths: list[int] = []
+    num_scheduled_tokens: list[int] = []
     drafts: list[int] = []  # how many of each row's last positions hold drafts
     proposals: list[int] = []  # how many drafts each row makes, after sampling, for its next step
 
 
-class Score(Struct, array_like=True, gc=False):
+class TokenLogprobs(Struct, array_like=True, gc=False):
     """How likely a token was at its position, and the likeliest tokens there, best first."""
 
     token_id: int
@@ -79,8 +79,8 @@ class StepResult(Struct):
     """All but `tokens` is keyed by slot, and holds only the slots that have any."""
 
     tokens: list[list[int]]  # for each row that sampled, in the step's order
-    logprobs: dict[int, list[Score]] = {}  # of those tokens
-    prompt_logprobs: dict[int, list[Score]] = {}  # of the prompt token after each position of the row
+    logprobs: dict[int, list[TokenLogprobs]] = {}  # of those tokens
+    prompt_logprobs: dict[int, list[TokenLogprobs]] = {}  # of the prompt token after each position of the row
     errors: dict[int, str] = {}  # why the sequence cannot go on after its tokens
 
 

@@ -48,7 +48,9 @@ def folder(tmp_path_factory):
 
 
 def prepare(llm, conversation, **params):
-    target = Target("m", SimpleNamespace(prompter=llm.llm_engine.prompter, adapters={}), logs_prompts=False)
+    target = Target(
+        "m", SimpleNamespace(input_processor=llm.llm_engine.input_processor, adapters={}), logs_prompts=False
+    )
     return ChatReply(target, "", conversation, SamplingParams(max_tokens=900, seed=0, **params), stream=False)
 
 
@@ -75,10 +77,12 @@ def test_a_required_call(folder, opening, parallel):
 @pytest.mark.parametrize("arguments", ["null", "", None, "[1]"])
 @pytest.mark.parametrize("template", [TEMPLATES["[TOOL_CALLS][{"], CHAT_TEMPLATE], ids=["native", "generic"])
 def test_the_template_sees_replayed_arguments_as_an_object(folder, template, arguments):
-    prompter = LLM(folder, device="cpu", chat_template=template).llm_engine.prompter
+    input_processor = LLM(folder, device="cpu", chat_template=template).llm_engine.input_processor
     called = {"role": "assistant", "content": "", "tool_calls": [replayed_call("call_1", "rest", arguments)]}
-    prompt, _ = Conversation([*HELLO, called, {"role": "tool", "content": "rested"}], TOOLS, "none").encode(prompter)
-    text = prompter.tokenizer.decode(prompt)
+    prompt, _ = Conversation([*HELLO, called, {"role": "tool", "content": "rested"}], TOOLS, "none").encode(
+        input_processor
+    )
+    text = input_processor.tokenizer.decode(prompt)
     assert " {}" in text and "rested" in text and "Counts sheep" not in text and "call_1" not in text
 
 

@@ -58,8 +58,10 @@ def test_over_http(folder, monkeypatch, path, fields):
     async def generate(requests):
         yield [Delta(requests[0].id, 0, "b", [1], "stop")]
 
-    metrics, prompter = Metrics(), LLM(folder, device="cpu").llm_engine.prompter
-    model = SimpleNamespace(name="m", prompter=prompter, adapters={}, metrics=metrics.of("m"), generate=generate)
+    metrics, input_processor = Metrics(), LLM(folder, device="cpu").llm_engine.input_processor
+    model = SimpleNamespace(
+        name="m", input_processor=input_processor, adapters={}, metrics=metrics.of("m"), generate=generate
+    )
     http = httpx.AsyncClient(transport=httpx.ASGITransport(create_app([model], metrics)), base_url="http://localhost")
     body = {"input": "a"} if path == "/v1/responses" else {"prompt": "a", "messages": HELLO}
     posts = http.post(path, json=body | fields), http.post(path, json=body)

@@ -86,7 +86,7 @@ def test_host_memory_keeps_the_most_recently_used(tiny, adapters, monkeypatch):
     llm = LLM(tiny, device="cpu", max_loras=1, **SETTINGS)
     for adapter in adapters * 2:
         check(llm, [adapter])
-        assert len(llm.llm_engine.loop.executor.rig.adapters.loaded) <= 2
+        assert len(llm.llm_engine.core.executor.state.adapters.loaded) <= 2
 
 
 def test_a_slow_or_bad_adapter_holds_up_only_its_own_request(tiny, adapters, monkeypatch):
@@ -97,7 +97,7 @@ def test_a_slow_or_bad_adapter_holds_up_only_its_own_request(tiny, adapters, mon
         may_go_on.wait(60)
         raise RequestError("It is broken.")
 
-    monkeypatch.setattr(engine.loop.executor, "load_adapter", load)
+    monkeypatch.setattr(engine.core.executor, "load_adapter", load)
     engine.add_request("adapted", PROMPT, lora_request=adapters[0][0])
     engine.add_request("plain", PROMPT)
     ended = []

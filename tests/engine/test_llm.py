@@ -149,7 +149,7 @@ def test_a_salt_keeps_caches_apart(llm):
 
 def test_scoring_never_holds_all_the_logits(tmp_path, monkeypatch):
     llm = LLM(make_checkpoint(tmp_path, max_position_embeddings=2048), device="cpu", max_num_batched_tokens=2048)
-    worker, rows = llm.llm_engine.loop.executor, []
+    worker, rows = llm.llm_engine.core.executor, []
     monkeypatch.setattr(
         worker,
         "logits",
@@ -281,7 +281,7 @@ def test_a_dropped_engine_frees_its_weights_without_a_collection(tiny):
     try:
         llm = LLM(tiny, device="cpu")
         reply(llm)
-        model = weakref.ref(llm.llm_engine.loop.executor.rig.runner.model)
+        model = weakref.ref(llm.llm_engine.core.executor.state.runner.model)
         del llm
         assert model() is None
     finally:

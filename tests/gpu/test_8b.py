@@ -64,7 +64,7 @@ def test_one_request_200_times_amid_changing_traffic(server):
     assert free_before - free <= 0.92 * total
 
 
-@pytest.mark.parametrize("title", ["ray::Rank", "ray::ServeReplica:llm:Model"], ids=["worker", "replica"])
+@pytest.mark.parametrize("title", ["ray::WorkerActor", "ray::ServeReplica:llm:Model"], ids=["worker", "replica"])
 def test_a_stream_whose_process_is_killed_equals_a_calm_one(server, title):
     url, process, _ = server
     (victim,) = [child for child in process.children(recursive=True) if title in " ".join(child.cmdline())]

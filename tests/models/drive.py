@@ -14,9 +14,9 @@ from rayllm.engine.checkpoint import open_checkpoint
 from rayllm.engine.layers.ranks import ALONE, Ranks
 from rayllm.engine.models.loader import load_model
 from rayllm.engine.ops.attention.plan import AttentionPlan
-from rayllm.engine.ops.cache.batch import advance
+from rayllm.engine.ops.cache.batch import prepare_inputs
 from rayllm.engine.worker.cache import BlockShape
-from rayllm.engine.worker.cuda_graphs import Graphs
+from rayllm.engine.worker.cuda_graphs import CudaGraphs
 from rayllm.engine.worker.slots import Rows, Slots
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -85,13 +85,13 @@ def drive(pipeline, sequences, device, dtype, chunk, graphs):
         plan = AttentionPlan(last.heads, last.kv_heads, last.head_size, BLOCK_SIZE, 2 * step_tokens, device)
 
     def forward(row_slots, starts, token_count, wanted=None):
-        batch = advance(tables, row_slots, starts, token_count, plan)
+        batch = prepare_inputs(tables, row_slots, starts, token_count, plan)
         hidden = None
         for stage, cache in zip(pipeline, caches, strict=True):
             hidden = stage.forward(batch, cache, wanted, hidden)
         return hidden
 
-    captured = Graphs(forward, step_tokens, device) if graphs else None
+    captured = CudaGraphs(forward, step_tokens, device) if graphs else None
     indices = partial(torch.tensor, dtype=torch.int32, device=device)
     found = [[] for _ in sequences]
     for number, step in enumerate(itertools.zip_longest(*(widths(len(s), chunk) for s in sequences))):

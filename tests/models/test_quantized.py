@@ -120,7 +120,7 @@ def test_conversion_while_loading(tmp_path):
 
 def test_weights_stay_packed_on_a_cpu(tmp_path):
     packed = load(quantize(tmp_path, "gptq-4")[0]).layers[0].mlp.down.weight.packed
-    assert packed.codes.nbytes == 256 * 512 // 2
+    assert packed.qweight.nbytes == 256 * 512 // 2
 
 
 def test_awq_scales_of_the_activation(tmp_path):

@@ -96,11 +96,11 @@ def site(shared_site):
     from rayllm.deployments.cluster import launch
 
     yield shared_site
-    pids = [actor["Pid"] for kind in ("Rank", "ServeReplica") for actor in shared_site.actors(kind)]
+    pids = [actor["Pid"] for kind in ("WorkerActor", "ServeReplica") for actor in shared_site.actors(kind)]
     if "llm" in serve.status().applications:
         launch.delete(["llm"])
     wait_until(
-        lambda: not shared_site.actors("Rank") and not shared_site.actors("ServeReplica"),
+        lambda: not shared_site.actors("WorkerActor") and not shared_site.actors("ServeReplica"),
         60,
         "the actors to go",
     )

@@ -25,7 +25,7 @@ def kill(actor):
 def test_streams_survive_a_worker_a_replica_and_a_node(site, tiny, session):
     # Each node has one of `rank`, so the two stages lie on both.
     site.deploy({"model": tiny, "engine": {"pipeline_parallel_size": 2}, "resources": {"custom": {"rank": 1}}})
-    assert len({actor["Address"]["NodeID"] for actor in site.actors("Rank")}) == 2
+    assert len({actor["Address"]["NodeID"] for actor in site.actors("WorkerActor")}) == 2
 
     def kill_node():
         site.cluster.remove_node(site.away, allow_graceful=False)
@@ -45,7 +45,7 @@ def test_streams_survive_a_worker_a_replica_and_a_node(site, tiny, session):
 
     async def main():
         return await run([]), await run(
-            [lambda: kill(site.actors("Rank")[0]), lambda: kill(site.actors("Model")[0]), kill_node]
+            [lambda: kill(site.actors("WorkerActor")[0]), lambda: kill(site.actors("Model")[0]), kill_node]
         )
 
     calm, stormy = asyncio.run(main())
@@ -61,20 +61,22 @@ def test_with_a_second_replica_the_pause_is_short_and_an_idle_worker_is_replaced
         progress = {}
         streams = asyncio.gather(*(site.stream(session, progress, seed=n, max_tokens=600) for n in range(8)))
         await until(lambda: len(progress) == 8, "text")
-        kill(site.actors("Rank")[0])
+        kill(site.actors("WorkerActor")[0])
         return await streams, await asyncio.gather(*(site.stream(session, seed=n, max_tokens=600) for n in range(8)))
 
     stormy, calm = asyncio.run(main())
     assert [stream[:2] for stream in stormy] == [stream[:2] for stream in calm]
     print(f"The longest pause was {max(stream[2] for stream in stormy):.1f} s.")
     wait_until(lambda: site.status()["replicas"] == {"RUNNING": 2})
-    kill(idle := site.actors("Rank")[0])
-    wait_until(lambda: len({actor["Pid"] for actor in site.actors("Rank")} - {idle["Pid"]}) == 2, what="a new worker")
+    kill(idle := site.actors("WorkerActor")[0])
+    wait_until(
+        lambda: len({actor["Pid"] for actor in site.actors("WorkerActor")} - {idle["Pid"]}) == 2, what="a new worker"
+    )
 
 
 def test_a_slow_step_is_healthy_and_an_endless_one_is_not(site, tiny, session):
     site.deploy({"model": tiny, "step_timeout_s": 15, "engine": {"tensor_parallel_size": 2}})
-    ranks = sorted(actor["Pid"] for actor in site.actors("Rank"))
+    ranks = sorted(actor["Pid"] for actor in site.actors("WorkerActor"))
 
     async def stream_past_a_halt(seconds):
         progress, halted = {}, psutil.Process(ranks[-1])
@@ -84,7 +86,7 @@ def test_a_slow_step_is_healthy_and_an_endless_one_is_not(site, tiny, session):
         await asyncio.wait([stream], timeout=seconds)
         if halted.is_running():
             halted.resume()
-        return (await stream)[0], sorted(actor["Pid"] for actor in site.actors("Rank"))
+        return (await stream)[0], sorted(actor["Pid"] for actor in site.actors("WorkerActor"))
 
     async def main():
         return await stream_past_a_halt(10), await stream_past_a_halt(200)
@@ -103,7 +105,7 @@ def test_a_request_that_outlives_three_replicas_fails_at_the_fourth(site, tiny, 
         stream = asyncio.create_task(site.stream(session, progress, seed=0, max_tokens=8000))
         for _ in range(4):
             await until(lambda before=progress[0]: progress[0] > before + 100, "more text")
-            kill(site.actors("Rank")[0])
+            kill(site.actors("WorkerActor")[0])
             await asyncio.sleep(1)
         await stream
 

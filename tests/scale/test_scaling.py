@@ -54,7 +54,7 @@ def test_replicas_follow_the_load(site, tiny, session, scaling, counts):
         async with asyncio.timeout(400), asyncio.TaskGroup() as tasks:
             watcher = tasks.create_task(watch())
             await asyncio.sleep(8)
-            assert set(seen) == {counts[0]} and len(site.actors("Rank")) == counts[0]
+            assert set(seen) == {counts[0]} and len(site.actors("WorkerActor")) == counts[0]
             for clients, replicas in (1, 1), (8, 2), (1, 1):
                 await load(clients, replicas)
             while seen[-1] != counts[-1]:
@@ -67,7 +67,9 @@ def test_replicas_follow_the_load(site, tiny, session, scaling, counts):
 
 def test_overload_gets_429_and_leaks_no_memory(site, tiny, session):
     site.deploy({"model": tiny, "max_ongoing_requests": 4, "max_queued_requests": 8})
-    processes = [psutil.Process(a["Pid"]) for kind in ("Rank", "ServeReplica", "Proxy") for a in site.actors(kind)]
+    processes = [
+        psutil.Process(a["Pid"]) for kind in ("WorkerActor", "ServeReplica", "Proxy") for a in site.actors(kind)
+    ]
 
     async def ask(stream):
         body = {"prompt": "Hello", "max_tokens": 200, "ignore_eos": True, "stream": stream}
@@ -92,7 +94,7 @@ def test_overload_gets_429_and_leaks_no_memory(site, tiny, session):
 def test_changing_the_adapters_drops_no_stream(site, tiny, session, tmp_path):
     make_adapter(tmp_path, tiny)
     site.deploy({"model": tiny, "step_timeout_s": 600, "adapters": {"old": str(tmp_path)}})
-    (rank,) = (psutil.Process(actor["Pid"]) for actor in site.actors("Rank"))
+    (rank,) = (psutil.Process(actor["Pid"]) for actor in site.actors("WorkerActor"))
 
     async def main():
         progress, options = {}, {"seed": 0, "max_tokens": 1000}

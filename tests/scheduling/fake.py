@@ -3,7 +3,7 @@
 from collections import deque
 from dataclasses import dataclass, field
 
-from rayllm.engine.step import NO_ADAPTER, Admission, Score, StepResult
+from rayllm.engine.step import NO_ADAPTER, Admission, StepResult, TokenLogprobs
 
 VOCABULARY = 5  # so few that prefixes, loops and stops all happen by chance
 
@@ -13,14 +13,14 @@ def next_token(tokens, adapter, seed):
 
 
 def score(tokens, adapter, token):
-    return Score(token, float(next_token(tokens, adapter, 99)), 1, [], [])
+    return TokenLogprobs(token, float(next_token(tokens, adapter, 99)), 1, [], [])
 
 
 @dataclass
 class Slot:
     admission: Admission
     tokens: list
-    computed: int
+    num_computed_tokens: int
     drafts: list = field(default_factory=list)
     blocks: dict = field(default_factory=dict)
     sampled_in: int = -1
@@ -36,7 +36,7 @@ class FakeWorker:
         self.collected = 0
 
     def submit(self, step):
-        assert sum(step.widths) <= self.capacity.step_tokens and min(step.widths) > 0
+        assert sum(step.num_scheduled_tokens) <= self.capacity.step_tokens and min(step.num_scheduled_tokens) > 0
         assert len(set(step.slots)) == len(step.slots)
         for block, target in step.swap_out:
             self.host[target] = self.device[block].copy()
@@ -46,10 +46,12 @@ class FakeWorker:
             assert digest in self.loaded and slot < self.capacity.adapter_slots
             self.adapters[slot] = digest
         for admission in step.admissions:
-            self.slots[admission.slot] = Slot(admission, admission.tokens, admission.computed)
+            self.slots[admission.slot] = Slot(admission, admission.tokens, admission.num_computed_tokens)
         for slot, index, block in step.new_blocks:
             self.slots[slot].blocks[index] = block
-        rows = [*zip(map(self.slots.get, step.slots), step.widths, step.drafts, step.proposals, strict=True)]
+        rows = [
+            *zip(map(self.slots.get, step.slots), step.num_scheduled_tokens, step.drafts, step.proposals, strict=True)
+        ]
         for slot, width, drafts, _ in rows:  # like a layer, every row writes before any reads
             self.write(slot, width, drafts)
         result = StepResult([])
@@ -61,7 +63,7 @@ class FakeWorker:
         assert self.capacity.stages == 1 or slot.sampled_in < self.collected
         tokens = slot.tokens + slot.drafts[:drafts]
         size = self.capacity.block_size
-        for position in range(slot.computed, slot.computed + width):
+        for position in range(slot.num_computed_tokens, slot.num_computed_tokens + width):
             # Like a key, an entry depends on the adapter and on all the tokens up to its own.
             entry = self.adapters[slot.admission.adapter_slot], tokens[: position + 1]
             self.device[slot.blocks[position // size]][position % size] = entry
@@ -76,9 +78,9 @@ class FakeWorker:
 
     def read(self, slot, width, drafts, proposals, result):
         admission = slot.admission
-        start = slot.computed
-        end = slot.computed + width
-        params, slot.computed = admission.params, end
+        start = slot.num_computed_tokens
+        end = slot.num_computed_tokens + width
+        params, slot.num_computed_tokens = admission.params, end
         if params.prompt_logprobs is not None:
             positions = range(start + 1, min(end + 1, admission.prompt_length))
             result.prompt_logprobs[admission.slot] = [score(*self.see(slot, n), slot.tokens[n]) for n in positions]
@@ -90,7 +92,7 @@ class FakeWorker:
             new.append(next_token(*self.see(slot, len(slot.tokens) + len(new)), params.seed))
         result.tokens.append(new)
         slot.tokens = slot.tokens + new
-        slot.computed = len(slot.tokens) - 1
+        slot.num_computed_tokens = len(slot.tokens) - 1
         slot.sampled_in = self.collected + len(self.results)
         self.propose(slot, proposals)
 

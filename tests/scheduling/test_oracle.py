@@ -7,7 +7,7 @@ import pytest
 
 from rayllm import SamplingParams
 from rayllm.config import EngineConfig
-from rayllm.engine.core import Loop
+from rayllm.engine.core import EngineCore
 from rayllm.engine.request import SequenceRequest
 from rayllm.engine.scheduling.block_pool import BlockCache
 from rayllm.engine.scheduling.scheduler import Scheduler
@@ -45,7 +45,7 @@ def random_requests(rng):
             prompt_logprobs=rng.choice([None, None, 0]),
         )
         ends = rng.choice([[], [], [0]])
-        options = {"family": number, "adapter": rng.choice(adapters), "patient": rng.random() < 0.7}
+        options = {"group_id": number, "adapter": rng.choice(adapters), "offline_batch": rng.random() < 0.7}
         yield SequenceRequest(number, prompt, len(prompt), params, ends, **options)
 
 
@@ -63,7 +63,7 @@ def run_case(seed):
     rng = random.Random(seed)
     capacity = random_capacity(rng)
     requests = list(random_requests(rng))
-    loop = Loop(FakeWorker(capacity, rng), EngineConfig(enable_prefix_caching=rng.random() < 0.8))
+    loop = EngineCore(FakeWorker(capacity, rng), EngineConfig(enable_prefix_caching=rng.random() < 0.8))
     arrivals = requests[::-1]
     updates = defaultdict(list)
     aborted = set()
@@ -105,14 +105,14 @@ def test_the_engine_gives_the_tokens_of_a_plain_loop(first):
     assert min(met.values()) > 100, met
 
 
-def step_sizes(patient):
+def step_sizes(offline_batch):
     capacity = Capacity(slots=32, step_tokens=256, block_size=4, device_blocks=400, host_blocks=0, step_unit=16)
-    loop = Loop(FakeWorker(capacity, random.Random(0)), EngineConfig(enable_prefix_caching=False))
+    loop = EngineCore(FakeWorker(capacity, random.Random(0)), EngineConfig(enable_prefix_caching=False))
     sizes, submit = [], loop.executor.submit
-    loop.executor.submit = lambda step: (sizes.append(sum(step.widths)), submit(step))
+    loop.executor.submit = lambda step: (sizes.append(sum(step.num_scheduled_tokens)), submit(step))
     for number, reply in enumerate([24] + [4] * 30):
         params = SamplingParams(seed=0, max_tokens=reply)
-        loop.add(SequenceRequest(number, [1] * 8, 8, params, [], number, patient=patient))
+        loop.add(SequenceRequest(number, [1] * 8, 8, params, [], number, offline_batch=offline_batch))
         if not number:
             loop.step()
     while loop.busy:
@@ -121,14 +121,14 @@ def step_sizes(patient):
 
 
 def test_a_patient_batch_fills_its_steps_evenly_and_takes_no_more():
-    hurried, patient = step_sizes(patient=False), step_sizes(patient=True)
-    assert (len(patient), sum(patient)) == (len(hurried), sum(hurried))
-    assert hurried.count(1) > 15 and patient.count(16) > 15
+    hurried, offline_batch = step_sizes(offline_batch=False), step_sizes(offline_batch=True)
+    assert (len(offline_batch), sum(offline_batch)) == (len(hurried), sum(hurried))
+    assert hurried.count(1) > 15 and offline_batch.count(16) > 15
 
 
-def publish_before_computing(self, stay):
-    keys = stay.sequence.keys(0, len(stay.sequence.tokens) // self.block_size)
-    for block, key in zip(stay.blocks, keys, strict=False):
+def publish_before_computing(self, seq):
+    keys = seq.sequence.keys(0, len(seq.sequence.tokens) // self.block_size)
+    for block, key in zip(seq.blocks, keys, strict=False):
         self.cache.device.publish(block, key)
 
 

@@ -15,9 +15,10 @@ from rayllm.api.errors import known_as
 from rayllm.api.model import Target
 from rayllm.api.reply import Reply
 from rayllm.engine.inputs.grammar import constraints_of
-from rayllm.engine.inputs.processor import Prompter
-from rayllm.engine.params import SamplingParams, require
+from rayllm.engine.inputs.processor import InputProcessor
+from rayllm.engine.params import SamplingParams
 from rayllm.engine.request import Delta
+from rayllm.validation import require
 
 MAX_MESSAGES = 10_000
 
@@ -44,17 +45,17 @@ class Conversation:
         require(tools, "tool_choice", "calls for a tool that is not among the tools")
         return tools
 
-    def encode(self, prompter: Prompter) -> tuple[list[int], CallFormat]:
+    def encode(self, input_processor: InputProcessor) -> tuple[list[int], CallFormat]:
         require(len(self.messages) <= MAX_MESSAGES, "messages", f"must be at most {MAX_MESSAGES}")
         require(len(self.tools) <= MAX_TOOLS, "tools", f"must be at most {MAX_TOOLS}")
         tools = [tool.for_template() for tool in self.offered] or None
-        template = prompter.chat_template(tools) or ""
+        template = input_processor.chat_template(tools) or ""
         if style := native_format(template):
             messages = [*map(with_short_ids, self.messages)] if style is MISTRAL else self.messages
-            return prompter.encode_chat(messages, tools=tools, **self.template_options), style
+            return input_processor.encode_chat(messages, tools=tools, **self.template_options), style
         has_system_role = "System role not supported" not in template
         messages = as_plain_text(self.messages, self.offered, has_system_role)
-        return prompter.encode_chat(messages, **self.template_options), HERMES
+        return input_processor.encode_chat(messages, **self.template_options), HERMES
 
 
 class ChatReply(Reply):
@@ -63,8 +64,8 @@ class ChatReply(Reply):
     def __init__(
         self, target: Target, id_prefix: str, conversation: Conversation, params: SamplingParams, stream: bool
     ) -> None:
-        prompt, style = conversation.encode(target.prompter)
-        tokenizer = target.prompter.need_tokenizer("messages")
+        prompt, style = conversation.encode(target.input_processor)
+        tokenizer = target.input_processor.need_tokenizer("messages")
         tools = conversation.offered
         forced = conversation.forced
         constrained = bool(constraints_of(params))

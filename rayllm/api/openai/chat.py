@@ -16,8 +16,8 @@ from rayllm.api.openai.logprobs import Speller
 from rayllm.api.openai.shapes import OpenAIBody, choice, envelope, streamed_response, whole_response
 from rayllm.api.wire import JsonRoute
 from rayllm.engine.inputs.grammar import prepare_in_thread
-from rayllm.engine.params import require
 from rayllm.engine.request import Delta
+from rayllm.validation import require
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -87,7 +87,7 @@ class ChatBody(Messages, OpenAIBody):
 @router.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatBody, models: Models) -> Response:
     reply = await prepare_in_thread(prepare, body, models.find(body.model), constrained=body.may_constrain)
-    speller = Speller(reply.target.prompter.tokenizer, body.return_tokens_as_token_ids)
+    speller = Speller(reply.target.input_processor.tokenizer, body.return_tokens_as_token_ids)
     begun: set[int] = set()
 
     def shape(delta: Delta) -> Json:
@@ -114,7 +114,7 @@ def prepare(body: ChatBody, target: Target) -> ChatReply:
     constraint = body.response_format.constraint("response_format")
     with known_as(logprobs="top_logprobs", guided_json="response_format" if constraint else None):
         params = body.sampling_params(
-            target.prompter,
+            target.input_processor,
             max_tokens=body.max_tokens if body.max_completion_tokens is None else body.max_completion_tokens,
             logprobs=body.top_logprobs if body.logprobs else None,
             guided_decoding=constraint,

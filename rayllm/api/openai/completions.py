@@ -14,9 +14,9 @@ from rayllm.api.reply import Reply
 from rayllm.api.wire import JsonRoute
 from rayllm.engine.inputs.grammar import prepare_in_thread
 from rayllm.engine.outputs.detokenizer import decode_with_offsets
-from rayllm.engine.params import require
 from rayllm.engine.request import Delta
-from rayllm.engine.step import Score
+from rayllm.engine.step import TokenLogprobs
+from rayllm.validation import require
 
 DEFAULT_MAX_TOKENS = 16
 MAX_CHOICES_IN_ALL = 1024
@@ -53,12 +53,12 @@ class Shaper:
     def __init__(self, reply: Reply, body: CompletionBody) -> None:
         self.reply = reply
         self.body = body
-        self.speller = Speller(reply.target.prompter.tokenizer, body.return_tokens_as_token_ids)
+        self.speller = Speller(reply.target.input_processor.tokenizer, body.return_tokens_as_token_ids)
         self.echoed: dict[int, int] = {}  # by choice: the length of the prompt's text
 
     def __call__(self, delta: Delta) -> Json:
         text, tokens = delta.text, delta.token_ids
-        scores: list[Score | None] = [*(delta.logprobs or ())]
+        scores: list[TokenLogprobs | None] = [*(delta.logprobs or ())]
         offsets: list[int] = []
         if self.body.echo and delta.index not in self.echoed:
             prompt = self.reply.prompt_of(delta)
@@ -90,11 +90,12 @@ def prepare(body: CompletionBody, target: Target) -> Reply:
     require(not (body.model_extra or {}).get("suffix"), "suffix", "is not supported")
     constraint = body.response_format.constraint("response_format")
     scores_echo = {"prompt_logprobs": body.logprobs} if body.echo and body.prompt_logprobs is None else {}
-    params = body.sampling_params(target.prompter, guided_decoding=constraint, **scores_echo)
+    params = body.sampling_params(target.input_processor, guided_decoding=constraint, **scores_echo)
     fits = len(body.prompt) * params.candidates <= MAX_CHOICES_IN_ALL
     require(fits, "n", f"times the number of prompts must be at most {MAX_CHOICES_IN_ALL}")
     prompts = [
-        target.prompter.encode(one, body.add_special_tokens) if isinstance(one, str) else one for one in body.prompt
+        target.input_processor.encode(one, body.add_special_tokens) if isinstance(one, str) else one
+        for one in body.prompt
     ]
     with known_as(guided_json="response_format" if constraint else None):
         return Reply(target, "cmpl-", prompts, params, body.stream)

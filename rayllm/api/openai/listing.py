@@ -29,6 +29,6 @@ def card(target: Target) -> Json:
         "object": "model",
         "created": STARTED,
         "owned_by": "rayllm",
-        "max_model_len": target.prompter.checkpoint.max_model_len,
+        "max_model_len": target.input_processor.checkpoint.max_model_len,
         "parent": None if target.name == target.model.name else target.model.name,
     }

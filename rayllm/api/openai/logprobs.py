@@ -2,7 +2,7 @@
 
 from rayllm.api.body import Json
 from rayllm.engine.inputs.tokenizer import Tokenizer
-from rayllm.engine.step import Score
+from rayllm.engine.step import TokenLogprobs
 
 
 class Speller:
@@ -17,14 +17,14 @@ class Speller:
         raw = self.tokenizer.token_bytes(token) if self.tokenizer else b""
         return {"token": self.text(token), "logprob": logprob, "bytes": list(raw)}
 
-    def for_chat(self, scores: list[Score]) -> list[Json]:
+    def for_chat(self, scores: list[TokenLogprobs]) -> list[Json]:
         return [
             self.entry(score.token_id, score.logprob)
             | {"top_logprobs": [*map(self.entry, score.top_ids, score.top_logprobs)]}
             for score in scores
         ]
 
-    def for_completion(self, tokens: list[int], scores: list[Score | None], offsets: list[int]) -> Json:
+    def for_completion(self, tokens: list[int], scores: list[TokenLogprobs | None], offsets: list[int]) -> Json:
         return {
             "tokens": [*map(self.text, tokens)],
             "token_logprobs": [score and score.logprob for score in scores],
@@ -32,17 +32,17 @@ class Speller:
             "text_offset": offsets,
         }
 
-    def by_text(self, score: Score) -> dict[str, float]:
+    def by_text(self, score: TokenLogprobs) -> dict[str, float]:
         """Of two ids that are spelt alike, the likelier stays."""
         best: dict[str, float] = {}
         for token, logprob in zip([*score.top_ids, score.token_id], [*score.top_logprobs, score.logprob], strict=True):
             best.setdefault(self.text(token), logprob)
         return best
 
-    def for_prompt(self, scores: list[Score]) -> list[Json | None]:
+    def for_prompt(self, scores: list[TokenLogprobs]) -> list[Json | None]:
         """vLLM's `prompt_logprobs`."""
 
-        def by_id(score: Score) -> Json:
+        def by_id(score: TokenLogprobs) -> Json:
             ranked = zip(score.top_ids, score.top_logprobs, range(1, len(score.top_ids) + 1), strict=True)
             return {
                 str(token): {"logprob": logprob, "rank": rank, "decoded_token": self.text(token)}

@@ -17,8 +17,8 @@ from rayllm.api.errors import describe, known_as
 from rayllm.api.model import Models, Target
 from rayllm.api.wire import EventStream, JsonResponse, JsonRoute, named_event
 from rayllm.engine.inputs.grammar import prepare_in_thread
-from rayllm.engine.params import require
 from rayllm.engine.request import Delta
+from rayllm.validation import require
 
 STATEFUL = ("previous_response_id", "conversation", "background", "prompt")
 
@@ -76,7 +76,7 @@ class ResponsesBody(SamplingBody):
 @router.post("/v1/responses")
 async def create_response(body: ResponsesBody, models: Models) -> Response:
     reply = await prepare_in_thread(prepare, body, models.find(body.model), constrained=body.may_constrain)
-    shapes = Shapes(reply, body)
+    shapes = ResponseEvents(reply, body)
     if body.stream:
         return EventStream(stream_blocks(reply, shapes), shapes.error)
     (delta,) = await reply.whole()
@@ -95,12 +95,12 @@ def prepare(body: ResponsesBody, target: Target) -> ChatReply:
         tool_name=None if isinstance(chosen, str) else chosen.name,
         parallel_calls=body.parallel_tool_calls,
     )
-    params = body.sampling_params(target.prompter, max_tokens=body.max_output_tokens, guided_decoding=constraint)
+    params = body.sampling_params(target.input_processor, max_tokens=body.max_output_tokens, guided_decoding=constraint)
     with known_as(messages="input", guided_json="text.format" if constraint else None):
         return ChatReply(target, "resp_", conversation, params, body.stream)
 
 
-class Shapes:
+class ResponseEvents:
     """The response, and the events that build it up."""
 
     def __init__(self, reply: ChatReply, body: ResponsesBody) -> None:

@@ -20,7 +20,7 @@ Message = Step | list[list[int]]  # the second is an outcome, for the stages bef
 ADDRESS_KEY = "steps"
 
 
-class Conductor:
+class DistributedExecutor:
     """An `Executor` for all the ranks, around the leader's worker."""
 
     def __init__(self, worker: "Worker", followers: list[Any], host: str) -> None:
@@ -75,14 +75,14 @@ class Conductor:
 
 
 def follow(worker: "Worker") -> None:
-    leader: zmq.SyncSocket = zmq.Context.instance().socket(zmq.SUB)
-    leader.set(zmq.RCVHWM, 0)
-    leader.set(zmq.IPV6, 1)
-    leader.subscribe(b"")
-    leader.connect(worker.peers.store.get(ADDRESS_KEY).decode())
+    driver: zmq.SyncSocket = zmq.Context.instance().socket(zmq.SUB)
+    driver.set(zmq.RCVHWM, 0)
+    driver.set(zmq.IPV6, 1)
+    driver.subscribe(b"")
+    driver.connect(worker.peers.store.get(ADDRESS_KEY).decode())
     decode = msgpack.Decoder(Message).decode
     while True:
-        message = decode(leader.recv())
+        message = decode(driver.recv())
         if isinstance(message, Step):
             worker.submit(message)
         elif message and not worker.peers.ranks.is_last_stage:

@@ -15,7 +15,7 @@ from rayllm.engine.request import SequenceRequest, SequenceUpdate
 from rayllm.errors import EngineError, SetupError
 
 if TYPE_CHECKING:
-    from rayllm.deployments.executor.worker_group import Crew
+    from rayllm.deployments.executor.worker_group import WorkerGroup
 
 PLACEMENT_TIMEOUT_S = 20
 
@@ -25,8 +25,8 @@ own_ray = ExitStack()  # lasts as long as the program, since another `LLM` may b
 class CrewLoop:
     """The leader's loop, with an actor call for each step. The steps in flight hide its time."""
 
-    def __init__(self, crew: "Crew") -> None:
-        self.crew = crew
+    def __init__(self, workers: "WorkerGroup") -> None:
+        self.workers = workers
         self.commands: list[Command] = []
         self.latest = Stats()
         self.call = None
@@ -42,10 +42,10 @@ class CrewLoop:
         import ray
 
         if self.call is None:  # else an interrupt left one running, and two must never overlap
-            self.call = self.crew.leader.advance.remote(self.commands)
+            self.call = self.workers.driver.advance.remote(self.commands)
             self.commands = []
         try:
-            report = ray.get(ray.wait([self.call, *self.crew.following])[0][0])
+            report = ray.get(ray.wait([self.call, *self.workers.following])[0][0])
         except ray.exceptions.RayError as error:
             raise EngineError(f"A rank has failed, so this engine has stopped. {error}") from error
         self.call, self.latest = None, report.stats
@@ -66,7 +66,7 @@ def start_ranks(model: str, settings: EngineConfig) -> Iterator[CrewLoop]:
     import ray
 
     from rayllm.deployments.executor.placement import place, shortfall
-    from rayllm.deployments.executor.worker_group import Crew
+    from rayllm.deployments.executor.worker_group import WorkerGroup
     from rayllm.deployments.settings import ModelSettings, Resources
 
     if not ray.is_initialized():
@@ -80,10 +80,10 @@ def start_ranks(model: str, settings: EngineConfig) -> Iterator[CrewLoop]:
     try:
         if not group.wait(PLACEMENT_TIMEOUT_S):
             raise SetupError(shortfall(model, placement.bundles))
-        crew = Crew(model, placement, group)
+        workers = WorkerGroup(model, placement, group)
         with ThreadPoolExecutor(1) as thread:  # the caller may be inside an event loop of its own
-            thread.submit(asyncio.run, crew.ready()).result()
-        yield CrewLoop(crew)
+            thread.submit(asyncio.run, workers.ready()).result()
+        yield CrewLoop(workers)
     finally:
         if ray.is_initialized():
             ray.util.remove_placement_group(group)

@@ -15,7 +15,7 @@ from rayllm.errors import SetupError
 # Ray's CPUs are bookkeeping, not a limit. Small shares let several replicas fit on a small machine.
 DEFAULT_CPUS = 0.1
 # Requests that start in one step tend to end in one, and the proxy stalls all streams while it handles such a burst.
-SERVED_STEP_TOKENS = 2048
+SERVED_MAX_NUM_BATCHED_TOKENS = 2048
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ def place(model: ModelSettings, cluster_has_gpus: bool, served: bool = True) -> 
     if on_gpu and "gpu_memory_utilization" not in engine.model_fields_set:
         decided["gpu_memory_utilization"] = engine.gpu_memory_utilization * gpus
     if on_gpu and served:
-        decided["max_num_batched_tokens"] = engine.max_num_batched_tokens or SERVED_STEP_TOKENS
+        decided["max_num_batched_tokens"] = engine.max_num_batched_tokens or SERVED_MAX_NUM_BATCHED_TOKENS
 
     cpus = resources.num_cpus or DEFAULT_CPUS
     custom = dict(resources.custom)

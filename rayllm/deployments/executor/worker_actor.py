@@ -12,10 +12,10 @@ import zmq
 from msgspec import msgpack
 
 from rayllm.config import EngineConfig
-from rayllm.deployments.executor.distributed import Conductor, follow
+from rayllm.deployments.executor.distributed import DistributedExecutor, follow
 from rayllm.deployments.messages import Command, Report
 from rayllm.engine.checkpoint import open_checkpoint
-from rayllm.engine.core import Loop
+from rayllm.engine.core import EngineCore
 from rayllm.engine.inputs.vocabulary import Vocabulary
 from rayllm.engine.step import Adapter
 
@@ -25,7 +25,7 @@ if TYPE_CHECKING:
 HEARTBEAT_MS = 1000
 
 
-class Rank:
+class WorkerActor:
     """One call steps for ever, so it has threads for the others.
 
     torch is imported within the methods: the replica imports this module too, and has no use for it.
@@ -72,8 +72,10 @@ class Rank:
     def follow(self) -> None:
         follow(self.worker)
 
-    def lead(self, followers: list[Any]) -> None:
-        self.loop = Loop(Conductor(self.worker, followers, self.host) if followers else self.worker, self.settings)
+    def drive(self, followers: list[Any]) -> None:
+        self.core = EngineCore(
+            DistributedExecutor(self.worker, followers, self.host) if followers else self.worker, self.settings
+        )
 
     def serve(self, address: str) -> None:
         """Steps for ever. The replica learns of an error, or of this actor's death, by this call's end."""
@@ -86,16 +88,16 @@ class Rank:
         while True:
             replica.send(encode(self.advance(commands)))
             commands = []
-            while replica.poll(0 if commands or self.loop.busy else HEARTBEAT_MS):
+            while replica.poll(0 if commands or self.core.busy else HEARTBEAT_MS):
                 commands.append(decode(replica.recv()))
 
     def advance(self, commands: list[Command]) -> Report:
         for command in commands:
             if isinstance(command, int):
-                self.loop.abort(command)
+                self.core.abort(command)
             else:
-                self.loop.add(command)
-        return Report(self.loop.step(), self.loop.stats())
+                self.core.add(command)
+        return Report(self.core.step(), self.core.stats())
 
     def load_adapter(self, adapter: Adapter) -> None:
         self.worker.load_adapter(adapter)

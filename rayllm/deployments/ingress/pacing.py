@@ -7,11 +7,11 @@ So the time between a stream's chunks grows with the number of streams. The firs
 import asyncio
 from collections.abc import AsyncGenerator
 
-from rayllm.deployments.messages import Piece
+from rayllm.deployments.messages import StreamFrame
 from rayllm.engine.request import Delta
 
 
-class LostPieceError(Exception):
+class LostFrameError(Exception):
     """What a replica sent did not all arrive."""
 
 
@@ -21,7 +21,7 @@ class Inbox:
     def __init__(self) -> None:
         self.loop = asyncio.get_running_loop()
         self.deltas: dict[tuple[str, int], Delta] = {}  # one for each choice
-        self.pieces = 0
+        self.frames = 0
         self.fingerprint: int | None = None
         self.complete = False
         self.error: BaseException | None = None
@@ -29,19 +29,19 @@ class Inbox:
         self.ready = asyncio.Event()
         self.timer: asyncio.TimerHandle | None = None
 
-    def put(self, piece: Piece) -> None:
-        if piece.number != self.pieces:  # a connection broke, or Serve has sent the call to a second replica
-            self.fail(LostPieceError())
+    def put(self, frame: StreamFrame) -> None:
+        if frame.number != self.frames:  # a connection broke, or Serve has sent the call to a second replica
+            self.fail(LostFrameError())
         if self.error:
             return
-        self.pieces += 1
-        self.fingerprint = piece.fingerprint
-        self.complete = piece.last
-        if delta := piece.delta:
+        self.frames += 1
+        self.fingerprint = frame.fingerprint
+        self.complete = frame.last
+        if delta := frame.delta:
             held = self.deltas.setdefault((delta.request_id, delta.index), delta)
             if held is not delta:
                 extend(held, delta)
-        if piece.last or self.loop.time() >= self.due:
+        if frame.last or self.loop.time() >= self.due:
             self.ready.set()
         elif not self.timer:
             self.timer = self.loop.call_at(self.due, self.ready.set)

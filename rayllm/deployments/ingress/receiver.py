@@ -14,10 +14,10 @@ import zmq.asyncio
 from msgspec import msgpack
 
 from rayllm.deployments.ingress.pacing import Inbox
-from rayllm.deployments.messages import Address, Piece
+from rayllm.deployments.messages import Address, StreamFrame
 from rayllm.deployments.sockets import listen
 
-decode = msgpack.Decoder(list[Piece]).decode
+decode = msgpack.Decoder(list[StreamFrame]).decode
 
 
 class Receiver:
@@ -43,6 +43,6 @@ class Receiver:
 
     async def receive(self) -> None:
         while True:
-            for piece in decode(await self.socket.recv()):
-                if inbox := self.inboxes.get(piece.inbox):  # else the call was cancelled or given up
-                    inbox.put(piece)
+            for frame in decode(await self.socket.recv()):
+                if inbox := self.inboxes.get(frame.inbox):  # else the call was cancelled or given up
+                    inbox.put(frame)

@@ -13,12 +13,12 @@ from ray.serve.handle import DeploymentHandle, DeploymentResponse
 from rayllm.api.errors import OverloadedError
 from rayllm.api.metrics import ModelMetrics
 from rayllm.deployments.cluster.status import Monitor
-from rayllm.deployments.ingress.pacing import Inbox, LostPieceError, Pacer
+from rayllm.deployments.ingress.pacing import Inbox, LostFrameError, Pacer
 from rayllm.deployments.ingress.receiver import Receiver
-from rayllm.deployments.messages import Call
+from rayllm.deployments.messages import GenerateCall
 from rayllm.deployments.settings import ModelSettings
 from rayllm.engine.checkpoint import open_checkpoint
-from rayllm.engine.inputs.processor import Prompter
+from rayllm.engine.inputs.processor import InputProcessor
 from rayllm.engine.inputs.tokenizer import load_tokenizer
 from rayllm.engine.request import Delta, Progress, Request
 from rayllm.errors import EngineError
@@ -30,7 +30,7 @@ REQUEUE_S = 0.25
 STRAGGLERS_S = 5.0  # for which pieces may still come after their call has returned
 
 
-class Ledger:
+class ResumeState:
     """What the client has of each choice, which is all that another replica needs to go on."""
 
     def __init__(self, requests: list[Request]) -> None:
@@ -75,8 +75,8 @@ class RemoteModel:
         self.pacer = pacer
         self.adapters = settings.adapters
         model, engine = settings.model, settings.engine
-        self.prompter = Prompter(open_checkpoint(model, engine), load_tokenizer(model, engine), engine)
-        self.prompter.chat_template()  # takes seconds the first time: spend them while the worker loads
+        self.input_processor = InputProcessor(open_checkpoint(model, engine), load_tokenizer(model, engine), engine)
+        self.input_processor.chat_template()  # takes seconds the first time: spend them while the worker loads
 
     def problem(self) -> str | None:
         return self.monitor.problem(self.handle.deployment_name)
@@ -85,19 +85,19 @@ class RemoteModel:
         return self.monitor.replicas(self.handle.deployment_name)
 
     async def generate(self, requests: list[Request]) -> AsyncGenerator[list[Delta], None]:
-        ledger = Ledger(requests)
+        resume_state = ResumeState(requests)
         for deaths in range(SURVIVED_DEATHS + 1):
             try:
-                async with aclosing(self.attempt(requests, ledger, admitted=deaths > 0)) as chunks:
+                async with aclosing(self.attempt(requests, resume_state, admitted=deaths > 0)) as chunks:
                     async for deltas in chunks:
                         yield deltas
                 return
             except RayActorError:
                 fate = "died"
-            except LostPieceError:
+            except LostFrameError:
                 fate = "could not reach the ingress's port"
             logger.warning("Request %s: its replica of %s %s.", requests[0].id, self.name, fate)
-            requests = ledger.remainder()
+            requests = resume_state.remainder()
             if not requests:
                 return
             if deaths < SURVIVED_DEATHS:
@@ -105,16 +105,16 @@ class RemoteModel:
         raise EngineError(f"{SURVIVED_DEATHS + 1} replicas of {self.name} {fate} while running this request.")
 
     async def attempt(
-        self, requests: list[Request], ledger: Ledger, admitted: bool
+        self, requests: list[Request], resume_state: ResumeState, admitted: bool
     ) -> AsyncGenerator[list[Delta], None]:
         with self.receiver.open_inbox() as (number, inbox):
-            call = Call(requests, self.settings.model, ledger.fingerprint, self.receiver.address, number)
+            call = GenerateCall(requests, self.settings.model, resume_state.fingerprint, self.receiver.address, number)
             running = asyncio.create_task(self.run(call, inbox, admitted))
             try:
                 await self.until_taken(inbox)
                 async with aclosing(self.pacer.chunks(inbox, requests[0].stream)) as chunks:
                     async for deltas in chunks:
-                        ledger.record(deltas, inbox.fingerprint)
+                        resume_state.record(deltas, inbox.fingerprint)
                         yield deltas
                 await running  # so that Serve has freed its place before the client can ask again
             finally:
@@ -128,7 +128,7 @@ class RemoteModel:
             waited = f"No replica of {self.name} took the request in {self.settings.queue_timeout_s:g} s."
             raise EngineError(f"{waited} {self.problem() or 'They are busy or starting.'}") from None
 
-    async def run(self, call: Call, inbox: Inbox, admitted: bool) -> None:
+    async def run(self, call: GenerateCall, inbox: Inbox, admitted: bool) -> None:
         """Tells the inbox how the call ends."""
         try:
             await self.send(call, admitted)
@@ -139,9 +139,9 @@ class RemoteModel:
         except Exception as error:
             inbox.fail(error)
         else:
-            asyncio.get_running_loop().call_later(STRAGGLERS_S, inbox.fail, LostPieceError())
+            asyncio.get_running_loop().call_later(STRAGGLERS_S, inbox.fail, LostFrameError())
 
-    async def send(self, call: Call, admitted: bool) -> None:
+    async def send(self, call: GenerateCall, admitted: bool) -> None:
         """A call that was admitted before is never turned away."""
         while True:
             response = self.handle.remote(call)

@@ -34,7 +34,7 @@ class PrefixMemory(Generic[Replica]):
 
     def choose(self, tokens: Sequence[int], loads: Mapping[Replica, int], adapter: str | None = None) -> Replica:
         if self.held.keys() != loads.keys():
-            kept = {replica: pieces for replica, pieces in self.held.items() if replica in loads}
+            kept = {replica: frames for replica, frames in self.held.items() if replica in loads}
             self.held = {replica: OrderedDict() for replica in loads if replica not in kept} | kept
         root = hash(adapter)
         keys = prefix_keys(tokens, root)
@@ -52,12 +52,12 @@ class PrefixMemory(Generic[Replica]):
         return length if length >= LEAST_SHARE * len(keys) else 0
 
     def remember(self, replica: Replica, keys: list[int]) -> None:
-        pieces = self.held[replica]
+        frames = self.held[replica]
         for key in reversed(keys):  # so that a prefix is forgotten from its end
-            pieces[key] = None
-            pieces.move_to_end(key)
-        while len(pieces) > REMEMBERED_PIECES:
-            pieces.popitem(last=False)
+            frames[key] = None
+            frames.move_to_end(key)
+        while len(frames) > REMEMBERED_PIECES:
+            frames.popitem(last=False)
 
 
 class PrefixRouter(RequestRouter):

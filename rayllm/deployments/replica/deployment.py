@@ -10,15 +10,15 @@ import ray
 from msgspec import msgpack
 
 from rayllm.config import EngineConfig
-from rayllm.deployments.executor.core_client import RemoteLoop
+from rayllm.deployments.executor.core_client import EngineCoreClient
 from rayllm.deployments.executor.placement import Placement
-from rayllm.deployments.messages import Call
+from rayllm.deployments.messages import GenerateCall
 from rayllm.deployments.replica.reporting import log_throughput, report_to_ingress
 from rayllm.deployments.replica.sender import Sender
 from rayllm.deployments.settings import ModelSettings
 from rayllm.engine.checkpoint import Checkpoint, open_checkpoint
 from rayllm.engine.inputs.tokenizer import load_tokenizer
-from rayllm.engine.outputs.processor import Generator
+from rayllm.engine.outputs.processor import OutputProcessor
 from rayllm.errors import EngineError
 
 logger = logging.getLogger("ray.serve")
@@ -30,14 +30,14 @@ SAMPLED_BYTES = 1 << 16
 class ModelReplica:
     async def __init__(self, settings: ModelSettings, placement: Placement) -> None:  # type: ignore[misc]
         self.settings = settings
-        self.loop = RemoteLoop(settings.model, placement)
+        self.core = EngineCoreClient(settings.model, placement)
         checkpoint = open_checkpoint(settings.model, placement.engine)
-        generator = Generator(self.loop, checkpoint, load_tokenizer(settings.model, placement.engine))
-        await self.loop.connect()
-        self.sender = Sender(generator, fingerprint(checkpoint, placement.engine))
+        output_processor = OutputProcessor(self.core, checkpoint, load_tokenizer(settings.model, placement.engine))
+        await self.core.connect()
+        self.sender = Sender(output_processor, fingerprint(checkpoint, placement.engine))
         reporters = [report_to_ingress] if settings.engine.disable_log_stats else [report_to_ingress, log_throughput]
         self.tasks = [
-            asyncio.create_task(report(settings.served_name, lambda: self.loop.stats)) for report in reporters
+            asyncio.create_task(report(settings.served_name, lambda: self.core.stats)) for report in reporters
         ]
         self.tasks.append(asyncio.create_task(self.live_with_worker()))
         gc.freeze()
@@ -45,18 +45,18 @@ class ModelReplica:
     async def live_with_worker(self) -> None:
         """Dies with the worker. It would take Serve three failed health checks to stop sending requests."""
         try:
-            await self.loop.follow(self.sender.deliver, self.settings.step_timeout_s)
+            await self.core.follow(self.sender.deliver, self.settings.step_timeout_s)
         except Exception:
             logger.exception("The engine of %s has stopped; this replica exits.", self.settings.served_name)
             ray.kill(ray.get_runtime_context().current_actor)
 
-    async def generate(self, call: Call) -> None:
+    async def generate(self, call: GenerateCall) -> None:
         if call.model != self.settings.model or call.fingerprint not in (None, self.sender.fingerprint):
             raise EngineError("The model's weights or settings changed during the request. Send it again.")
         await self.sender.answer(call)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {"cache_usage": self.loop.stats.cache_usage, "waiting": self.loop.stats.waiting}
+        return {"cache_usage": self.core.stats.cache_usage, "waiting": self.core.stats.waiting}
 
 
 def fingerprint(checkpoint: Checkpoint, settings: EngineConfig) -> int:

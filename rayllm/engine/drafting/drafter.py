@@ -2,7 +2,7 @@
 
 from typing import Protocol
 
-from rayllm.engine.sampling.metadata import Draws
+from rayllm.engine.sampling.metadata import SamplingMetadata
 from rayllm.engine.step import Step
 
 
@@ -10,5 +10,5 @@ class Drafter(Protocol):
     def follow(self, step: Step) -> None:
         """Hears of every step, before its proposals are asked for."""
 
-    def propose(self, draws: Draws) -> None:
+    def propose(self, draws: SamplingMetadata) -> None:
         """Writes each row's proposals into its slot, after the token that was just sampled."""

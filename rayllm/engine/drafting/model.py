@@ -14,8 +14,8 @@ from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint, fetch, open_checkpoint, read_json
 from rayllm.engine.ops.cache.batch import SlotTables
 from rayllm.engine.ops.common.transfer import upload
-from rayllm.engine.ops.sampling.sample import DrawTables, sample
-from rayllm.engine.sampling.metadata import Draws
+from rayllm.engine.ops.sampling.sample import SamplingTables, sample
+from rayllm.engine.sampling.metadata import SamplingMetadata
 from rayllm.engine.step import Step
 from rayllm.errors import SetupError
 
@@ -23,29 +23,31 @@ Predict = Callable[[np.ndarray, np.ndarray], Tensor]  # (slots, widths) -> the l
 
 
 class ModelDrafter:
-    def __init__(self, predict: Predict, target: SlotTables, computed: Tensor, noise: DrawTables, budget: int):
+    def __init__(
+        self, predict: Predict, target: SlotTables, num_computed_tokens: Tensor, noise: SamplingTables, budget: int
+    ):
         self.predict = predict
         self.target = target
-        self.computed = computed  # the draft model's own
+        self.num_computed_tokens = num_computed_tokens  # the draft model's own
         self.noise = noise
         self.budget = budget
-        self.behind = np.zeros(len(computed), np.int64)  # at most so many of the target's positions it lacks
-        self.has_proposed = np.zeros(len(computed), bool)
+        self.behind = np.zeros(len(num_computed_tokens), np.int64)  # at most so many of the target's positions it lacks
+        self.has_proposed = np.zeros(len(num_computed_tokens), bool)
 
     def follow(self, step: Step) -> None:
         for admission in step.admissions:
-            self.behind[admission.slot] = admission.computed
+            self.behind[admission.slot] = admission.num_computed_tokens
             self.has_proposed[admission.slot] = False
         # It has read all its drafts but the last, so however many are accepted it lacks one at most.
         slots = step.slots
-        self.behind[slots] = np.where(self.has_proposed[slots], 1, self.behind[slots] + step.widths)
+        self.behind[slots] = np.where(self.has_proposed[slots], 1, self.behind[slots] + step.num_scheduled_tokens)
         self.has_proposed[slots] = np.array(step.proposals) > 0
 
-    def propose(self, draws: Draws) -> None:
-        device = self.computed.device
+    def propose(self, draws: SamplingMetadata) -> None:
+        device = self.num_computed_tokens.device
         slots = draws.slots[draws.proposals > 0]
         on_device, behind = upload([slots, self.behind[slots]], np.int32, device)
-        self.computed[on_device] = self.target.computed[on_device] - behind
+        self.num_computed_tokens[on_device] = self.target.num_computed_tokens[on_device] - behind
         widths = self.behind[slots] + 1
         while widths.sum() > self.budget:
             chunk = np.diff(np.minimum(np.cumsum(widths - 1), self.budget), prepend=0)
@@ -54,7 +56,7 @@ class ModelDrafter:
         for made in range(1, draws.proposals.max() + 1):
             logits = self.predict(slots, widths)
             on_device = upload(slots, np.int64, device)
-            positions = self.computed[on_device]
+            positions = self.num_computed_tokens[on_device]
             self.target.tokens[on_device, positions] = sample(logits, on_device, positions, self.noise)
             slots = draws.slots[draws.proposals > made]
             widths = np.ones_like(slots)

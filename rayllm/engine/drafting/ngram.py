@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from rayllm.engine.ops.cache.batch import SlotTables
 from rayllm.engine.ops.common.transfer import upload
-from rayllm.engine.sampling.metadata import Draws
+from rayllm.engine.sampling.metadata import SamplingMetadata
 from rayllm.engine.step import Step
 
 
@@ -19,16 +19,16 @@ class NgramDrafter:
 
     def follow(self, step: Step) -> None:
         for admission in step.admissions:
-            self.most_computed[admission.slot] = admission.computed
-        self.most_computed[step.slots] += step.widths
+            self.most_computed[admission.slot] = admission.num_computed_tokens
+        self.most_computed[step.slots] += step.num_scheduled_tokens
 
-    def propose(self, draws: Draws) -> None:
+    def propose(self, draws: SamplingMetadata) -> None:
         table = self.tables.tokens
         device = self.tables.tokens.device
         wanted = draws.slots[draws.proposals > 0]
         slots = upload(wanted, np.int64, device)
         tokens = table[slots, : self.most_computed[wanted].max() + 1]
-        last = self.tables.computed[slots, None].long()
+        last = self.tables.num_computed_tokens[slots, None].long()
         places = torch.arange(tokens.shape[1], device=device)
 
         # endings[row, place] is the stretch of tokens that ends there, the latest first.

@@ -7,8 +7,8 @@ from typing import Any
 
 from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.inputs.tokenizer import Tokenizer
-from rayllm.engine.params import check_text, is_list, require
 from rayllm.errors import RequestError, SetupError
+from rayllm.validation import check_text, is_list, require
 
 MAX_TEXT_TOKENS = 1 << 18  # or twice the context, if that is more
 PIECE_CHARACTERS = 1 << 16

@@ -7,9 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import lru_cache
 from typing import Any, TypeVar
 
-from rayllm.engine.inputs.grammar_sandbox import Trials
-from rayllm.engine.params import SamplingParams, check_text, is_list, nests_within, require
+from rayllm.engine.inputs.grammar_sandbox import GrammarSandbox
+from rayllm.engine.params import SamplingParams
 from rayllm.errors import RequestError
+from rayllm.validation import check_text, is_list, nests_within, require
 
 MAX_GRAMMAR_CHARACTERS = 2**18
 MAX_SCHEMA_DEPTH = 64
@@ -19,7 +20,7 @@ KINDS = ("json", "regex", "choice", "grammar")
 
 Prepared = TypeVar("Prepared")
 
-try_grammar = lru_cache(256)(Trials().run)
+try_grammar = lru_cache(256)(GrammarSandbox().run)
 grammar_threads = ThreadPoolExecutor(thread_name_prefix="grammar")
 
 

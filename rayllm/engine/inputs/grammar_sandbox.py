@@ -19,7 +19,7 @@ STACK_BYTES = 1 << 20  # half of what any thread has that meets the grammar late
 SPECIAL_TOKEN = re.compile(r"<[^<>\s]+>")
 
 
-class Trials:
+class GrammarSandbox:
     """Any thread may use this. A child starts only when the others are busy, and ends with its parent."""
 
     def __init__(self) -> None:

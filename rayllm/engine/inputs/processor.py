@@ -11,15 +11,16 @@ from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.inputs.encoding import Encoder, too_long
 from rayllm.engine.inputs.grammar import compile_grammar
 from rayllm.engine.inputs.tokenizer import Tokenizer, end_of_text_ids
-from rayllm.engine.params import MAX_BAD_WORDS, SamplingParams, check_token_ids, is_list, require
+from rayllm.engine.params import MAX_BAD_WORDS, SamplingParams
 from rayllm.engine.request import Request
 from rayllm.engine.step import Adapter
 from rayllm.errors import RequestError, SetupError
+from rayllm.validation import check_token_ids, is_list, require
 
 MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
-class Prompter(Encoder):
+class InputProcessor(Encoder):
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, settings: EngineConfig) -> None:
         super().__init__(checkpoint, tokenizer, settings.chat_template)
         self.max_logprobs = min(settings.max_logprobs, checkpoint.vocab_size)

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rayllm.engine.layers.linear import Linear
-from rayllm.engine.ops.attention.paged_attention import Scoring, attend
-from rayllm.engine.ops.attention.rope import Rotary, rotate_and_store
+from rayllm.engine.ops.attention.paged_attention import AttentionParams, paged_attention
+from rayllm.engine.ops.attention.rope import Rotary, rope_and_cache
 from rayllm.engine.ops.cache.batch import Batch
 from rayllm.engine.ops.elementwise.norm import Norm, normalize_heads
 
@@ -18,7 +18,7 @@ class Attention:
     qkv: Linear
     out: Linear
     head_size: int
-    scoring: Scoring
+    scoring: AttentionParams
     rotary: Rotary | None
     head_norm: Norm | None  # a row for each query head, then for each key head
     clip: float | None
@@ -29,5 +29,5 @@ class Attention:
             qkv.clamp_(-self.clip, self.clip)
         if self.head_norm:
             normalize_heads(qkv[:, : len(self.head_norm.weight)], self.head_norm)
-        queries = rotate_and_store(qkv, self.rotary, batch, cache, self.scoring.cache_scales)
-        return attend(queries, cache, batch, self.scoring, self.out.fp8_scale)
+        queries = rope_and_cache(qkv, self.rotary, batch, cache, self.scoring.cache_scales)
+        return paged_attention(queries, cache, batch, self.scoring, self.out.fp8_scale)

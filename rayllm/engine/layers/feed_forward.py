@@ -28,7 +28,7 @@ class FeedForward:
 
 
 @dataclass(frozen=True)
-class Mixture:
+class MoE:
     """Each rank has a share of every expert."""
 
     router: Linear  # its outputs are padded; the one after the experts' is the gate of the shared expert

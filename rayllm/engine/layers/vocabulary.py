@@ -8,13 +8,13 @@ from rayllm.engine.layers.linear import Linear
 from rayllm.engine.layers.ranks import Group
 from rayllm.engine.ops.cache.batch import Batch
 from rayllm.engine.ops.elementwise.norm import Norm, normalize
-from rayllm.engine.ops.gemm.lora import Bank, expand
+from rayllm.engine.ops.gemm.lora import LoRAWeights, expand
 
 
 @dataclass(frozen=True)
 class Embedding:
     table: Tensor  # [this rank's tokens, size]
-    bank: Bank | None
+    lora: LoRAWeights | None
     group: Group
     scale: float
     projection: Linear | None  # where the table is narrower than the layers
@@ -23,8 +23,8 @@ class Embedding:
 
     def __call__(self, batch: Batch) -> Tensor:
         x = self.look_up(batch.token_ids)
-        if self.bank and batch.adapters is not None:
-            expand(x, self.bank.down[batch.adapters, batch.token_ids], self.bank, batch.adapters)
+        if self.lora and batch.adapters is not None:
+            expand(x, self.lora.down[batch.adapters, batch.token_ids], self.lora, batch.adapters)
         if self.scale != 1:
             x.mul_(self.scale)
         if self.projection:

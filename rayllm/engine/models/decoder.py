@@ -7,7 +7,7 @@ from torch import Tensor
 
 from rayllm.engine.layers.decoder_layer import Layer
 from rayllm.engine.layers.vocabulary import Embedding, Head
-from rayllm.engine.models.lora.targets import Sites
+from rayllm.engine.models.lora.targets import LoRATargets
 from rayllm.engine.ops.cache.batch import Batch
 from rayllm.engine.ops.elementwise.norm import Norm, normalize
 
@@ -25,7 +25,7 @@ class Decoder:
     head_size: int
     hidden_size: int
     vocab_size: int
-    sites: Sites
+    lora_targets: LoRATargets
     has_fp8_cache: bool
 
     def forward(

@@ -7,11 +7,11 @@ import torch
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.layers.ranks import Ranks
-from rayllm.engine.models.builders.decoder import Assembly
-from rayllm.engine.models.builders.weight_loader import Parts
+from rayllm.engine.models.builders.decoder import DecoderBuilder
+from rayllm.engine.models.builders.weight_loader import WeightLoader
 from rayllm.engine.models.config import Config
 from rayllm.engine.models.decoder import Decoder
-from rayllm.engine.models.lora.targets import Sites
+from rayllm.engine.models.lora.targets import LoRATargets
 from rayllm.engine.models.quantization import find_quantization
 from rayllm.engine.models.registry import describe
 from rayllm.engine.models.shard import Shard
@@ -36,14 +36,14 @@ def load_model(
     with closing(source), Copier(source, device, dtype) as copier:
         inventory = Inventory(source, model.names.base)
         inventory.excuse(model.quirks.ignored)
-        parts = Parts(
+        parts = WeightLoader(
             inventory,
             copier,
             ranks.tensor,
             model.norm,
-            Sites(settings, device, dtype, model.names.base),
+            LoRATargets(settings, device, dtype, model.names.base),
             quantization,
         )
-        decoder = Assembly(shard, parts, checkpoint.max_model_len, settings).decoder()
+        decoder = DecoderBuilder(shard, parts, checkpoint.max_model_len, settings).decoder()
         inventory.check_all_taken()
     return decoder

@@ -10,11 +10,11 @@ from rayllm.engine.models.config import Config
 from rayllm.engine.weights.inventory import Inventory
 from rayllm.engine.weights.quantized import codebooks, fp8, integer_layouts
 from rayllm.engine.weights.quantized.integer_layouts import Module
-from rayllm.engine.weights.weight import Unread
+from rayllm.engine.weights.weight import LazyWeight
 from rayllm.errors import SetupError
 
 Shape = tuple[int, int]
-Reader = Callable[[Inventory, str, Shape], Unread | None]  # None for a module that is not quantized
+Reader = Callable[[Inventory, str, Shape], LazyWeight | None]  # None for a module that is not quantized
 ALIASES = {"gptq_marlin": "gptq", "marlin": "gptq", "awq_marlin": "awq"}
 
 
@@ -54,7 +54,7 @@ def gptq(config: Config) -> Reader:
     is_marlin = layout == "marlin" or config.get("is_marlin_format") or config["quant_method"] == "marlin"
     config.choose("bits", dict.fromkeys([4] if is_marlin else [2, 3, 4, 8]), 4)
 
-    def read(inventory: Inventory, name: str, shape: Shape) -> Unread | None:
+    def read(inventory: Inventory, name: str, shape: Shape) -> LazyWeight | None:
         if not inventory.offers(f"{name}.B" if is_marlin else f"{name}.qweight"):
             return None
         rules = config.get("dynamic", {}).items()
@@ -75,7 +75,7 @@ def awq(config: Config) -> Reader:
     if str(config.get("version", config.get("format", "gemm"))).lower() != "gemm":
         raise config.refusal("version" if config.get("version") else "format", "It implements: gemm.")
 
-    def read(inventory: Inventory, name: str, shape: Shape) -> Unread | None:
+    def read(inventory: Inventory, name: str, shape: Shape) -> LazyWeight | None:
         module = Module(inventory, name, shape, 4, config["group_size"])
         return integer_layouts.awq(module) if inventory.offers(f"{name}.qweight") else None
 
@@ -86,7 +86,7 @@ def fp8_checkpoint(config: Config) -> Reader:
     activations = config.choose("activation_scheme", {"static": "static", "dynamic": "dynamic"}, "dynamic")
     config.require(weight_block_size=[128, 128], fmt="e4m3")
 
-    def read(inventory: Inventory, name: str, shape: Shape) -> Unread | None:
+    def read(inventory: Inventory, name: str, shape: Shape) -> LazyWeight | None:
         if not (inventory.offers(f"{name}.weight_scale") or f"{name}.weight_scale_inv" in inventory):
             return None
         return fp8.stored_fp8(inventory, name, shape, bool(config.get("weight_block_size")), activations)
@@ -100,7 +100,7 @@ def compressed_tensors(config: Config) -> Reader:
             raise config.refusal(key)
     groups = [config.section("config_groups").section(name) for name in config.get("config_groups", {})]
 
-    def read(inventory: Inventory, name: str, shape: Shape) -> Unread | None:
+    def read(inventory: Inventory, name: str, shape: Shape) -> LazyWeight | None:
         if not inventory.offers(f"{name}.weight_scale"):
             return None
         named = [group for group in groups if any(is_target(t, inventory.stored_name(name)) for t in group["targets"])]
@@ -115,7 +115,7 @@ def is_target(target: str, name: str) -> bool:
     return bool(re.match(target[3:], name)) if target.startswith("re:") else target == name
 
 
-def compressed_module(group: Config, inventory: Inventory, name: str, shape: Shape) -> Unread:
+def compressed_module(group: Config, inventory: Inventory, name: str, shape: Shape) -> LazyWeight:
     weights = group.section("weights")
     activations = group.section("input_activations")
     if weights.choose("type", {"int": False, "float": True}, "int"):

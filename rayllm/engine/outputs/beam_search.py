@@ -3,15 +3,15 @@
 from dataclasses import dataclass
 
 from rayllm.engine.outputs.choice import Choice
-from rayllm.engine.outputs.sequence_group import Family
+from rayllm.engine.outputs.sequence_group import SequenceGroup
 from rayllm.engine.params import LEAST_LOGPROB
 from rayllm.engine.request import Delta, SequenceUpdate
-from rayllm.engine.step import Score
+from rayllm.engine.step import TokenLogprobs
 
 
 @dataclass(frozen=True)
 class Beam:
-    scores: tuple[Score, ...] = ()
+    scores: tuple[TokenLogprobs, ...] = ()
     logprob: float = 0.0
 
     @property
@@ -24,7 +24,7 @@ class Candidate:
     """A beam with the token of some rank after it."""
 
     beam: Beam
-    score: Score
+    score: TokenLogprobs
     place: int
 
     @property
@@ -35,11 +35,11 @@ class Candidate:
         ids = self.score.top_ids
         logprobs = self.score.top_logprobs
         place = self.place
-        score = Score(ids[place], logprobs[place], place + 1, ids[:alternatives], logprobs[:alternatives])
+        score = TokenLogprobs(ids[place], logprobs[place], place + 1, ids[:alternatives], logprobs[:alternatives])
         return Beam((*self.beam.scores, score), self.logprob)
 
 
-class Beams(Family[Beam]):
+class BeamSearch(SequenceGroup[Beam]):
     """Sends nothing until the search has ended, so a resumed request begins again."""
 
     def start(self) -> None:
@@ -49,7 +49,7 @@ class Beams(Family[Beam]):
 
     def advance(self, beams: list[Beam]) -> None:
         params = self.request.params
-        self.answers: dict[int, tuple[Beam, Score]] = {}
+        self.answers: dict[int, tuple[Beam, TokenLogprobs]] = {}
         # Enough that `width` go on even if every end token is among them.
         wanted = max(self.width + max(self.width, len(self.end_token_ids)), params.logprobs or 0)
         for beam in beams:
@@ -113,7 +113,7 @@ class Beams(Family[Beam]):
         return params.early_stopping is True or hope <= self.merit(self.finished[-1])
 
     def to_choice(self, beam: Beam) -> Choice:
-        choice = Choice(self.request, 0, self.roster.tokenizer)
+        choice = Choice(self.request, 0, self.registry.tokenizer)
         stopped = beam.tokens[-1] in self.end_token_ids
         choice.extend(SequenceUpdate(0, beam.tokens, "stop" if stopped else "length", 0, list(beam.scores)))
         return choice

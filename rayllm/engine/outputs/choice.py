@@ -3,7 +3,7 @@
 from rayllm.engine.inputs.tokenizer import Tokenizer
 from rayllm.engine.outputs.detokenizer import Detokenizer, StopFilter
 from rayllm.engine.request import Delta, FinishReason, Progress, Request, SequenceUpdate
-from rayllm.engine.step import Score
+from rayllm.engine.step import TokenLogprobs
 
 
 class Choice:
@@ -25,7 +25,7 @@ class Choice:
         self.characters_to_skip = 0
         self.text = ""
         self.token_ids: list[int] = []
-        self.scores: list[Score] = []
+        self.scores: list[TokenLogprobs] = []
         self.offsets: list[int] = []
 
     def resume(self, progress: Progress) -> None:

@@ -3,7 +3,7 @@
 from hashlib import blake2b
 
 from rayllm.engine.outputs.choice import Choice
-from rayllm.engine.outputs.sequence_group import Family
+from rayllm.engine.outputs.sequence_group import SequenceGroup
 from rayllm.engine.request import Delta, Progress, SequenceUpdate
 
 
@@ -11,7 +11,7 @@ def choice_seed(seed: int | None, index: int) -> int:
     return int.from_bytes(blake2b(f"{seed} {index}".encode(), digest_size=8).digest()) >> 1
 
 
-class Samples(Family[Choice]):
+class ParallelSampling(SequenceGroup[Choice]):
     def start(self) -> None:
         request, params = self.request, self.request.params
         for index, progress in enumerate(request.resume or [Progress([], 0)] * params.n):
@@ -19,7 +19,7 @@ class Samples(Family[Choice]):
                 self.draw(index, progress, params.logprobs)
 
     def draw(self, index: int, progress: Progress, logprobs: int | None) -> None:
-        choice = Choice(self.request, index, self.roster.tokenizer)
+        choice = Choice(self.request, index, self.registry.tokenizer)
         choice.resume(progress)
         # The oldest sequence answers first, so it alone need score the prompt.
         prompt_logprobs = None if self.members else self.request.params.prompt_logprobs
@@ -39,7 +39,7 @@ class Samples(Family[Choice]):
         return choice
 
 
-class BestSamples(Samples):
+class BestOfSampling(ParallelSampling):
     """Sends nothing until all have ended, so a resumed request begins again."""
 
     def start(self) -> None:

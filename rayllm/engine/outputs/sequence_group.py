@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from rayllm.engine.inputs.tokenizer import Tokenizer
 from rayllm.engine.outputs.choice import Choice
 from rayllm.engine.request import Delta, Request, SequenceRequest, SequenceUpdate
-from rayllm.engine.step import Score
+from rayllm.engine.step import TokenLogprobs
 
 Member = TypeVar("Member")
 
@@ -24,31 +24,31 @@ class Engine(Protocol):
 
 
 @dataclass(frozen=True)
-class Roster:
+class SequenceRegistry:
     """What all families share."""
 
     engine: Engine
     tokenizer: Tokenizer | None
     eos_token_ids: tuple[int, ...]
     ids: Iterator[int]
-    families: dict[int, "Family[Any]"]  # by the id of each sequence in the engine
+    groups: dict[int, "SequenceGroup[Any]"]  # by the id of each sequence in the engine
 
 
-class Family(ABC, Generic[Member]):
+class SequenceGroup(ABC, Generic[Member]):
     """Starts and ends a request's sequences. The request is over when it has none."""
 
-    def __init__(self, request: Request, roster: Roster) -> None:
+    def __init__(self, request: Request, registry: SequenceRegistry) -> None:
         self.request = request
-        self.roster = roster
-        self.id = next(roster.ids)
+        self.registry = registry
+        self.id = next(registry.ids)
         self.members: dict[int, Member] = {}  # by sequence id
         params = request.params
         # A grammar says that it is complete by EOS, so then EOS cannot be ignored.
-        eos = () if params.ignore_eos and not request.grammar else roster.eos_token_ids
+        eos = () if params.ignore_eos and not request.grammar else registry.eos_token_ids
         self.end_token_ids = [*(params.stop_token_ids or ()), *eos]
         self.cached_tokens: int | None = None
         self.queued_s = 0.0
-        self.prompt_scores: list[Score] | None = None
+        self.prompt_logprobs: list[TokenLogprobs] | None = None
 
     @abstractmethod
     def start(self) -> None: ...
@@ -57,12 +57,12 @@ class Family(ABC, Generic[Member]):
     def process(self, update: SequenceUpdate) -> list[Delta]: ...
 
     def launch(self, member: Member, generated: list[int], **changes: Any) -> None:
-        request, sequence_id = self.request, next(self.roster.ids)
+        request, sequence_id = self.request, next(self.registry.ids)
         self.members[sequence_id] = member
-        self.roster.families[sequence_id] = self
+        self.registry.groups[sequence_id] = self
         prompt = request.prompt_token_ids
         params = replace(request.params, **changes)
-        self.roster.engine.add(
+        self.registry.engine.add(
             SequenceRequest(
                 sequence_id,
                 prompt + generated,
@@ -72,14 +72,14 @@ class Family(ABC, Generic[Member]):
                 self.id,
                 request.grammar,
                 request.adapter,
-                request.patient,
+                request.offline_batch,
             )
         )
 
     def retire(self, sequence_id: int, still_runs: bool) -> Member:
         if still_runs:
-            self.roster.engine.abort(sequence_id)
-        del self.roster.families[sequence_id]
+            self.registry.engine.abort(sequence_id)
+        del self.registry.groups[sequence_id]
         return self.members.pop(sequence_id)
 
     def abort(self) -> None:
@@ -90,14 +90,14 @@ class Family(ABC, Generic[Member]):
         """Keeps the first word on the prompt: later sequences find it cached by their sibling."""
         if self.cached_tokens is None:
             self.cached_tokens = update.cached_tokens
-            self.prompt_scores = update.prompt_logprobs
+            self.prompt_logprobs = update.prompt_logprobs
             self.queued_s = update.queued_s
 
     def take(self, choice: Choice) -> Delta:
         is_first = choice.token_count == len(choice.token_ids)
         delta = choice.take(self.cached_tokens or 0)
         if is_first:
-            delta.prompt_logprobs = self.prompt_scores
+            delta.prompt_logprobs = self.prompt_logprobs
             delta.queued_s = self.queued_s
         return delta
 

@@ -16,7 +16,7 @@ from torch import Tensor
 from rayllm.engine.ops.common.transfer import upload
 from rayllm.engine.ops.sampling.penalties import mask_tokens
 from rayllm.engine.rounding import ceil_div, round_up
-from rayllm.engine.sampling.metadata import Draws
+from rayllm.engine.sampling.metadata import SamplingMetadata
 from rayllm.engine.step import Admission
 from rayllm.errors import RequestError
 
@@ -124,12 +124,12 @@ class Constraints:
             matcher = self.grammars.compiled(grammar).deep_copy() if grammar else None
             self.by_slot[admission.slot] = Constraint(admission, matcher, self.vocab_size)
 
-    def of(self, draws: Draws) -> dict[int, Constraint]:
+    def of(self, draws: SamplingMetadata) -> dict[int, Constraint]:
         """By row."""
         slots = draws.slots.tolist() if self.by_slot else ()
         return {row: self.by_slot[slot] for row, slot in enumerate(slots) if slot in self.by_slot}
 
-    def apply(self, logits: Tensor, draws: Draws, constrained: dict[int, Constraint]) -> None:
+    def apply(self, logits: Tensor, draws: SamplingMetadata, constrained: dict[int, Constraint]) -> None:
         spans = [(constraint, draws.of_row(row)) for row, constraint in constrained.items()]
         for constraint, span in spans:
             for depth in range(span.stop - span.start if constraint.params.logits_processors else 0):

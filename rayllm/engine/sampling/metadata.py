@@ -7,7 +7,7 @@ import numpy as np
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingMetadata:
     """Each sampling row draws once for every draft that it checks, and once more."""
 
     slots: np.ndarray  # of the rows

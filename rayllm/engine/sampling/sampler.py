@@ -9,17 +9,17 @@ from torch import Tensor
 from rayllm.engine.ops.cache.batch import SlotTables
 from rayllm.engine.ops.common.transfer import upload
 from rayllm.engine.ops.sampling.penalties import penalize
-from rayllm.engine.ops.sampling.sample import DrawTables, sample
+from rayllm.engine.ops.sampling.sample import SamplingTables, sample
 from rayllm.engine.sampling.constraints import Constraint, Constraints, Grammars
-from rayllm.engine.sampling.logprobs import PendingScores, score
-from rayllm.engine.sampling.metadata import Draws
+from rayllm.engine.sampling.logprobs import PendingLogprobs, score
+from rayllm.engine.sampling.metadata import SamplingMetadata
 from rayllm.engine.step import Admission
 
 
 @dataclass(frozen=True)
 class Sampled:
     spans: Tensor  # int32 [3, rows]: each row's slot, and the positions of its first and last new token
-    scores: PendingScores | None  # of every draw
+    scores: PendingLogprobs | None  # of every draw
 
 
 class Sampler:
@@ -28,7 +28,7 @@ class Sampler:
         self.vocab_size = vocab_size
         self.device = device = tables.tokens.device
         slots = len(tables.tokens)
-        self.draws = DrawTables(
+        self.draws = SamplingTables(
             settings=torch.zeros(slots, 4, dtype=torch.float32, device=device),
             seeds=torch.zeros(slots, dtype=torch.int64, device=device),
         )
@@ -58,11 +58,11 @@ class Sampler:
         self.draws.seeds[slots] = signed_seeds
         self.draws.settings[slots], self.penalties[slots] = upload(settings, np.float32, self.device).chunk(2, 1)
 
-    def sample(self, logits: Tensor, draws: Draws, constrained: dict[int, Constraint]) -> Sampled:
+    def sample(self, logits: Tensor, draws: SamplingMetadata, constrained: dict[int, Constraint]) -> Sampled:
         """Takes a row of logits for each draw, and the constraints of the rows that have one."""
         draw_slots = draws.slots[draws.row]
         slots, rows, later = upload([draw_slots, draws.row, draws.later], np.int64, self.device)
-        positions = self.tables.computed[slots]
+        positions = self.tables.num_computed_tokens[slots]
         if has_drafts := len(draw_slots) > len(draws.slots):
             positions -= later
         processed = self.process(logits, draws, slots, positions, constrained)
@@ -83,7 +83,7 @@ class Sampler:
     def process(
         self,
         logits: Tensor,
-        draws: Draws,
+        draws: SamplingMetadata,
         slots: Tensor,
         positions: Tensor,
         constrained: dict[int, Constraint],
@@ -107,11 +107,11 @@ class Sampler:
             self.constraints.apply(logits, draws, constrained)
         return logits
 
-    def accept(self, draws: Draws, tokens: Tensor, slots: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
+    def accept(self, draws: SamplingMetadata, tokens: Tensor, slots: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
         """Ends each row at the first draw that differs from its draft. The draws after it are void."""
         row_slots, drafts = upload([draws.slots, draws.drafts], np.int32, self.device)
-        ends = self.tables.computed[row_slots]
+        ends = self.tables.num_computed_tokens[row_slots]
         misses = positions.where(tokens != self.tables.tokens[slots, positions], ends[rows])
         last = ends.scatter_reduce(0, rows, misses, "amin")
-        self.tables.computed[row_slots] = last
+        self.tables.num_computed_tokens[row_slots] = last
         return torch.stack([row_slots, ends - drafts, last])

@@ -6,7 +6,7 @@ LONGEST_REST = 64
 
 
 @dataclass(slots=True)
-class Appetite:
+class AdaptiveDraftLength:
     most: int
     drafts: int
     resting: int = 0  # steps until it tries a draft again

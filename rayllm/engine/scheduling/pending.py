@@ -12,7 +12,7 @@ IDLE_ADAPTERS = 32  # kept in host memory, beyond those in use
 GRAMMAR_THREADS = 4
 
 
-class Lobby:
+class PendingRequests:
     def __init__(self, executor: Executor) -> None:
         self.executor = executor
         self.waiting: dict[int, tuple[SequenceRequest, list[Future[None]]]] = {}

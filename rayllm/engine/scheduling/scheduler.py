@@ -9,8 +9,8 @@ from msgspec import Struct
 from rayllm.engine.request import SequenceRequest, SequenceUpdate
 from rayllm.engine.rounding import ceil_div, round_up
 from rayllm.engine.scheduling.block_pool import BlockCache, Pool
-from rayllm.engine.scheduling.draft_length import Appetite
-from rayllm.engine.scheduling.sequence import Sequence, Stay
+from rayllm.engine.scheduling.draft_length import AdaptiveDraftLength
+from rayllm.engine.scheduling.sequence import RunningSequence, Sequence
 from rayllm.engine.step import NO_ADAPTER, Adapter, Capacity, Step, StepResult
 
 
@@ -27,14 +27,14 @@ class Totals(Struct):
 
 
 @dataclass(slots=True)
-class Plan:
+class ScheduledStep:
     """A step, and whose results it will bring."""
 
     budget: int
     most_proposals: int  # for each row
     step: Step = field(default_factory=Step)
-    sampling: list[tuple[Stay, int]] = field(default_factory=list)  # with the number of drafts
-    scoring: list[Stay] = field(default_factory=list)
+    sampling: list[tuple[RunningSequence, int]] = field(default_factory=list)  # with the number of drafts
+    scoring: list[RunningSequence] = field(default_factory=list)
 
 
 class Scheduler:
@@ -47,33 +47,33 @@ class Scheduler:
         self.adapters = Pool(capacity.adapter_slots)
         self.free_slots = list(reversed(range(capacity.slots)))
         # Both are by id, oldest first, and whatever runs is older than whatever waits.
-        self.running: dict[int, Stay] = {}
+        self.running: dict[int, RunningSequence] = {}
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
 
     def add(self, request: SequenceRequest) -> None:
-        family = None if self.prefix_caching else request.family
-        namespace = repr((request.params.cache_salt, family, request.adapter and request.adapter.digest))
+        group_id = None if self.prefix_caching else request.group_id
+        namespace = repr((request.params.cache_salt, group_id, request.adapter and request.adapter.digest))
         self.waiting[request.id] = Sequence(request, namespace, self.block_size)
 
     def abort(self, sequence_id: int) -> None:
         self.waiting.pop(sequence_id, None)
-        if stay := self.running.get(sequence_id):
-            self.end(stay)
+        if seq := self.running.get(sequence_id):
+            self.end(seq)
 
-    def schedule(self) -> Plan | None:
+    def schedule(self) -> ScheduledStep | None:
         """Gives the next step, which must then be run; or None if no sequence can advance."""
         capacity = self.capacity
         most_rows = ceil_div(len(self.running), capacity.stages)  # a share for each step that the pipeline holds
         crowd = min(len(self.running) + len(self.waiting), capacity.slots)
         cheap_drafts = max(capacity.cheap_tokens // max(crowd, 1) - 1, 0)
-        plan = Plan(self.choose_budget(), min(capacity.drafts, cheap_drafts))
-        for stay in list(self.running.values()):
-            if stay.ended or not plan.budget or len(plan.step.slots) == most_rows:
+        plan = ScheduledStep(self.choose_budget(), min(capacity.drafts, cheap_drafts))
+        for seq in list(self.running.values()):
+            if seq.ended or not plan.budget or len(plan.step.slots) == most_rows:
                 break
-            if stay.awaits_tokens or stay.computed == stay.sequence.positions:  # or its last is in flight
+            if seq.awaits_tokens or seq.num_computed_tokens == seq.sequence.positions:  # or its last is in flight
                 continue
-            if stay.length <= len(stay.blocks) * self.block_size or self.make_room(stay, plan.step):
-                self.add_row(stay, plan)
+            if seq.length <= len(seq.blocks) * self.block_size or self.make_room(seq, plan.step):
+                self.add_row(seq, plan)
         while plan.budget and self.waiting and self.free_slots and (admitted := self.admit(plan.step)):
             self.add_row(admitted, plan)
         self.cache.end_step()
@@ -92,95 +92,95 @@ class Scheduler:
         oldest = next(iter(self.running.values()))
         upcoming = next(iter(self.waiting.values()))
         steps = oldest.sequence.max_length - oldest.length
-        if not upcoming.request.patient or steps <= upcoming.max_length - len(upcoming.tokens):
+        if not upcoming.request.offline_batch or steps <= upcoming.max_length - len(upcoming.tokens):
             return most
-        tokens = sum(stay.sequence.positions - stay.computed for stay in self.running.values())
+        tokens = sum(seq.sequence.positions - seq.num_computed_tokens for seq in self.running.values())
         tokens += sum(sequence.positions for sequence in self.waiting.values())
         return min(round_up(max(tokens // steps, len(self.running) + 1), unit), most)
 
-    def confirm(self, plan: Plan, result: StepResult) -> list[SequenceUpdate]:
+    def confirm(self, plan: ScheduledStep, result: StepResult) -> list[SequenceUpdate]:
         """Takes in a step's result. What belongs to a stay that has ended is dropped."""
-        for stay in plan.scoring:
-            if not stay.ended and stay.sequence.prompt_scores is not None:
-                stay.sequence.prompt_scores += result.prompt_logprobs.get(stay.slot, ())
+        for seq in plan.scoring:
+            if not seq.ended and seq.sequence.prompt_logprobs is not None:
+                seq.sequence.prompt_logprobs += result.prompt_logprobs.get(seq.slot, ())
         updates = []
-        for (stay, drafts), tokens in zip(plan.sampling, result.tokens, strict=True):
-            if stay.ended:
+        for (seq, drafts), tokens in zip(plan.sampling, result.tokens, strict=True):
+            if seq.ended:
                 continue
-            stay.awaits_tokens = False
-            update = stay.sequence.extend(tokens, result.logprobs.get(stay.slot))
-            if stay.slot in result.errors and not update.finish_reason:
+            seq.awaits_tokens = False
+            update = seq.sequence.extend(tokens, result.logprobs.get(seq.slot))
+            if seq.slot in result.errors and not update.finish_reason:
                 update.finish_reason = "abort"
-                update.error = result.errors[stay.slot]
+                update.error = result.errors[seq.slot]
             if drafts and tokens:
-                self.settle_drafts(stay, drafts, accepted=len(tokens) - 1)
+                self.settle_drafts(seq, drafts, accepted=len(tokens) - 1)
             if update.finish_reason:
-                self.end(stay)
+                self.end(seq)
             self.totals.generated_tokens += len(update.tokens)
             updates.append(update)
         self.totals.steps += 1
         return updates
 
-    def settle_drafts(self, stay: Stay, drafts: int, accepted: int) -> None:
-        stay.computed -= drafts - accepted
-        stay.length -= drafts - accepted
-        stay.appetite.learn(drafts, accepted)
+    def settle_drafts(self, seq: RunningSequence, drafts: int, accepted: int) -> None:
+        seq.num_computed_tokens -= drafts - accepted
+        seq.length -= drafts - accepted
+        seq.draft_length.learn(drafts, accepted)
         self.totals.draft_tokens += drafts
         self.totals.accepted_tokens += accepted
 
-    def add_row(self, stay: Stay, plan: Plan) -> None:
+    def add_row(self, seq: RunningSequence, plan: ScheduledStep) -> None:
         step = plan.step
-        width = min(stay.length + stay.drafts - stay.computed, plan.budget)
+        width = min(seq.length + seq.drafts - seq.num_computed_tokens, plan.budget)
         plan.budget -= width
-        stay.computed += width
-        drafts = stay.drafts = 0
-        if stay.computed >= stay.length:
-            drafts, stay.length = stay.computed - stay.length, stay.computed + 1
-            stay.awaits_tokens = self.capacity.stages > 1  # they reach the first stage through the host
-            plan.sampling.append((stay, drafts))
+        seq.num_computed_tokens += width
+        drafts = seq.drafts = 0
+        if seq.num_computed_tokens >= seq.length:
+            drafts, seq.length = seq.num_computed_tokens - seq.length, seq.num_computed_tokens + 1
+            seq.awaits_tokens = self.capacity.stages > 1  # they reach the first stage through the host
+            plan.sampling.append((seq, drafts))
             if plan.most_proposals:
-                stay.drafts = self.reserve_drafts(stay, plan)
-        step.slots.append(stay.slot)
-        step.widths.append(width)
+                seq.drafts = self.reserve_drafts(seq, plan)
+        step.slots.append(seq.slot)
+        step.num_scheduled_tokens.append(width)
         step.drafts.append(drafts)
-        step.proposals.append(stay.drafts)
-        if stay.sequence.prompt_scores is not None:
-            plan.scoring.append(stay)
-        if stay.computed // self.block_size > stay.published:
-            self.publish(stay)
+        step.proposals.append(seq.drafts)
+        if seq.sequence.prompt_logprobs is not None:
+            plan.scoring.append(seq)
+        if seq.num_computed_tokens // self.block_size > seq.published:
+            self.publish(seq)
 
-    def reserve_drafts(self, stay: Stay, plan: Plan) -> int:
+    def reserve_drafts(self, seq: RunningSequence, plan: ScheduledStep) -> int:
         """Gives the stay room for the drafts of its next step, from blocks that nobody needs yet."""
-        room = min(stay.sequence.positions, self.capacity.draft_positions) - stay.length
-        drafts = min(stay.appetite.take(), plan.most_proposals, room)
-        while drafts > 0 and stay.length + drafts > len(stay.blocks) * self.block_size:
+        room = min(seq.sequence.positions, self.capacity.draft_positions) - seq.length
+        drafts = min(seq.draft_length.take(), plan.most_proposals, room)
+        while drafts > 0 and seq.length + drafts > len(seq.blocks) * self.block_size:
             if len(self.cache.device.free) >= len(self.running):
-                self.add_block(stay, plan.step)
+                self.add_block(seq, plan.step)
             else:
                 drafts -= 1
         return max(drafts, 0)
 
-    def publish(self, stay: Stay) -> None:
+    def publish(self, seq: RunningSequence) -> None:
         """Offers the full blocks whose tokens are known. Even a later row of this step may read them."""
-        end = min(stay.computed, len(stay.sequence.tokens)) // self.block_size
-        for index, key in enumerate(stay.sequence.keys(stay.published, end), stay.published):
-            self.cache.device.publish(stay.blocks[index], key)
-        stay.published = end
+        end = min(seq.num_computed_tokens, len(seq.sequence.tokens)) // self.block_size
+        for index, key in enumerate(seq.sequence.keys(seq.published, end), seq.published):
+            self.cache.device.publish(seq.blocks[index], key)
+        seq.published = end
 
-    def make_room(self, stay: Stay, step: Step) -> bool:
+    def make_room(self, seq: RunningSequence, step: Step) -> bool:
         """Gives the stay a place for its newest token. The youngest yield, and that may be itself."""
         while not self.cache.device.free:
             self.preempt(next(reversed(self.running.values())))
-            if stay.ended:
+            if seq.ended:
                 return False
-        self.add_block(stay, step)
+        self.add_block(seq, step)
         return True
 
-    def add_block(self, stay: Stay, step: Step) -> None:
-        stay.blocks.append(self.cache.allocate(step))
-        step.new_blocks.append((stay.slot, len(stay.blocks) - 1, stay.blocks[-1]))
+    def add_block(self, seq: RunningSequence, step: Step) -> None:
+        seq.blocks.append(self.cache.allocate(step))
+        step.new_blocks.append((seq.slot, len(seq.blocks) - 1, seq.blocks[-1]))
 
-    def admit(self, step: Step) -> Stay | None:
+    def admit(self, step: Step) -> RunningSequence | None:
         """Starts the oldest waiting sequence, if all its tokens fit, and its adapter."""
         sequence = next(iter(self.waiting.values()))
         hits = self.cache.match(sequence.reusable_keys())
@@ -192,19 +192,21 @@ class Scheduler:
             return None
         blocks = self.cache.claim(hits, step)
         blocks += (self.cache.allocate(step) for _ in range(needed - len(hits)))
-        slot, computed = self.free_slots.pop(), len(hits) * self.block_size
+        slot, num_computed_tokens = self.free_slots.pop(), len(hits) * self.block_size
         if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(computed, sequence.request.prompt_length)
+            sequence.cached_tokens = min(num_computed_tokens, sequence.request.prompt_length)
             sequence.queued_s = time.monotonic() - sequence.arrived
             self.totals.prompt_tokens += sequence.request.prompt_length
             self.totals.cached_tokens += sequence.cached_tokens
-        step.admissions.append(sequence.admission(slot, computed, adapter_slot))
+        step.admissions.append(sequence.admission(slot, num_computed_tokens, adapter_slot))
         step.new_blocks += ((slot, index, block) for index, block in enumerate(blocks))
         del self.waiting[sequence.id]
-        appetite = Appetite(self.capacity.drafts, self.capacity.drafts)
-        stay = Stay(sequence, slot, adapter_slot, blocks, len(hits), computed, len(sequence.tokens), appetite)
-        self.running[sequence.id] = stay
-        return stay
+        draft_length = AdaptiveDraftLength(self.capacity.drafts, self.capacity.drafts)
+        seq = RunningSequence(
+            sequence, slot, adapter_slot, blocks, len(hits), num_computed_tokens, len(sequence.tokens), draft_length
+        )
+        self.running[sequence.id] = seq
+        return seq
 
     def hold_adapter(self, adapter: Adapter | None, step: Step) -> int | None:
         """Gives the adapter's slot on the device, or None while others hold them all."""
@@ -220,18 +222,18 @@ class Scheduler:
         step.adapters.append((slot, adapter.digest))
         return slot
 
-    def preempt(self, stay: Stay) -> None:
-        self.end(stay)
-        self.waiting[stay.sequence.id] = stay.sequence
-        self.waiting.move_to_end(stay.sequence.id, last=False)
+    def preempt(self, seq: RunningSequence) -> None:
+        self.end(seq)
+        self.waiting[seq.sequence.id] = seq.sequence
+        self.waiting.move_to_end(seq.sequence.id, last=False)
         self.totals.preemptions += 1
 
-    def end(self, stay: Stay) -> None:
+    def end(self, seq: RunningSequence) -> None:
         """Frees the slot and the blocks at once: steps run in order, so one in flight harms no later use."""
-        self.publish(stay)
-        self.cache.release(stay.blocks)
-        if stay.adapter_slot != NO_ADAPTER:
-            self.adapters.release([stay.adapter_slot])
-        self.free_slots.append(stay.slot)
-        del self.running[stay.sequence.id]
-        stay.ended = True
+        self.publish(seq)
+        self.cache.release(seq.blocks)
+        if seq.adapter_slot != NO_ADAPTER:
+            self.adapters.release([seq.adapter_slot])
+        self.free_slots.append(seq.slot)
+        del self.running[seq.sequence.id]
+        seq.ended = True

@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from rayllm.engine.request import SequenceRequest, SequenceUpdate
 from rayllm.engine.scheduling.block_pool import Key
-from rayllm.engine.scheduling.draft_length import Appetite
-from rayllm.engine.step import Admission, Score
+from rayllm.engine.scheduling.draft_length import AdaptiveDraftLength
+from rayllm.engine.step import Admission, TokenLogprobs
 
 
 class Sequence:
@@ -31,7 +31,7 @@ class Sequence:
         self.arrived = time.monotonic()
         self.queued_s = 0.0
         # None unless the prompt's scores are wanted and have not been handed over.
-        self.prompt_scores: list[Score] | None = None if request.params.prompt_logprobs is None else []
+        self.prompt_logprobs: list[TokenLogprobs] | None = None if request.params.prompt_logprobs is None else []
 
     def keys(self, start: int, end: int) -> list[Key]:
         """The keys of blocks `start` to `end`, each a hash of its tokens and of the key before it."""
@@ -43,28 +43,28 @@ class Sequence:
 
     def reusable_keys(self) -> list[Key]:
         """A hit stops short of any position whose logits are still needed."""
-        positions = len(self.tokens) - 1 if self.prompt_scores is None else len(self.prompt_scores)
+        positions = len(self.tokens) - 1 if self.prompt_logprobs is None else len(self.prompt_logprobs)
         return self.keys(0, positions // self.block_size)
 
-    def admission(self, slot: int, computed: int, adapter_slot: int) -> Admission:
+    def admission(self, slot: int, num_computed_tokens: int, adapter_slot: int) -> Admission:
         request = self.request
-        if self.prompt_scores:
-            del self.prompt_scores[computed:]  # the worker scores every prompt position that it computes
+        if self.prompt_logprobs:
+            del self.prompt_logprobs[num_computed_tokens:]  # the worker scores every prompt position that it computes
         params = request.params
-        if self.prompt_scores is None and params.prompt_logprobs is not None:
+        if self.prompt_logprobs is None and params.prompt_logprobs is not None:
             params = replace(params, prompt_logprobs=None)
         return Admission(
             slot=slot,
             tokens=self.tokens.copy(),
             prompt_length=request.prompt_length,
-            computed=computed,
+            num_computed_tokens=num_computed_tokens,
             params=params,
             end_token_ids=request.end_token_ids,
             grammar=request.grammar,
             adapter_slot=adapter_slot,
         )
 
-    def extend(self, tokens: list[int], scores: list[Score] | None) -> SequenceUpdate:
+    def extend(self, tokens: list[int], scores: list[TokenLogprobs] | None) -> SequenceUpdate:
         """Takes a step's tokens, up to the one that ends the sequence."""
         tokens = tokens[: self.max_length - len(self.tokens)]
         if stopped := not self.end_token_ids.isdisjoint(tokens):
@@ -77,15 +77,15 @@ class Sequence:
             "stop" if stopped else "length" if len(self.tokens) >= self.max_length else None,
             self.cached_tokens or 0,
             scores and scores[: len(tokens)],
-            self.prompt_scores,
+            self.prompt_logprobs,
             queued_s=self.queued_s,
         )
-        self.prompt_scores = None
+        self.prompt_logprobs = None
         return update
 
 
 @dataclass(slots=True)
-class Stay:
+class RunningSequence:
     """One spell of a sequence in a slot.
 
     Its counts run ahead: they take every dispatched step as done, and every draft as accepted.
@@ -96,9 +96,9 @@ class Stay:
     adapter_slot: int
     blocks: list[int]
     published: int  # leading blocks that have been offered to the cache
-    computed: int  # positions in the cache
+    num_computed_tokens: int  # positions in the cache
     length: int  # tokens in the slot
-    appetite: Appetite
+    draft_length: AdaptiveDraftLength
     drafts: int = 0  # proposed by its last step, for its next
     awaits_tokens: bool = False  # set only where the next step must wait for them
     ended: bool = False

@@ -1,4 +1,4 @@
-"""A matrix [outputs, inputs] in some format. The loader shards and fuses through `Unread` alone."""
+"""A matrix [outputs, inputs] in some format. The loader shards and fuses through `LazyWeight` alone."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from rayllm.engine.ops.elementwise.fp8 import quantize
 from rayllm.engine.ops.gemm.fp8_linear import fp8_linear
 from rayllm.engine.ops.gemm.linear import gated_linear, linear
 from rayllm.engine.ops.gemm.onednn import lay_out_for_onednn, suits_onednn
-from rayllm.engine.ops.gemm.quantized import Coding, Packed, packed_linear
+from rayllm.engine.ops.gemm.quantized import QuantFormat, QuantizedMatrix, quantized_linear
 from rayllm.engine.weights.copier import Copier
 
 
@@ -23,17 +23,17 @@ class Weight(Protocol):
         """With a gate, the outputs are [gate; up], and this gives f(gate) * up."""
 
 
-class Unread(Protocol):
+class LazyWeight(Protocol):
     """Still in the checkpoint. Selecting reads nothing."""
 
-    def select_outputs(self, outputs: range) -> "Unread": ...
+    def select_outputs(self, outputs: range) -> "LazyWeight": ...
 
-    def select_inputs(self, inputs: range) -> "Unread": ...
+    def select_inputs(self, inputs: range) -> "LazyWeight": ...
 
     def concatenate(self, pieces: Sequence[Any], copier: Copier) -> Weight:
         """Reads pieces of this one's format, and joins their outputs on the device."""
 
-    def pack(self, pieces: Sequence[Any], copier: Copier) -> Packed:
+    def pack(self, pieces: Sequence[Any], copier: Copier) -> QuantizedMatrix:
         """The same, in the form that the kernel for experts takes."""
 
 
@@ -48,7 +48,7 @@ class Dense:
         return Dense(self.matrix[:, inputs.start : inputs.stop])
 
     def concatenate(self, pieces: Sequence["Dense"], copier: Copier) -> "Dense":
-        return Dense.placed(self.pack(pieces, copier).codes, copier)
+        return Dense.placed(self.pack(pieces, copier).qweight, copier)
 
     @staticmethod
     def placed(matrix: Tensor, copier: Copier) -> "Dense":
@@ -58,20 +58,22 @@ class Dense:
         copier.wait(leaving=0)
         return Dense(lay_out_for_onednn(matrix))
 
-    def pack(self, pieces: Sequence["Dense"], copier: Copier) -> Packed:
-        return Packed(Coding.PLAIN, self.matrix.shape[1], copier.place([piece.matrix for piece in pieces]))
+    def pack(self, pieces: Sequence["Dense"], copier: Copier) -> QuantizedMatrix:
+        return QuantizedMatrix(
+            QuantFormat.PLAIN, self.matrix.shape[1], copier.place([piece.matrix for piece in pieces])
+        )
 
     def multiply(self, x: Tensor, bias: Tensor | None, gate: Activation | None = None) -> Tensor:
         return linear(x, self.matrix, bias) if gate is None else gated_linear(x, self.matrix, bias, gate)
 
 
 @dataclass(frozen=True)
-class PackedWeight:
-    packed: Packed
+class QuantizedWeight:
+    packed: QuantizedMatrix
     order: Tensor | None = None  # of the inputs, where they were sorted into their groups
 
     def multiply(self, x: Tensor, bias: Tensor | None, gate: Activation | None = None) -> Tensor:
-        return packed_linear(x if self.order is None else x.index_select(1, self.order), self.packed, bias, gate)
+        return quantized_linear(x if self.order is None else x.index_select(1, self.order), self.packed, bias, gate)
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch import Tensor
 
-from rayllm.engine.ops.elementwise.ordered_sum import sum_in_order
+from rayllm.engine.ops.elementwise.ordered_sum import ordered_sum
 from rayllm.errors import SetupError
 
 GATHERED_BYTES = 256 << 10  # a longer message is summed in slices, which takes two rounds but moves less
@@ -26,7 +26,7 @@ class Transport(Protocol):
     def gather(self, x: Tensor) -> Tensor:
         """Gives [size, *x.shape]."""
 
-    def trade(self, x: Tensor) -> Tensor:
+    def all_to_all(self, x: Tensor) -> Tensor:
         """Sends x[r] to rank r, and gives what each sent here."""
 
     def broadcast(self, x: Tensor) -> None:
@@ -53,8 +53,8 @@ class TensorGroup:
             self.transport.add(x)
             return x
         if x.nbytes <= GATHERED_BYTES or x.numel() % (8 * self.size):
-            return sum_in_order(self.transport.gather(x))
-        return self.transport.gather(sum_in_order(self.transport.trade(x.view(self.size, -1)))).view_as(x)
+            return ordered_sum(self.transport.gather(x))
+        return self.transport.gather(ordered_sum(self.transport.all_to_all(x.view(self.size, -1)))).view_as(x)
 
     def all_gather(self, x: Tensor) -> Tensor:
         return self.transport.gather(x).movedim(0, -2).flatten(-2)
@@ -78,7 +78,7 @@ class Gloo:
         self.group.allgather([list(out)], [x]).wait()
         return out
 
-    def trade(self, x: Tensor) -> Tensor:
+    def all_to_all(self, x: Tensor) -> Tensor:
         out = torch.empty_like(x)
         self.group.alltoall_base(out, x, [], []).wait()
         return out
@@ -113,7 +113,7 @@ class Nccl:
         self.communicator.allGather(x.data_ptr(), out.data_ptr(), x.nbytes, self.nccl.NCCL_UINT8, stream())
         return out
 
-    def trade(self, x: Tensor) -> Tensor:
+    def all_to_all(self, x: Tensor) -> Tensor:
         out = torch.empty_like(x)
         self.nccl.groupStart()
         for rank in range(self.size):

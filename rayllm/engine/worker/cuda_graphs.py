@@ -20,7 +20,7 @@ SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 3
 Forward = Callable[[Tensor, Tensor, int], Tensor]  # (slots, starts, token count) -> hidden states
 
 
-class Graphs:
+class CudaGraphs:
     def __init__(self, forward: Forward, step_tokens: int, device: torch.device) -> None:
         self.sizes = SIZES[: bisect.bisect_left(SIZES, step_tokens) + 1]
         self.rows = torch.zeros(2, self.sizes[-1] + 1, dtype=torch.int32, device=device)

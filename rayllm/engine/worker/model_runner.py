@@ -8,15 +8,15 @@ from torch import Tensor
 
 from rayllm.engine.models.decoder import Decoder
 from rayllm.engine.ops.attention.plan import AttentionPlan
-from rayllm.engine.ops.cache.batch import SlotTables, advance
+from rayllm.engine.ops.cache.batch import SlotTables, prepare_inputs
 from rayllm.engine.ops.common.transfer import upload
 from rayllm.engine.worker.cache import BlockShape
 from rayllm.engine.worker.collectives import Transport
-from rayllm.engine.worker.cuda_graphs import SIZES, Graphs
+from rayllm.engine.worker.cuda_graphs import SIZES, CudaGraphs
 from rayllm.engine.worker.slots import Rows
 
 
-class Runner:
+class ModelRunner:
     """`pipe` joins this rank to its like in the other stages."""
 
     def __init__(
@@ -45,12 +45,12 @@ class Runner:
             torch.uint8 if model.has_fp8_cache else dtype,
         )
         self.cache = self.shape.allocate(1, device)  # enough to rehearse with
-        self.graphs: dict[bool, Graphs] = {}  # by whether they apply adapters
+        self.graphs: dict[bool, CudaGraphs] = {}  # by whether they apply adapters
 
     def capture(self, adapters: bool) -> None:
         """Call this once the cache has its final size."""
         for adapted in sorted({False, adapters}) if self.plan else ():
-            self.graphs[adapted] = Graphs(partial(self.forward, adapted=adapted), self.step_tokens, self.device)
+            self.graphs[adapted] = CudaGraphs(partial(self.forward, adapted=adapted), self.step_tokens, self.device)
 
     def run(self, rows: Rows, wanted: np.ndarray) -> Tensor:
         """Computes the rows. The last stage gives the hidden states of the wanted tokens."""
@@ -75,7 +75,7 @@ class Runner:
         wanted: Tensor | None = None,
         adapted: bool = False,
     ) -> Tensor:
-        batch = advance(self.tables, slots, starts, token_count, self.plan, adapted)
+        batch = prepare_inputs(self.tables, slots, starts, token_count, self.plan, adapted)
         hidden = None
         if self.pipe and not self.model.embedding:
             hidden = torch.empty(token_count, self.model.hidden_size, dtype=self.dtype, device=self.device)

@@ -23,7 +23,7 @@ class Peers:
     loading_at_once: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_driver(self) -> bool:
         """The leader schedules and samples. It is in the last stage, where the logits are."""
         return self.ranks.is_last_stage and self.ranks.tensor.rank == 0
 

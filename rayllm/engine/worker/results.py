@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from rayllm.engine.sampling.constraints import Constraint
-from rayllm.engine.sampling.logprobs import PendingScores
-from rayllm.engine.step import Score, StepResult
+from rayllm.engine.sampling.logprobs import PendingLogprobs
+from rayllm.engine.step import StepResult, TokenLogprobs
 from rayllm.engine.worker.slots import Work
 
 
@@ -19,9 +19,9 @@ class InFlight:
     """Its tensors are on the host, and valid once `done` is."""
 
     work: Work
-    prompt_scores: list[PendingScores] = field(default_factory=list)
+    prompt_logprobs: list[PendingLogprobs] = field(default_factory=list)
     outcome: Tensor | None = None  # see `Slots.read_outcome`
-    scores: PendingScores | None = None
+    scores: PendingLogprobs | None = None
     constrained: dict[int, Constraint] = field(default_factory=dict)
     done: torch.cuda.Event | None = None
 
@@ -30,7 +30,7 @@ class InFlight:
         """Waits for the device, and tells the constraints of their tokens."""
         if self.done:
             self.done.synchronize()
-        result = StepResult([], prompt_logprobs=self.read_prompt_scores())
+        result = StepResult([], prompt_logprobs=self.read_prompt_logprobs())
         if self.outcome is None:
             return result
         draws, outcome = self.work.draws, self.outcome.numpy()
@@ -51,9 +51,9 @@ class InFlight:
                 result.logprobs[slots[row]] = scores[firsts[row] : firsts[row] + counts[row]]
         return result
 
-    def read_prompt_scores(self) -> dict[int, list[Score]]:
+    def read_prompt_logprobs(self) -> dict[int, list[TokenLogprobs]]:
         by_slot = defaultdict(list)
-        scores = (score for chunk in self.prompt_scores for score in chunk.read())
+        scores = (score for chunk in self.prompt_logprobs for score in chunk.read())
         for slot, score in zip(self.work.scoring[1].tolist(), scores, strict=True):
             by_slot[slot].append(score)
         return by_slot

@@ -9,7 +9,7 @@ from torch import Tensor
 from rayllm.engine.ops.cache.batch import SlotTables
 from rayllm.engine.ops.common.transfer import upload
 from rayllm.engine.rounding import ceil_div
-from rayllm.engine.sampling.metadata import Draws
+from rayllm.engine.sampling.metadata import SamplingMetadata
 from rayllm.engine.step import NO_ADAPTER, Admission, Step
 
 
@@ -35,7 +35,7 @@ class Work:
     """A step's rows, and the tokens among them whose logits are needed."""
 
     rows: Rows
-    draws: Draws
+    draws: SamplingMetadata
     drawing: np.ndarray  # a token for each draw
     scoring: np.ndarray  # [3, tokens of prompts to score]: the token, its slot, and the next position
 
@@ -46,7 +46,7 @@ class Slots:
         self.tables = SlotTables(
             # Every row of an outcome is as long as the longest, so it may reach past the context.
             tokens=torch.zeros(count, positions + 1 + 2 * drafts, dtype=torch.int32, device=device),
-            computed=torch.zeros(count, dtype=torch.int32, device=device),
+            num_computed_tokens=torch.zeros(count, dtype=torch.int32, device=device),
             blocks=torch.zeros(count, ceil_div(positions, block_size), dtype=torch.int32, device=device),
             adapters=torch.full((count,), NO_ADAPTER, dtype=torch.int32, device=device),
             block_size=block_size,
@@ -61,7 +61,7 @@ class Slots:
     def admit(self, admissions: list[Admission]) -> None:
         for admission in admissions:
             slot, alternatives = admission.slot, admission.params.prompt_logprobs
-            self.fed[slot], self.admitted[slot] = admission.computed, len(admission.tokens)
+            self.fed[slot], self.admitted[slot] = admission.num_computed_tokens, len(admission.tokens)
             self.scored[slot] = 0 if alternatives is None else admission.prompt_length - 1
             self.prompt_alternatives[slot] = alternatives or 0
             self.adapters[slot] = admission.adapter_slot
@@ -69,21 +69,23 @@ class Slots:
         places = np.concatenate([a.slot * stride + np.arange(len(a.tokens)) for a in admissions])
         tokens = upload(np.concatenate([np.array(a.tokens) for a in admissions]), np.int32, self.device)
         tables.tokens.view(-1)[upload(places, np.int64, self.device)] = tokens
-        counts = [(admission.slot, admission.computed, admission.adapter_slot) for admission in admissions]
-        slots, computed, adapters = upload(counts, np.int32, self.device).T
-        tables.computed[slots], tables.adapters[slots] = computed, adapters
+        counts = [(admission.slot, admission.num_computed_tokens, admission.adapter_slot) for admission in admissions]
+        slots, num_computed_tokens, adapters = upload(counts, np.int32, self.device).T
+        tables.num_computed_tokens[slots], tables.adapters[slots] = num_computed_tokens, adapters
 
     def add_blocks(self, new_blocks: list[tuple[int, int, int]]) -> None:
         slots, indices, blocks = upload(new_blocks, np.int32, self.device).T
         self.tables.blocks[slots, indices] = blocks
 
     def take(self, step: Step) -> Work:
-        slots, widths, drafts, proposals = np.array([step.slots, step.widths, step.drafts, step.proposals])
+        slots, widths, drafts, proposals = np.array(
+            [step.slots, step.num_scheduled_tokens, step.drafts, step.proposals]
+        )
         rows = Rows.of(slots, widths, adapted=bool((self.adapters[slots] != NO_ADAPTER).any()))
         fed = self.fed[slots]
         self.fed[slots] += widths
         samples = fed + widths >= self.admitted[slots]
-        draws = Draws(slots[samples], drafts[samples], proposals[samples])
+        draws = SamplingMetadata(slots[samples], drafts[samples], proposals[samples])
         drawing = rows.starts[1:][samples][draws.row] - 1 - draws.later
 
         scored = np.clip(self.scored[slots] - fed, 0, widths)
@@ -102,4 +104,4 @@ class Slots:
         (slots, first, last), tokens = outcome[:, :3].T, outcome[:, 3:]
         places = first[:, None] + torch.arange(tokens.shape[1], device=self.device)
         self.tables.tokens[slots[:, None], places] = tokens
-        self.tables.computed[slots] = last
+        self.tables.num_computed_tokens[slots] = last

@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 import torch
 
-from rayllm.engine.ops.attention.paged_attention import Scoring, attend, attend_reference
+from rayllm.engine.ops.attention.paged_attention import AttentionParams, paged_attention, paged_attention_reference
 from rayllm.engine.ops.attention.plan import AttentionPlan
-from rayllm.engine.ops.attention.rope import Rotary, rotate_and_store, rotate_and_store_reference
-from rayllm.engine.ops.cache.batch import advance, advance_reference
+from rayllm.engine.ops.attention.rope import Rotary, rope_and_cache, rope_and_cache_reference
+from rayllm.engine.ops.cache.batch import prepare_inputs, prepare_inputs_reference
 from rayllm.engine.ops.elementwise.fp8 import DYNAMIC, to_fp8
 from rayllm.engine.worker.slots import Slots
 from tests.ops.compare import assert_quantized, assert_rounded, integers, noise
@@ -32,67 +32,69 @@ class Scene:
 
     def rows(self, rows):
         """`rows` maps a slot to its computed positions and its width."""
-        for slot, (computed, _) in rows.items():
-            self.tables.computed[slot] = computed
+        for slot, (num_computed_tokens, _) in rows.items():
+            self.tables.num_computed_tokens[slot] = num_computed_tokens
         return integers(list(rows)), integers(np.cumsum([0] + [width for _, width in rows.values()]))
 
     def batch(self, rows, padding=0):
         slots, starts = self.rows(rows)
-        return advance(self.tables, slots, starts, int(starts[-1]) + padding, self.plan, adapted=True)
+        return prepare_inputs(self.tables, slots, starts, int(starts[-1]) + padding, self.plan, adapted=True)
 
-    def attend(self, rows, scoring, function=attend):
+    def paged_attention(self, rows, scoring, function=paged_attention):
         queries = torch.cat([self.queries[slot, start : start + width] for slot, (start, width) in rows.items()])
-        queries = queries.float() if function is attend_reference else queries
+        queries = queries.float() if function is paged_attention_reference else queries
         return function(queries[:, :-1], self.cache, self.batch(rows), scoring)
 
 
 def check(scene, scoring):
     rows = dict(enumerate(ROWS))
-    together = scene.attend(rows, scoring)
-    assert_rounded(together, scene.attend(rows, scoring, attend_reference), roundings=4)
-    for (slot, (computed, width)), whole in zip(rows.items(), together.split([w for _, w in ROWS]), strict=True):
+    together = scene.paged_attention(rows, scoring)
+    assert_rounded(together, scene.paged_attention(rows, scoring, paged_attention_reference), roundings=4)
+    for (slot, (num_computed_tokens, width)), whole in zip(
+        rows.items(), together.split([w for _, w in ROWS]), strict=True
+    ):
         for skipped in {0, width // 3, max(width - 3, 0), width - 1}:
-            alone = scene.attend({slot: (computed + skipped, width - skipped)}, scoring)
-            assert alone.equal(whole[skipped:]), (computed, width, skipped)
+            alone = scene.paged_attention({slot: (num_computed_tokens + skipped, width - skipped)}, scoring)
+            assert alone.equal(whole[skipped:]), (num_computed_tokens, width, skipped)
 
 
 @pytest.mark.parametrize("heads", HEADS, ids=str)
 def test_a_position_is_right_and_the_same_in_any_step(heads, dtype):
-    check(Scene(*heads, dtype), Scoring(heads[2] ** -0.5))
+    check(Scene(*heads, dtype), AttentionParams(heads[2] ** -0.5))
 
 
 @pytest.mark.parametrize("size", [64, 96, 128])
 @pytest.mark.parametrize("block_size", [8, 32, 128])
 def test_block_sizes(block_size, size):
-    check(Scene(4, 2, size, torch.bfloat16, block_size), Scoring(size**-0.5))
+    check(Scene(4, 2, size, torch.bfloat16, block_size), AttentionParams(size**-0.5))
 
 
 @pytest.mark.parametrize("size", [128, 256])
 @pytest.mark.parametrize(("window", "cap", "alibi"), [(5, 0, False), (600, 3.0, False), (0, 0, True)])
 def test_windows_caps_and_slopes(window, cap, alibi, size):
     slopes = torch.logspace(-1, -8, 6, base=2, device="cuda") if alibi else None
-    check(Scene(6, 2, size, torch.bfloat16), Scoring(0.1, window, cap, slopes))
+    check(Scene(6, 2, size, torch.bfloat16), AttentionParams(0.1, window, cap, slopes))
 
 
 @pytest.mark.parametrize("scale", [DYNAMIC, 0.004])
 @pytest.mark.parametrize("heads", [(8, 2, 128), (3, 3, 80)], ids=str)
 def test_quantizing_rows_that_were_split_and_rows_that_were_not(heads, dtype, scale):
-    scene, scoring = Scene(*heads, dtype), Scoring(0.1)
+    scene, scoring = Scene(*heads, dtype), AttentionParams(0.1)
     for rows in dict(enumerate(ROWS)), {0: (15, 1), 3: (1900, 3)}:
-        quantized = scene.attend(rows, scoring, partial(attend, fp8_scale=scale))
+        quantized = scene.paged_attention(rows, scoring, partial(paged_attention, fp8_scale=scale))
         assert 0 < scene.plan.counts[1] < len(quantized)
-        assert_quantized(quantized, scene.attend(rows, scoring), scale)
+        assert_quantized(quantized, scene.paged_attention(rows, scoring), scale)
 
 
 def test_advance_and_its_padding():
     scene, rows = Scene(4, 4, 64, torch.half), dict(enumerate(ROWS))
-    expected = advance_reference(scene.tables, *scene.rows(rows))
-    computed = scene.tables.computed.clone()
+    expected = prepare_inputs_reference(scene.tables, *scene.rows(rows))
+    num_computed_tokens = scene.tables.num_computed_tokens.clone()
     batch = scene.batch(rows, padding=5)
-    actual = torch.stack([batch.token_ids, batch.positions, batch.places, batch.adapters])
+    actual = torch.stack([batch.token_ids, batch.positions, batch.slot_mapping, batch.adapters])
     assert actual[:, :-5].equal(expected)
     assert actual[:, -5:].T.tolist() == [[0, 0, -1, -1]] * 5
-    assert scene.tables.computed.equal(computed)
+    assert scene.tables.num_computed_tokens.equal(num_computed_tokens)
 
 
 @pytest.mark.parametrize(("pairs", "interleaved"), [(0, False), (40, False), (16, False), (10, True)])
@@ -102,8 +104,8 @@ def test_rope_and_the_cache_write(dtype, pairs, interleaved):
     rotary = Rotary(noise(LONGEST, 2, pairs), interleaved) if pairs else None
     qkv = noise(len(batch.positions), 15, 80, dtype=dtype)
     exact, exact_cache = qkv.float(), scene.cache.float()
-    rotate_and_store_reference(exact, rotary, batch, exact_cache)
-    assert_rounded(rotate_and_store(qkv, rotary, batch, scene.cache), exact[:, :9])
+    rope_and_cache_reference(exact, rotary, batch, exact_cache)
+    assert_rounded(rope_and_cache(qkv, rotary, batch, scene.cache), exact[:, :9])
     assert_rounded(scene.cache, exact_cache)
 
 
@@ -111,9 +113,9 @@ def test_rope_and_the_cache_write(dtype, pairs, interleaved):
 def test_an_fp8_cache(dtype, size, block_size):
     scene = Scene(4, 2, size, dtype, block_size)
     scene.cache = to_fp8(scene.cache * 20).view(torch.uint8)
-    check(scene, Scoring(size**-0.5, cache_scales=(0.05, 0.3)))
+    check(scene, AttentionParams(size**-0.5, cache_scales=(0.05, 0.3)))
     batch, expected = scene.batch(dict(enumerate(ROWS))), scene.cache.clone()
     qkv = noise(len(batch.positions), 8, size, dtype=dtype)
-    rotate_and_store_reference(qkv, None, batch, expected, (0.004, 0.3))
-    rotate_and_store(qkv, None, batch, scene.cache, (0.004, 0.3))
+    rope_and_cache_reference(qkv, None, batch, expected, (0.004, 0.3))
+    rope_and_cache(qkv, None, batch, scene.cache, (0.004, 0.3))
     assert scene.cache.equal(expected)

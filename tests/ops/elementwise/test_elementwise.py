@@ -8,8 +8,8 @@ import torch
 from rayllm.engine.ops.cache.copy_pages import copy_blocks
 from rayllm.engine.ops.elementwise.activation import Activation, activate, activate_reference
 from rayllm.engine.ops.elementwise.norm import Norm, normalize, normalize_heads, normalize_reference
-from rayllm.engine.ops.elementwise.ordered_sum import sum_in_order, sum_in_order_reference
-from rayllm.engine.ops.gemm.lora import Bank, expand, expand_reference, shrink, shrink_reference
+from rayllm.engine.ops.elementwise.ordered_sum import ordered_sum, ordered_sum_reference
+from rayllm.engine.ops.gemm.lora import LoRAWeights, expand, expand_reference, shrink, shrink_reference
 from tests.ops.compare import assert_rounded, integers, noise
 
 pytestmark = pytest.mark.gpu
@@ -42,7 +42,7 @@ def test_activation(dtype, activation, gated):
 
 def test_sum_in_order(dtype):
     parts = noise(5, 7, 328, dtype=dtype)
-    assert sum_in_order(parts).equal(sum_in_order_reference(parts))
+    assert ordered_sum(parts).equal(ordered_sum_reference(parts))
 
 
 def test_blocks_go_to_the_host_and_back(dtype):
@@ -58,27 +58,27 @@ def test_blocks_go_to_the_host_and_back(dtype):
 def test_adapters_are_right_and_the_same_in_any_batch(dtype, ends):
     down, up = noise(3, len(ends), 32, 1000, dtype=dtype, scale=0.03), noise(3, ends[-1], 32, dtype=dtype)
     down[1, :, 16:] = up[1, :, 16:] = down[2] = up[2] = 0
-    bank = Bank(down.flatten(1, 2), up, integers([32, 16, 0]), ends)
+    lora = LoRAWeights(down.flatten(1, 2), up, integers([32, 16, 0]), ends)
     x, base = noise(525, 1000, dtype=dtype), noise(525, ends[-1], dtype=dtype)
     adapters = torch.randint(-1, 3, (525,), dtype=torch.int32, device="cuda")
     exact, whole = base.float(), base.clone()
-    expand_reference(exact, shrink_reference(x.float(), bank, adapters), bank, adapters)
-    expand(whole, shrink(x, bank, adapters), bank, adapters)
+    expand_reference(exact, shrink_reference(x.float(), lora, adapters), lora, adapters)
+    expand(whole, shrink(x, lora, adapters), lora, adapters)
     assert_rounded(whole, exact, roundings=3)
     if ends[-1] % 16 == 0:
         for gate in Activation:
-            gated = expand(base.clone(), shrink(x, bank, adapters), bank, adapters, gate)
+            gated = expand(base.clone(), shrink(x, lora, adapters), lora, adapters, gate)
             assert gated.equal(activate(whole, gate, gated=True)), gate
     for start, end in pairwise([*range(20), 45, 525]):
         some = slice(start, end)
-        expand(base[some], shrink(x[some], bank, adapters[some]), bank, adapters[some])
+        expand(base[some], shrink(x[some], lora, adapters[some]), lora, adapters[some])
     assert base.equal(whole)
 
 
 def test_an_adapter_that_is_not_finite_harms_only_its_own_tokens(dtype):
-    bank = Bank(noise(6, 16, 64, dtype=dtype), noise(6, 64, 16, dtype=dtype), integers([16] * 6), (64,))
+    lora = LoRAWeights(noise(6, 16, 64, dtype=dtype), noise(6, 64, 16, dtype=dtype), integers([16] * 6), (64,))
     x, base, adapters = noise(14, 64, dtype=dtype), noise(14, 64, dtype=dtype), integers([*range(-1, 6)] * 2)
-    expected = expand(base.clone(), shrink(x, bank, adapters), bank, adapters, Activation.SILU)
-    bank.up[2] = bank.down[2] = torch.nan
-    actual = expand(base, shrink(x, bank, adapters), bank, adapters, Activation.SILU)
+    expected = expand(base.clone(), shrink(x, lora, adapters), lora, adapters, Activation.SILU)
+    lora.up[2] = lora.down[2] = torch.nan
+    actual = expand(base, shrink(x, lora, adapters), lora, adapters, Activation.SILU)
     assert actual[adapters != 2].equal(expected[adapters != 2]) and actual[adapters == 2].isnan().all()

@@ -8,9 +8,9 @@ from torch.nn import functional as F
 from rayllm.engine.ops.common.extension import has_hopper_kernels
 from rayllm.engine.ops.elementwise.activation import Activation, activate
 from rayllm.engine.ops.gemm import cublas
-from rayllm.engine.ops.gemm import linear as products
+from rayllm.engine.ops.gemm import linear as gemm
 from rayllm.engine.ops.gemm.linear import gated_linear, linear
-from rayllm.engine.ops.gemm.tiling import COLUMNS, Tiling
+from rayllm.engine.ops.gemm.tiling import BLOCK_N, Tiling
 from tests.ops.compare import assert_rounded, noise
 
 pytestmark = pytest.mark.gpu
@@ -38,19 +38,19 @@ def test_a_fused_gate_gives_the_bits_of_a_separate_one(dtype, activation):
         assert gated_linear(x, weight, bias, activation).equal(expected), tokens
 
 
-@pytest.mark.parametrize(("cluster", "share_weights"), [(1, False), (2, False), (2, True), (4, False)])
+@pytest.mark.parametrize(("cluster", "multicast_weights"), [(1, False), (2, False), (2, True), (4, False)])
 @pytest.mark.parametrize("gated", [False, True])
-def test_no_tiling_changes_a_bit(monkeypatch, gated, cluster, share_weights):
+def test_no_tiling_changes_a_bit(monkeypatch, gated, cluster, multicast_weights):
     if not has_hopper_kernels():
         pytest.skip("only Hopper's kernel has tilings")
     x, weight = noise(301, 704, dtype=torch.bfloat16), noise(5008, 704, dtype=torch.bfloat16, scale=0.05)
     gate = Activation.SILU if gated else None
-    expected = products.own_linear(x, weight, None, gate, fresh_weight=False)
-    for columns in COLUMNS[gated]:
+    expected = gemm.hopper_linear(x, weight, None, gate, fresh_weight=False)
+    for block_n in BLOCK_N[gated]:
         for rows, depth, stages in (8, 2, 3), (24, 1, 3), (40, 1, 5), (104, 2, 2), (128, 1, 4):
-            tiling = Tiling(rows, columns, depth, stages, cluster, share_weights)
-            monkeypatch.setattr(products, "choose_tiling", lambda *_, chosen=tiling: chosen)
-            assert products.own_linear(x, weight, None, gate, fresh_weight=False).equal(expected), tiling
+            tiling = Tiling(rows, block_n, depth, stages, cluster, multicast_weights)
+            monkeypatch.setattr(gemm, "choose_tiling", lambda *_, chosen=tiling: chosen)
+            assert gemm.hopper_linear(x, weight, None, gate, fresh_weight=False).equal(expected), tiling
 
 
 def test_threads_launch_one_kernel_with_different_amounts_of_shared_memory():

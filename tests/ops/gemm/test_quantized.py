@@ -13,7 +13,7 @@ from rayllm.engine.ops.elementwise import fp8
 from rayllm.engine.ops.elementwise.activation import Activation, activate
 from rayllm.engine.ops.elementwise.norm import Norm, normalize
 from rayllm.engine.ops.gemm.fp8_linear import fp8_linear, fp8_linear_reference
-from rayllm.engine.ops.gemm.quantized import Coding, Packed, unpack, unpack_reference
+from rayllm.engine.ops.gemm.quantized import QuantFormat, QuantizedMatrix, dequantize, dequantize_reference
 from rayllm.engine.ops.moe.experts import Experts, mix_experts, mix_experts_reference
 from rayllm.engine.weights.copier import Copier
 from rayllm.engine.weights.inventory import Inventory
@@ -41,7 +41,7 @@ def load_weight(name, shape, dtype, folder):
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_row_is_right_and_the_same_in_any_batch(tmp_path, name, shape, dtype):
     weight, matrix = load_weight(name, shape, dtype, tmp_path)
-    assert unpack(weight.packed, dtype).equal(unpack_reference(weight.packed).to(dtype))
+    assert dequantize(weight.packed, dtype).equal(dequantize_reference(weight.packed).to(dtype))
     x, bias = noise(max(TOKENS), shape[1], dtype=dtype), noise(shape[0], dtype=dtype)
     whole = weight.multiply(x, bias)
     assert_rounded(whole, x.double() @ matrix.double().T + bias, roundings=4)
@@ -63,7 +63,10 @@ def test_experts_are_right_and_the_same_in_any_batch(dtype, count, top_k, renorm
     up, down = (noise(count * 2 * 72, 328, dtype=dtype, scale=0.05), noise(count * 328, 72, dtype=dtype, scale=0.1))
 
     def experts(kind):
-        matrices = Packed(Coding.PLAIN, 328, up.to(kind)), Packed(Coding.PLAIN, 72, down.to(kind))
+        matrices = (
+            QuantizedMatrix(QuantFormat.PLAIN, 328, up.to(kind)),
+            QuantizedMatrix(QuantFormat.PLAIN, 72, down.to(kind)),
+        )
         return Experts(*matrices, Activation.SILU, top_k, renormalized)
 
     x, logits = noise(max(TOKENS), 328, dtype=dtype), noise(max(TOKENS), count + 4, dtype=dtype)[:, :count]

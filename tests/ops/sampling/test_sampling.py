@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-from rayllm.engine.ops.sampling.logprobs import score_tokens, score_tokens_reference
+from rayllm.engine.ops.sampling.logprobs import gather_logprobs, gather_logprobs_reference
 from rayllm.engine.ops.sampling.penalties import mask_tokens, mask_tokens_reference, penalize, penalize_reference
-from rayllm.engine.ops.sampling.sample import DrawTables, sample, sample_reference
+from rayllm.engine.ops.sampling.sample import SamplingTables, sample, sample_reference
 from tests.models.drive import DEVICES
 from tests.ops.compare import integers, noise
 
@@ -23,7 +23,7 @@ def exact_distribution(logits, temperature, top_k, top_p, min_p):
 @pytest.mark.parametrize("settings", SETTINGS, ids=str)
 def test_draws_pass_a_chi_square_test(settings, device):
     logits, seeds, draws = torch.randn(50), 80, 8000
-    tables = DrawTables(torch.tensor([settings] * seeds).float().to(device), torch.arange(seeds).to(device))
+    tables = SamplingTables(torch.tensor([settings] * seeds).float().to(device), torch.arange(seeds).to(device))
     number = torch.arange(draws, device=device)
     tokens = sample(logits.to(device).expand(draws, -1), number % seeds, (number // seeds).int(), tables)
     counts, expected = tokens.cpu().bincount(minlength=50), exact_distribution(logits, *settings) * draws
@@ -39,7 +39,7 @@ def test_draws_pass_a_chi_square_test(settings, device):
 def test_the_kernel_draws_what_the_reference_does(size, kind):
     settings = torch.tensor([(0, 0, 1, 0), (1, 1, 1, 0), (1, 0, 1e-9, 0), *SETTINGS] * 6, device="cuda")
     rows = len(settings)
-    tables = DrawTables(settings, torch.randint(-(2**62), 2**62, (rows,), device="cuda"))
+    tables = SamplingTables(settings, torch.randint(-(2**62), 2**62, (rows,), device="cuda"))
     logits = noise(rows, size + 3, dtype=kind, scale=3)[:, :size]
     logits[:, ::7] = -torch.inf
     slots, positions = torch.randperm(rows, device="cuda"), integers(range(rows))
@@ -50,8 +50,8 @@ def test_the_kernel_draws_what_the_reference_does(size, kind):
 @pytest.mark.parametrize("top", [0, 1, 20])
 def test_logprobs_and_ranks(dtype, top):
     logits, token_ids = noise(9, 50257, dtype=dtype, scale=3), integers(range(0, 45000, 5000))
-    expected = score_tokens_reference(logits, token_ids, top)
-    torch.testing.assert_close(score_tokens(logits, token_ids, top), expected)
+    expected = gather_logprobs_reference(logits, token_ids, top)
+    torch.testing.assert_close(gather_logprobs(logits, token_ids, top), expected)
 
 
 @pytest.mark.gpu

@@ -13,23 +13,23 @@ from rayllm.engine.layers.feed_forward import FeedForward
 from rayllm.engine.layers.linear import Linear
 from rayllm.engine.layers.vocabulary import Embedding, Head
 from rayllm.engine.models.architecture import Wiring
-from rayllm.engine.models.builders.feed_forward import FeedForwards
-from rayllm.engine.models.builders.kv_scales import CacheScales
-from rayllm.engine.models.builders.weight_loader import Parts, Stored
+from rayllm.engine.models.builders.feed_forward import FeedForwardBuilder
+from rayllm.engine.models.builders.kv_scales import KVScales
+from rayllm.engine.models.builders.weight_loader import StoredLinear, WeightLoader
 from rayllm.engine.models.decoder import Decoder
-from rayllm.engine.models.lora.targets import Share
+from rayllm.engine.models.lora.targets import ModuleSlice
 from rayllm.engine.models.shard import Shard, rows_of
-from rayllm.engine.ops.attention.paged_attention import Scoring
+from rayllm.engine.ops.attention.paged_attention import AttentionParams
 from rayllm.engine.ops.elementwise.norm import Norm
 from rayllm.engine.weights.weight import Dense
 
 
-class Assembly:
-    def __init__(self, shard: Shard, parts: Parts, max_model_len: int, settings: EngineConfig) -> None:
+class DecoderBuilder:
+    def __init__(self, shard: Shard, parts: WeightLoader, max_model_len: int, settings: EngineConfig) -> None:
         self.shard = shard
         self.parts = parts
         self.model = model = shard.model
-        self.cache_scales = CacheScales(settings, shard, parts.inventory)
+        self.cache_scales = KVScales(settings, shard, parts.inventory)
         self.names = model.names
         self.take = parts.inventory.take
         self.place = parts.copier.place
@@ -42,8 +42,8 @@ class Assembly:
 
     def decoder(self) -> Decoder:
         model, shard, ranks = self.model, self.shard, self.shard.ranks
-        self.parts.sites.elsewhere = tuple(self.modules_of_other_stages())
-        self.parts.inventory.excuse(self.parts.sites.elsewhere)
+        self.parts.lora_targets.elsewhere = tuple(self.modules_of_other_stages())
+        self.parts.inventory.excuse(self.parts.lora_targets.elsewhere)
         embedding = self.embedding() if ranks.is_first_stage else None
         return Decoder(
             embedding=embedding,
@@ -55,7 +55,7 @@ class Assembly:
             head_size=model.head_size,
             hidden_size=model.hidden_size,
             vocab_size=model.vocab_size,
-            sites=self.parts.sites,
+            lora_targets=self.parts.lora_targets,
             has_fp8_cache=self.cache_scales.needed,
         )
 
@@ -78,10 +78,10 @@ class Assembly:
             stored = self.take(f"{names.positions}.weight", skipped + model.learned_positions, model.hidden_size)
             positions = self.place([stored[skipped:]])
         size, tokens = self.embedding_size, model.vocab_size
-        share = Share(names.embedding, (size, tokens), range(size), range(tokens))
+        share = ModuleSlice(names.embedding, (size, tokens), range(size), range(tokens))
         return Embedding(
             table=self.place_tokens(self.token_table(names.embedding, tied_to=names.head)),
-            bank=self.parts.sites.add([share], looks_up=True),
+            lora=self.parts.lora_targets.add([share], looks_up=True),
             group=self.parts.group,
             scale=model.embedding_scale,
             projection=self.projection(0, model.hidden_size, self.embedding_size),
@@ -98,10 +98,10 @@ class Assembly:
             table = self.place_tokens(F.normalize(stored.float()) if model.quirks.unit_head_rows else stored)
         bias = self.place_tokens(self.take(f"{names.head}.bias", model.vocab_size)) if model.head_bias else None
         size = self.embedding_size
-        share = Share(names.head, (model.vocab_size, size), self.shard.tokens, range(size))
+        share = ModuleSlice(names.head, (model.vocab_size, size), self.shard.tokens, range(size))
         return Head(
             projection=self.projection(1, self.embedding_size, model.hidden_size),
-            tokens=Linear(Dense.placed(table, self.parts.copier), bias, self.parts.sites.add([share])),
+            tokens=Linear(Dense.placed(table, self.parts.copier), bias, self.parts.lora_targets.add([share])),
             group=self.parts.group,
             vocab_size=model.vocab_size,
             scale=model.logit_scale,
@@ -140,7 +140,7 @@ class Assembly:
         attention_norm = self.parts.norm(prefix + names.attention_norm, model.hidden_size)
         attention = self.attention(prefix, index)
         mlp_norm = self.norm(names.mlp_norm, prefix)
-        mlp = FeedForwards(self.shard, self.parts).of_layer(prefix, index)
+        mlp = FeedForwardBuilder(self.shard, self.parts).of_layer(prefix, index)
         if model.wiring is Wiring.PARALLEL:
             return ParallelLayer(attention_norm, attention, mlp_norm, mlp)
         assert mlp_norm, "only parallel branches can share a norm"
@@ -152,7 +152,7 @@ class Assembly:
             mlp_norm = replace(mlp_norm, fp8_scale=mlp.up.fp8_scale)
         return SequentialLayer(attention_norm, attention, mlp_norm, mlp, *out_norms, model.branch_scale)
 
-    def stored(self, name: str, outputs: int, inputs: int, bias: bool) -> Stored:
+    def stored(self, name: str, outputs: int, inputs: int, bias: bool) -> StoredLinear:
         return self.parts.stored(name, outputs, inputs, bias, self.model.quirks.transposed)
 
     def attention(self, prefix: str, index: int) -> Attention:
@@ -165,7 +165,7 @@ class Assembly:
             qkv=qkv,
             out=self.parts.split_inputs(out, self.shard.share(width)),
             head_size=model.head_size,
-            scoring=Scoring(
+            scoring=AttentionParams(
                 model.score_scale or model.head_size**-0.5, window, model.score_cap, self.slopes, cache_scales
             ),
             rotary=self.window_rotary if window and self.window_rotary else self.rotary,
@@ -173,7 +173,7 @@ class Assembly:
             clip=model.qkv_clip,
         )
 
-    def qkv(self, prefix: str, index: int) -> list[Stored]:
+    def qkv(self, prefix: str, index: int) -> list[StoredLinear]:
         """This rank's queries, keys and values, wherever the checkpoint has them."""
         model = self.model
         quirks = model.quirks
@@ -183,7 +183,7 @@ class Assembly:
         queries = list(self.shard.heads)
         keys = values = [head * kv_heads // model.kv_heads for head in self.shard.kv_heads]
 
-        def select(name: str, stored_heads: int, chosen: list[int]) -> list[Stored]:
+        def select(name: str, stored_heads: int, chosen: list[int]) -> list[StoredLinear]:
             stored = self.stored(prefix + name, stored_heads * size, model.hidden_size, model.qkv_bias)
             return [stored.select(rows) for rows in rows_of(chosen, size)]
 

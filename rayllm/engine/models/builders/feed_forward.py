@@ -4,23 +4,23 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from rayllm.engine.layers.feed_forward import FeedForward, Mixture
+from rayllm.engine.layers.feed_forward import FeedForward, MoE
 from rayllm.engine.layers.linear import Linear
 from rayllm.engine.models.architecture import ExpertStyle
-from rayllm.engine.models.builders.weight_loader import Parts, Stored
+from rayllm.engine.models.builders.weight_loader import StoredLinear, WeightLoader
 from rayllm.engine.models.shard import Shard
 from rayllm.engine.ops.moe.experts import Experts
-from rayllm.engine.weights.weight import Dense, Unread
+from rayllm.engine.weights.weight import Dense, LazyWeight
 
 ACTIVATION_SCALES = ("mlp.act.scales", "mlp.gelu_impl.scales", "ffn.act.scales")
 
 
 @dataclass(frozen=True)
-class FeedForwards:
+class FeedForwardBuilder:
     shard: Shard
-    parts: Parts
+    parts: WeightLoader
 
-    def of_layer(self, prefix: str, index: int) -> FeedForward | Mixture:
+    def of_layer(self, prefix: str, index: int) -> FeedForward | MoE:
         model, names = self.shard.model, self.shard.model.names
         if model.experts and index not in model.experts.plain_layers:
             return self.mixture(prefix, model.experts)
@@ -35,7 +35,7 @@ class FeedForwards:
             up, self.parts.split_inputs(whole_down, self.shard.share(size)), model.activation, model.gated
         )
 
-    def stored(self, ups: list[str], down: str, size: int) -> tuple[list[Stored], Stored]:
+    def stored(self, ups: list[str], down: str, size: int) -> tuple[list[StoredLinear], StoredLinear]:
         """This rank's pieces of the first projection, and all of the second."""
         model, share = self.shard.model, self.shard.share(size)
         options = model.mlp_bias, model.quirks.transposed
@@ -51,7 +51,7 @@ class FeedForwards:
         found = [inventory.take(prefix + name, size) for name in ACTIVATION_SCALES if prefix + name in inventory]
         return self.parts.copier.place([found[0][share.start : share.stop]]) if found else None
 
-    def mixture(self, prefix: str, style: ExpertStyle) -> Mixture:
+    def mixture(self, prefix: str, style: ExpertStyle) -> MoE:
         model = self.shard.model
         parts = self.parts
         inventory = self.parts.inventory
@@ -69,9 +69,9 @@ class FeedForwards:
         up = parts.pack([piece for pieces in ups_of_all for piece in pieces])
         down_shares = parts.pack([whole.select_inputs(self.shard.share(style.size)) for whole in downs])
         experts = Experts(up, down_shares, model.activation, style.top_k, style.renormalized)
-        return Mixture(router, style.count, experts, shared, parts.group)
+        return MoE(router, style.count, experts, shared, parts.group)
 
-    def expert(self, experts: str, style: ExpertStyle, index: int) -> tuple[list[Unread], Unread]:
+    def expert(self, experts: str, style: ExpertStyle, index: int) -> tuple[list[LazyWeight], LazyWeight]:
         """As `stored`. A checkpoint keeps its experts apart, or stacked in one of two ways."""
         hidden = self.shard.model.hidden_size
         size = style.size

@@ -16,7 +16,7 @@ SPELLINGS = [
 ]
 
 
-class CacheScales:
+class KVScales:
     def __init__(self, settings: EngineConfig, shard: Shard, inventory: Inventory) -> None:
         self.inventory = inventory
         self.needed = settings.kv_cache_dtype != "auto"

@@ -8,40 +8,40 @@ import torch
 from rayllm.engine.layers.linear import Linear
 from rayllm.engine.layers.ranks import Group
 from rayllm.engine.models.architecture import NormStyle
-from rayllm.engine.models.lora.targets import Share, Sites
+from rayllm.engine.models.lora.targets import LoRATargets, ModuleSlice
 from rayllm.engine.models.quantization import Quantization
 from rayllm.engine.ops.elementwise.norm import Norm
-from rayllm.engine.ops.gemm.quantized import Packed
+from rayllm.engine.ops.gemm.quantized import QuantizedMatrix
 from rayllm.engine.weights.copier import Copier
 from rayllm.engine.weights.inventory import Inventory
 from rayllm.engine.weights.quantized.fp8 import converted
-from rayllm.engine.weights.weight import Dense, Unread
+from rayllm.engine.weights.weight import Dense, LazyWeight
 from rayllm.errors import SetupError
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredLinear:
     """A projection, or some of its outputs, still in the checkpoint."""
 
-    weight: Unread
+    weight: LazyWeight
     bias: torch.Tensor | None
-    share: Share
+    share: ModuleSlice
 
-    def select(self, outputs: range) -> "Stored":
+    def select(self, outputs: range) -> "StoredLinear":
         bias = None if self.bias is None else self.bias[outputs.start : outputs.stop]
-        return Stored(self.weight.select_outputs(outputs), bias, replace(self.share, outputs=outputs))
+        return StoredLinear(self.weight.select_outputs(outputs), bias, replace(self.share, outputs=outputs))
 
 
 @dataclass(frozen=True)
-class Parts:
+class WeightLoader:
     inventory: Inventory
     copier: Copier
     group: Group
     style: NormStyle
-    sites: Sites
+    lora_targets: LoRATargets
     quantization: Quantization
 
-    def stored(self, name: str, outputs: int, inputs: int, bias: bool, transposed: bool = False) -> Stored:
+    def stored(self, name: str, outputs: int, inputs: int, bias: bool, transposed: bool = False) -> StoredLinear:
         take = self.inventory.take
         weight = self.quantization.read(self.inventory, name, (outputs, inputs))
         if weight is None:
@@ -52,27 +52,27 @@ class Parts:
         elif not bias and f"{name}.bias" in self.inventory and take(f"{name}.bias", outputs).any():
             # Some packers write a bias of zeros for every module.
             raise SetupError(f"The checkpoint has {name}.bias, which its config.json gives no use for.")
-        whole = Share(name, (outputs, inputs), range(outputs), range(inputs))
-        return Stored(weight, take(f"{name}.bias", outputs) if bias else None, whole)
+        whole = ModuleSlice(name, (outputs, inputs), range(outputs), range(inputs))
+        return StoredLinear(weight, take(f"{name}.bias", outputs) if bias else None, whole)
 
-    def ordinary(self, name: str, matrix: torch.Tensor) -> Unread:
+    def ordinary(self, name: str, matrix: torch.Tensor) -> LazyWeight:
         return converted(name, matrix) if self.quantization.converts else Dense(matrix)
 
-    def pack(self, pieces: Sequence[Unread]) -> Packed:
+    def pack(self, pieces: Sequence[LazyWeight]) -> QuantizedMatrix:
         return alike(pieces).pack(pieces, self.copier)
 
-    def fuse(self, pieces: Sequence[Stored]) -> Linear:
+    def fuse(self, pieces: Sequence[StoredLinear]) -> Linear:
         """One projection on the device, with the outputs of all the pieces."""
         weights = [piece.weight for piece in pieces]
         biases = [piece.bias for piece in pieces if piece.bias is not None]
         bias = self.copier.place(biases) if biases else None
-        bank = self.sites.add([piece.share for piece in pieces])
-        return Linear(alike(weights).concatenate(weights, self.copier), bias, bank)
+        lora = self.lora_targets.add([piece.share for piece in pieces])
+        return Linear(alike(weights).concatenate(weights, self.copier), bias, lora)
 
-    def split_inputs(self, stored: Stored, inputs: range) -> Linear:
+    def split_inputs(self, stored: StoredLinear, inputs: range) -> Linear:
         """A projection that takes this rank's inputs, and sums its outputs with the other ranks'."""
         bias = None if self.group.rank else stored.bias
-        own = Stored(stored.weight.select_inputs(inputs), bias, replace(stored.share, inputs=inputs))
+        own = StoredLinear(stored.weight.select_inputs(inputs), bias, replace(stored.share, inputs=inputs))
         return replace(self.fuse([own]), summed_over=self.group)
 
     def norm(self, name: str, size: int) -> Norm:
@@ -84,7 +84,7 @@ class Parts:
         return Norm(weight, bias, style.eps, style.centered, style.weight_offset)
 
 
-def alike(pieces: Sequence[Unread]) -> Unread:
+def alike(pieces: Sequence[LazyWeight]) -> LazyWeight:
     """Gives the first, once it is sure that all have its format."""
     if len(set(map(type, pieces))) > 1:
         module = next(piece.module for piece in pieces if hasattr(piece, "module"))

@@ -10,7 +10,7 @@ from rayllm.config import EngineConfig
 from rayllm.engine.adapters import FILES, digest_of
 from rayllm.engine.checkpoint import fetch
 from rayllm.engine.models.lora.peft import LowRank, read_peft
-from rayllm.engine.models.lora.targets import Site, Sites
+from rayllm.engine.models.lora.targets import LoRATarget, LoRATargets
 from rayllm.engine.ops.gemm.lora import RANK_UNIT
 from rayllm.engine.rounding import round_up
 from rayllm.engine.step import Adapter
@@ -27,10 +27,10 @@ class Entry:
 
 
 class AdapterStore:
-    def __init__(self, sites: Sites, settings: EngineConfig) -> None:
-        self.sites = sites
+    def __init__(self, lora_targets: LoRATargets, settings: EngineConfig) -> None:
+        self.lora_targets = lora_targets
         self.settings = settings
-        self.shapes = {name: shares[0].shape for site in sites.all for name, shares in site.parts.items()}
+        self.shapes = {name: shares[0].shape for target in lora_targets.all for name, shares in target.parts.items()}
         self.loaded: dict[str, list[Entry | None]] = {}  # by digest: an entry for each site
 
     def load(self, adapter: Adapter) -> None:
@@ -38,24 +38,24 @@ class AdapterStore:
             folder = fetch(adapter.path, FILES, None, self.settings.download_dir)
             if digest_of(folder) != adapter.digest:
                 raise SetupError("Its files have changed since it was named.")
-            modules = {re.sub(f"^({self.sites.base})", "", path): m for path, m in read_peft(folder).items()}
+            modules = {re.sub(f"^({self.lora_targets.base})", "", path): m for path, m in read_peft(folder).items()}
             self.check(modules)
         except (SetupError, OSError, TypeError, AttributeError, re.error) as error:
             raise RequestError(f"The adapter {adapter.name!r} cannot be used. {error}") from None
-        self.loaded[adapter.digest] = [self.lay_out(site, modules) for site in self.sites.all]
+        self.loaded[adapter.digest] = [self.lay_out(target, modules) for target in self.lora_targets.all]
 
     def drop(self, digest: str) -> None:
         self.loaded.pop(digest, None)
 
     def install(self, slot: int, digest: str) -> None:
-        for site, entry in zip(self.sites.all, self.loaded[digest], strict=True):
-            site.bank.ranks[slot].fill_(entry.rank if entry else 0)
+        for target, entry in zip(self.lora_targets.all, self.loaded[digest], strict=True):
+            target.lora.ranks[slot].fill_(entry.rank if entry else 0)
             if entry:
-                site.bank.down[slot].copy_(entry.down, non_blocking=True)
-                site.bank.up[slot].copy_(entry.up, non_blocking=True)
+                target.lora.down[slot].copy_(entry.down, non_blocking=True)
+                target.lora.up[slot].copy_(entry.up, non_blocking=True)
 
     def check(self, modules: dict[str, LowRank]) -> None:
-        elsewhere = tuple(f"{module}." for module in self.sites.elsewhere)
+        elsewhere = tuple(f"{module}." for module in self.lora_targets.elsewhere)
         if strays := [name for name in modules if name not in self.shapes and not f"{name}.".startswith(elsewhere)]:
             raise SetupError(f"It is for modules that this model lacks or cannot adapt: {some_of(strays)}.")
         for name, module in modules.items():
@@ -69,16 +69,16 @@ class AdapterStore:
             if rank > self.settings.max_lora_rank:
                 raise SetupError(f"Its rank is {rank}, and max_lora_rank is {self.settings.max_lora_rank}.")
 
-    def lay_out(self, site: Site, modules: dict[str, LowRank]) -> Entry | None:
-        if not (ranks := [len(modules[name].down) for name in site.parts if name in modules]):
+    def lay_out(self, target: LoRATarget, modules: dict[str, LowRank]) -> Entry | None:
+        if not (ranks := [len(modules[name].down) for name in target.parts if name in modules]):
             return None
         down, up = (
-            torch.zeros(bank.shape[1:], dtype=bank.dtype, pin_memory=bank.is_cuda)
-            for bank in (site.bank.down, site.bank.up)
+            torch.zeros(lora.shape[1:], dtype=lora.dtype, pin_memory=lora.is_cuda)
+            for lora in (target.lora.down, target.lora.up)
         )
-        downs = (down.T if site.looks_up else down).chunk(len(site.parts))
-        ups = up.tensor_split(site.bank.ends[:-1])
-        for (name, shares), part_down, part_up in zip(site.parts.items(), downs, ups, strict=True):
+        downs = (down.T if target.looks_up else down).chunk(len(target.parts))
+        ups = up.tensor_split(target.lora.ends[:-1])
+        for (name, shares), part_down, part_up in zip(target.parts.items(), downs, ups, strict=True):
             if module := modules.get(name):
                 rank, inputs = len(module.down), shares[0].inputs
                 part_down[:rank] = module.down[:, inputs.start : inputs.stop]

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from rayllm.config import EngineConfig
-from rayllm.engine.ops.gemm.lora import RANK_UNIT, Bank
+from rayllm.engine.ops.gemm.lora import RANK_UNIT, LoRAWeights
 from rayllm.engine.rounding import round_up
 
 
 @dataclass(frozen=True)
-class Share:
+class ModuleSlice:
     """Part of a module of the checkpoint."""
 
     module: str
@@ -22,26 +22,26 @@ class Share:
 
 
 @dataclass(frozen=True)
-class Site:
-    bank: Bank
-    parts: dict[str, list[Share]]  # by module, in the order of the bank's outputs
+class LoRATarget:
+    lora: LoRAWeights
+    parts: dict[str, list[ModuleSlice]]  # by module, in the order of the bank's outputs
     looks_up: bool  # an embedding, whose `down` is [slots, tokens, rank]
 
 
 @dataclass
-class Sites:
+class LoRATargets:
     settings: EngineConfig
     device: torch.device
     dtype: torch.dtype
     base: str  # the prefix that module names leave out
     elsewhere: tuple[str, ...] = ()  # the modules of other stages
-    all: list[Site] = field(default_factory=list)
+    all: list[LoRATarget] = field(default_factory=list)
 
-    def add(self, shares: Sequence[Share], looks_up: bool = False) -> Bank | None:
+    def add(self, shares: Sequence[ModuleSlice], looks_up: bool = False) -> LoRAWeights | None:
         """Makes the empty bank of a projection with these outputs, if adapters are enabled."""
         if not self.settings.enable_lora:
             return None
-        parts: dict[str, list[Share]] = {}
+        parts: dict[str, list[ModuleSlice]] = {}
         ends, outputs = {}, 0
         for share in shares:
             parts.setdefault(share.module, []).append(share)
@@ -49,9 +49,9 @@ class Sites:
         rank = round_up(self.settings.max_lora_rank, RANK_UNIT)
         inputs = len(shares[0].inputs)
         down = self.zeros(inputs, rank) if looks_up else self.zeros(len(parts) * rank, inputs)
-        bank = Bank(down, self.zeros(outputs, rank), self.zeros().int(), tuple(ends.values()))
-        self.all.append(Site(bank, parts, looks_up))
-        return bank
+        lora = LoRAWeights(down, self.zeros(outputs, rank), self.zeros().int(), tuple(ends.values()))
+        self.all.append(LoRATarget(lora, parts, looks_up))
+        return lora
 
     def zeros(self, *shape: int) -> Tensor:
         return torch.zeros(self.settings.max_loras, *shape, dtype=self.dtype, device=self.device)

@@ -12,7 +12,7 @@ from rayllm.engine.ops.elementwise.fp8 import FP8, empty_rows, quantize
 
 
 @dataclass(frozen=True)
-class Scoring:
+class AttentionParams:
     """How a query's product with a key becomes a score."""
 
     scale: float
@@ -22,15 +22,17 @@ class Scoring:
     cache_scales: tuple[float, float] = (1.0, 1.0)  # of keys and of values, in an FP8 cache
 
 
-def attend(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring, fp8_scale: float | None = None) -> Tensor:
+def paged_attention(
+    queries: Tensor, cache: Tensor, batch: Batch, scoring: AttentionParams, fp8_scale: float | None = None
+) -> Tensor:
     """Queries [tokens, heads, size] read their sequence's cache. Gives [tokens, heads * size], quantized if asked."""
     plan = batch.plan
     if plan is None:
-        return quantize(attend_reference(queries, cache, batch, scoring), fp8_scale)
+        return quantize(paged_attention_reference(queries, cache, batch, scoring), fp8_scale)
     key_scale, value_scale = scoring.cache_scales
     out = queries.new_empty(queries.shape[0], queries.shape[1] * queries.shape[2])
     quantized = None if fp8_scale is None else empty_rows(out, out.shape[1], fp8_scale)
-    kernels().attend(
+    kernels().paged_attention(
         *(out, queries, cache, batch.tables.blocks),
         *(plan.counts, plan.items, plan.merges, plan.partials, plan.hopper),
         *(scoring.scale * key_scale, scoring.window, scoring.soft_cap, value_scale, scoring.alibi_slopes),
@@ -39,7 +41,7 @@ def attend(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring, fp8_s
     return out if quantized is None else quantized
 
 
-def attend_reference(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scoring) -> Tensor:
+def paged_attention_reference(queries: Tensor, cache: Tensor, batch: Batch, scoring: AttentionParams) -> Tensor:
     out, (_, _, kv_heads, _, size) = queries.new_empty(queries.shape), cache.shape
     for group in batch.groups:
         entries = cache.view(-1, size).index_select(0, group.entries(cache))
@@ -51,7 +53,7 @@ def attend_reference(queries: Tensor, cache: Tensor, batch: Batch, scoring: Scor
     return out.flatten(1)
 
 
-def attend_rows(queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, scoring: Scoring) -> Tensor:
+def attend_rows(queries: Tensor, keys: Tensor, values: Tensor, positions: Tensor, scoring: AttentionParams) -> Tensor:
     """Queries [rows, width, heads, size] at positions [rows, width] read [rows, kv_heads, span, size]."""
     rows, width, heads, size = queries.shape
     _, kv_heads, span, _ = keys.shape

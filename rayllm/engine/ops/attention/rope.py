@@ -16,7 +16,7 @@ class Rotary:
     interleaved: bool  # pairs are neighbours, not halves
 
 
-def rotate_and_store(
+def rope_and_cache(
     qkv: Tensor, rotary: Rotary | None, batch: Batch, cache: Tensor, scales: tuple[float, float] = (1, 1)
 ) -> Tensor:
     """Writes keys and values to the cache, and returns the queries, which are a slice of qkv.
@@ -26,13 +26,15 @@ def rotate_and_store(
     """
     if uses_kernels(qkv):
         table, interleaved = (rotary.table, rotary.interleaved) if rotary else (None, False)
-        kernels().rotate_and_store(qkv, table, interleaved, batch.positions, batch.places, cache, *map(float, scales))
+        kernels().rope_and_cache(
+            qkv, table, interleaved, batch.positions, batch.slot_mapping, cache, *map(float, scales)
+        )
     else:
-        rotate_and_store_reference(qkv, rotary, batch, cache, scales)
+        rope_and_cache_reference(qkv, rotary, batch, cache, scales)
     return qkv[:, : -2 * cache.shape[2]]
 
 
-def rotate_and_store_reference(
+def rope_and_cache_reference(
     qkv: Tensor, rotary: Rotary | None, batch: Batch, cache: Tensor, scales: tuple[float, float] = (1, 1)
 ) -> None:
     kv_heads = cache.shape[2]

@@ -20,7 +20,7 @@ class SlotTables:
     """What the device knows of the sequence in each slot. All int32."""
 
     tokens: Tensor  # [slots, over max_model_len]
-    computed: Tensor  # [slots], positions in the cache
+    num_computed_tokens: Tensor  # [slots], positions in the cache
     blocks: Tensor  # [slots, most blocks of a sequence]
     adapters: Tensor  # [slots], the slot of its adapter; negative for none
     block_size: int
@@ -55,7 +55,7 @@ class Batch:
     starts: Tensor  # [rows + 1], each row's first token
     token_ids: Tensor  # [tokens]
     positions: Tensor  # [tokens]
-    places: Tensor  # [tokens], block * block_size + offset; -1 for padding
+    slot_mapping: Tensor  # [tokens], block * block_size + offset; -1 for padding
     adapters: Tensor | None  # [tokens]; None if no token has one
     plan: AttentionPlan | None  # only the kernels have one
 
@@ -84,11 +84,11 @@ class Batch:
 
     @cached_property
     def blocks_and_offsets(self) -> tuple[Tensor, Tensor]:
-        places = self.places.long()
-        return places // self.tables.block_size, places % self.tables.block_size
+        slot_mapping = self.slot_mapping.long()
+        return slot_mapping // self.tables.block_size, slot_mapping % self.tables.block_size
 
 
-def advance(
+def prepare_inputs(
     tables: SlotTables,
     slots: Tensor,
     starts: Tensor,
@@ -101,22 +101,22 @@ def advance(
     The kernels, which need a plan, also take empty rows and padding: a CUDA graph has one size.
     """
     if plan is None:
-        out = advance_reference(tables, slots, starts)
+        out = prepare_inputs_reference(tables, slots, starts)
     else:
         out = slots.new_empty(4, token_count)
-        parts = tables.tokens, tables.computed, tables.blocks, tables.adapters
-        kernels().advance(out, *parts, tables.block_size, slots, starts)
+        parts = tables.tokens, tables.num_computed_tokens, tables.blocks, tables.adapters
+        kernels().prepare_inputs(out, *parts, tables.block_size, slots, starts)
         plan.fill(slots, starts, positions=out[1])
-    token_ids, positions, places, adapters = out
-    return Batch(tables, slots, starts, token_ids, positions, places, adapters if adapted else None, plan)
+    token_ids, positions, slot_mapping, adapters = out
+    return Batch(tables, slots, starts, token_ids, positions, slot_mapping, adapters if adapted else None, plan)
 
 
-def advance_reference(tables: SlotTables, slots: Tensor, starts: Tensor) -> Tensor:
+def prepare_inputs_reference(tables: SlotTables, slots: Tensor, starts: Tensor) -> Tensor:
     widths = starts.diff()
     row = torch.repeat_interleave(widths)
     slot = slots[row]
-    positions = tables.computed[slot] + torch.arange(len(row), device=row.device).int() - starts[row]
+    positions = tables.num_computed_tokens[slot] + torch.arange(len(row), device=row.device).int() - starts[row]
     size = tables.block_size
-    places = tables.blocks[slot, positions // size] * size + positions % size
-    tables.computed[slots] += widths
-    return torch.stack([tables.tokens[slot, positions], positions, places, tables.adapters[slot]])
+    slot_mapping = tables.blocks[slot, positions // size] * size + positions % size
+    tables.num_computed_tokens[slots] += widths
+    return torch.stack([tables.tokens[slot, positions], positions, slot_mapping, tables.adapters[slot]])

@@ -5,14 +5,14 @@ from torch import Tensor
 from rayllm.engine.ops.common.extension import kernels, uses_kernels
 
 
-def sum_in_order(parts: Tensor) -> Tensor:
+def ordered_sum(parts: Tensor) -> Tensor:
     """Sums over the first dimension."""
     if not uses_kernels(parts):
-        return sum_in_order_reference(parts)
+        return ordered_sum_reference(parts)
     out = parts.new_empty(parts.shape[1:])
-    kernels().sum_in_order(out, parts)
+    kernels().ordered_sum(out, parts)
     return out
 
 
-def sum_in_order_reference(parts: Tensor) -> Tensor:
+def ordered_sum_reference(parts: Tensor) -> Tensor:
     return sum(parts[1:], start=parts[0].float()).to(parts.dtype)

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from rayllm.engine.ops.common.extension import has_hopper_kernels, kernels
 from rayllm.engine.ops.elementwise.fp8 import split
-from rayllm.engine.ops.gemm.tiling import COLUMNS, choose_tiling
+from rayllm.engine.ops.gemm.tiling import BLOCK_N, choose_tiling
 
 
 def multiplies_in_fp8(outputs: int, inputs: int, device: torch.device, dtype: torch.dtype) -> bool:
@@ -20,7 +20,7 @@ def fp8_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, d
         return fp8_linear_reference(x, weight, scales, bias).to(dtype)
     outputs, inputs = weight.shape
     out = x.new_empty(len(x), outputs, dtype=dtype)
-    kernels().linear_fp8(out, x, weight, scales, bias, *choose_tiling(len(x), outputs, inputs // 2, COLUMNS[False]))
+    kernels().linear_fp8(out, x, weight, scales, bias, *choose_tiling(len(x), outputs, inputs // 2, BLOCK_N[False]))
     return out
 
 

@@ -9,7 +9,7 @@ from rayllm.engine.ops.common.extension import has_hopper_kernels, kernels, uses
 from rayllm.engine.ops.elementwise.activation import Activation, activate
 from rayllm.engine.ops.gemm.cublas import cublas_linear
 from rayllm.engine.ops.gemm.onednn import onednn_linear, suits_onednn
-from rayllm.engine.ops.gemm.tiling import COLUMNS, MOST_THIN_ROWS, SPLIT_COLUMNS, THIN_COLUMNS, choose_tiling
+from rayllm.engine.ops.gemm.tiling import BLOCK_N, SMALL_M, SMALL_M_BLOCK_N, SPLIT_K_BLOCK_N, choose_tiling
 
 FUSED_GATES = (Activation.SILU, Activation.GELU_TANH)
 
@@ -23,8 +23,8 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, fresh_weight: 
         return x.new_empty(0, weight.shape[0])
     if not uses_kernels(x):
         return onednn_linear(x, weight, bias) if suits_onednn(x) else F.linear(x, weight, bias)
-    if has_own_kernel(*weight.shape):
-        return own_linear(x, weight, bias, None, fresh_weight)
+    if has_hopper_gemm(*weight.shape):
+        return hopper_linear(x, weight, bias, None, fresh_weight)
     return cublas_linear(x, weight, bias)
 
 
@@ -32,27 +32,27 @@ def gated_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, fresh_weight: bool = False
 ) -> Tensor:
     """The gated activation of a product with weight = [gate; up]."""
-    if uses_kernels(x) and x.shape[0] and activation in FUSED_GATES and has_own_kernel(*weight.shape):
-        return own_linear(x, weight, bias, activation, fresh_weight)
+    if uses_kernels(x) and x.shape[0] and activation in FUSED_GATES and has_hopper_gemm(*weight.shape):
+        return hopper_linear(x, weight, bias, activation, fresh_weight)
     return activate(linear(x, weight, bias, fresh_weight), activation, gated=True)
 
 
-def has_own_kernel(outputs: int, inputs: int) -> bool:
+def has_hopper_gemm(outputs: int, inputs: int) -> bool:
     return has_hopper_kernels() and inputs % 64 == 0 and outputs % 8 == 0
 
 
-def own_linear(
+def hopper_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, gate: Activation | None, fresh_weight: bool, splits: int = 1
 ) -> Tensor:
     """With `splits`, so many equal parts of the inputs are summed apart and then added."""
     width, inputs = weight.shape
     if splits > 1:
-        columns: Sequence[int] = SPLIT_COLUMNS
-    elif len(x) <= MOST_THIN_ROWS:
-        columns = THIN_COLUMNS
+        block_n: Sequence[int] = SPLIT_K_BLOCK_N
+    elif len(x) <= SMALL_M:
+        block_n = SMALL_M_BLOCK_N
     else:
-        columns = COLUMNS[gate is not None]
+        block_n = BLOCK_N[gate is not None]
     out = x.new_empty(len(x), width if gate is None else width // 2)
-    tiling = choose_tiling(len(x), width, inputs, columns)
+    tiling = choose_tiling(len(x), width, inputs, block_n)
     kernels().linear(out, x, weight, bias, int(gate or 0), fresh_weight, splits, *tiling)
     return out

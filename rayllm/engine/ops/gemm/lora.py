@@ -13,7 +13,7 @@ RANK_UNIT = 16
 
 
 @dataclass(frozen=True)
-class Bank:
+class LoRAWeights:
     """One projection's adapters, by slot. A fused projection has a part for each module, up to three."""
 
     down: Tensor  # [slots, parts * rank, inputs]
@@ -22,43 +22,43 @@ class Bank:
     ends: tuple[int, ...]  # of each part's outputs
 
 
-def shrink(x: Tensor, bank: Bank, adapters: Tensor) -> Tensor:
+def shrink(x: Tensor, lora: LoRAWeights, adapters: Tensor) -> Tensor:
     """Gives [tokens, parts * rank]. adapters is int32 [tokens], and negative for none.
 
     The kernel does not wait for the one before it, so that must be the product with this x.
     """
     if not uses_kernels(x):
-        return shrink_reference(x, bank, adapters)
-    out = x.new_empty(len(x), bank.down.shape[1])
-    kernels().shrink(out, x, bank.down, bank.ranks, adapters, bank.up.shape[2])
+        return shrink_reference(x, lora, adapters)
+    out = x.new_empty(len(x), lora.down.shape[1])
+    kernels().shrink(out, x, lora.down, lora.ranks, adapters, lora.up.shape[2])
     return out
 
 
-def expand(base: Tensor, shrunk: Tensor, bank: Bank, adapters: Tensor, gate: Activation | None = None) -> Tensor:
+def expand(base: Tensor, shrunk: Tensor, lora: LoRAWeights, adapters: Tensor, gate: Activation | None = None) -> Tensor:
     """Adds each token's adapter to `base`, in place. With a gate, it gives f(gate) * up and spoils `base`."""
     tokens, width = base.shape
     fused = uses_kernels(base) and gate in FUSED_GATES
     out = base.new_empty(tokens, width // 2) if fused else base
     if uses_kernels(base):
-        kernels().expand(out, base, shrunk, bank.up, bank.ranks, adapters, *(*bank.ends, width)[:2], int(gate or 0))
+        kernels().expand(out, base, shrunk, lora.up, lora.ranks, adapters, *(*lora.ends, width)[:2], int(gate or 0))
     else:
-        expand_reference(base, shrunk, bank, adapters)
+        expand_reference(base, shrunk, lora, adapters)
     return out if gate is None or fused else activate(out, gate, gated=True)
 
 
-def shrink_reference(x: Tensor, bank: Bank, adapters: Tensor) -> Tensor:
-    out = x.new_zeros(len(x), bank.down.shape[1])
-    for slot, tokens in tokens_by_slot(bank, adapters):
-        out[tokens] = (x[tokens].float() @ bank.down[slot].float().T).to(x.dtype)
+def shrink_reference(x: Tensor, lora: LoRAWeights, adapters: Tensor) -> Tensor:
+    out = x.new_zeros(len(x), lora.down.shape[1])
+    for slot, tokens in tokens_by_slot(lora, adapters):
+        out[tokens] = (x[tokens].float() @ lora.down[slot].float().T).to(x.dtype)
     return out
 
 
-def expand_reference(out: Tensor, shrunk: Tensor, bank: Bank, adapters: Tensor) -> None:
-    for slot, tokens in tokens_by_slot(bank, adapters):
-        ups = bank.up[slot].float().tensor_split(bank.ends[:-1])
+def expand_reference(out: Tensor, shrunk: Tensor, lora: LoRAWeights, adapters: Tensor) -> None:
+    for slot, tokens in tokens_by_slot(lora, adapters):
+        ups = lora.up[slot].float().tensor_split(lora.ends[:-1])
         parts = zip(shrunk[tokens].float().chunk(len(ups), 1), ups, strict=True)
         out[tokens] = (out[tokens] + torch.cat([part @ up.T for part, up in parts], 1)).to(out.dtype)
 
 
-def tokens_by_slot(bank: Bank, adapters: Tensor) -> list[tuple[int, Tensor]]:
-    return [(slot, adapters == slot) for slot in set(adapters.tolist()) if slot >= 0 and bank.ranks[slot]]
+def tokens_by_slot(lora: LoRAWeights, adapters: Tensor) -> list[tuple[int, Tensor]]:
+    return [(slot, adapters == slot) for slot in set(adapters.tolist()) if slot >= 0 and lora.ranks[slot]]

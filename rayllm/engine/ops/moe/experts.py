@@ -7,13 +7,13 @@ from torch import Tensor
 
 from rayllm.engine.ops.common.extension import kernels, uses_kernels
 from rayllm.engine.ops.elementwise.activation import Activation
-from rayllm.engine.ops.gemm.quantized import Packed, decoding_linear, packed_linear, tile_tokens
+from rayllm.engine.ops.gemm.quantized import QuantizedMatrix, portable_quantized_linear, quantized_linear, tile_tokens
 
 
 @dataclass(frozen=True)
 class Experts:
-    up: Packed  # each expert's [gate; up], one after another
-    down: Packed
+    up: QuantizedMatrix  # each expert's [gate; up], one after another
+    down: QuantizedMatrix
     activation: Activation
     top_k: int
     renormalized: bool  # whether the weights are a softmax over the chosen alone
@@ -31,8 +31,12 @@ def mix_experts(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
     tiles = ids.new_empty(min(choices, count + choices // tile), 4)
     kernels().route(ids, weights, tiles, order, logits, experts.renormalized, tile)
     up, down = experts.up, experts.down
-    inner = decoding_linear(x, up, None, experts.activation, choices, len(up.codes) // count, tile, (tiles, order))
-    results = decoding_linear(inner, down, None, None, choices, len(down.codes) // count, tile, (tiles, order))
+    inner = portable_quantized_linear(
+        x, up, None, experts.activation, choices, len(up.qweight) // count, tile, (tiles, order)
+    )
+    results = portable_quantized_linear(
+        inner, down, None, None, choices, len(down.qweight) // count, tile, (tiles, order)
+    )
     out = torch.empty_like(x)
     kernels().mix(out, results, weights)
     return out
@@ -45,13 +49,13 @@ def mix_experts_reference(x: Tensor, logits: Tensor, experts: Experts) -> Tensor
     if experts.renormalized:
         weights /= weights.sum(1, keepdim=True)
 
-    def of_expert(packed: Packed, expert: int) -> Packed:
-        rows = len(packed.codes) // count
+    def of_expert(packed: QuantizedMatrix, expert: int) -> QuantizedMatrix:
+        rows = len(packed.qweight) // count
         return packed.select(slice(expert * rows, (expert + 1) * rows))
 
     results = x.new_empty(*ids.shape, x.shape[1])
     for expert in ids.unique().tolist():
         tokens, places = (ids == expert).nonzero(as_tuple=True)
-        inner = packed_linear(x[tokens], of_expert(experts.up, expert), None, experts.activation)
-        results[tokens, places] = packed_linear(inner, of_expert(experts.down, expert), None, None)
+        inner = quantized_linear(x[tokens], of_expert(experts.up, expert), None, experts.activation)
+        results[tokens, places] = quantized_linear(inner, of_expert(experts.down, expert), None, None)
     return (results * weights[:, :, None]).sum(1).to(x.dtype)

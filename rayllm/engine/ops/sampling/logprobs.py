@@ -8,21 +8,21 @@ from rayllm.engine.ops.common.extension import kernels
 Scores = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
-def score_tokens(logits: Tensor, token_ids: Tensor, top: int) -> Scores:
+def gather_logprobs(logits: Tensor, token_ids: Tensor, top: int) -> Scores:
     """Gives the tokens' logprobs and ranks [rows], and the likeliest ids and logprobs [rows, top].
 
     Ids and ranks are int32. Among equal logits the lower id ranks first, and the best rank is 1.
     """
     if not logits.is_cuda:
-        return score_tokens_reference(logits, token_ids, top)
+        return gather_logprobs_reference(logits, token_ids, top)
     logprobs = torch.empty_like(token_ids, dtype=torch.float32)
     ranks = torch.empty_like(token_ids)
     scores = logprobs, ranks, ranks.new_empty(len(ranks), top), logprobs.new_empty(len(ranks), top)
-    kernels().score_tokens(*scores, logits, token_ids)
+    kernels().gather_logprobs(*scores, logits, token_ids)
     return scores
 
 
-def score_tokens_reference(logits: Tensor, token_ids: Tensor, top: int) -> Scores:
+def gather_logprobs_reference(logits: Tensor, token_ids: Tensor, top: int) -> Scores:
     logits, chosen = logits.float(), token_ids.long()[:, None]
     ids = torch.arange(logits.shape[1], device=logits.device)
     own = logits.gather(1, chosen)

@@ -12,14 +12,14 @@ GREEDY_BELOW = 1e-5  # as in kernels/sampling/sample.cu
 
 
 @dataclass(frozen=True)
-class DrawTables:
+class SamplingTables:
     """How the sequence in each slot draws."""
 
     settings: Tensor  # float32 [slots, 4]: temperature, top_k (0 for all), top_p, min_p
     seeds: Tensor  # int64 [slots]
 
 
-def sample(logits: Tensor, slots: Tensor, positions: Tensor, tables: DrawTables) -> Tensor:
+def sample(logits: Tensor, slots: Tensor, positions: Tensor, tables: SamplingTables) -> Tensor:
     """Draws the token at each row's position, as int32. slots is int64, and positions int32.
 
     min_p and top_k cut first, and top_p cuts what is left. Equal logits are kept or cut together.
@@ -31,7 +31,7 @@ def sample(logits: Tensor, slots: Tensor, positions: Tensor, tables: DrawTables)
     return out
 
 
-def sample_reference(logits: Tensor, slots: Tensor, positions: Tensor, tables: DrawTables) -> Tensor:
+def sample_reference(logits: Tensor, slots: Tensor, positions: Tensor, tables: SamplingTables) -> Tensor:
     rows = zip(tables.settings[slots].tolist(), tables.seeds[slots].tolist(), positions.tolist(), strict=True)
     tokens = []
     for row, ((temperature, top_k, top_p, min_p), seed, position) in zip(logits, rows, strict=True):

@@ -7,29 +7,29 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rayllm.engine.ops.gemm.quantized import BLOCK_INPUTS, Coding, Packed, pack_codes
+from rayllm.engine.ops.gemm.quantized import QUANT_BLOCK_K, QuantFormat, QuantizedMatrix, pack_qweight
 from rayllm.engine.weights.copier import Copier
 from rayllm.engine.weights.inventory import Inventory
-from rayllm.engine.weights.quantized.sliced import Cut, read_fields
+from rayllm.engine.weights.quantized.sliced import SlicedWeight, read_fields
 from rayllm.errors import SetupError
 
 VECTOR = 8  # inputs that share a code
 
 
 @dataclass(frozen=True)
-class LookedUp(Cut):
+class LookedUp(SlicedWeight):
     bits: int
     words: Tensor  # [all outputs, words]
     table: Tensor
 
-    def pack(self, pieces: Sequence["LookedUp"], copier: Copier) -> Packed:
-        codes = [pack_codes(read_fields(p.words[p.rows], p.bits, p.inputs, copier.device), 4) for p in pieces]
+    def pack(self, pieces: Sequence["LookedUp"], copier: Copier) -> QuantizedMatrix:
+        qweight = [pack_qweight(read_fields(p.words[p.rows], p.bits, p.inputs, copier.device), 4) for p in pieces]
         table = torch.cat([F.pad(piece.table[piece.rows], (0, 16 - (1 << piece.bits))) for piece in pieces])
-        return Packed(
-            Coding.LOOKED_UP,
+        return QuantizedMatrix(
+            QuantFormat.LUT,
             len(self.inputs),
-            torch.cat(codes),
-            of_rows=table.to(copier.device, copier.dtype),
+            torch.cat(qweight),
+            per_row=table.to(copier.device, copier.dtype),
         )
 
 
@@ -43,28 +43,28 @@ def squeezellm(inventory: Inventory, name: str, shape: tuple[int, int], bits: in
 
 
 @dataclass(frozen=True)
-class Booked(Cut):
-    codes: Tensor  # [all outputs, vectors, books]
+class Booked(SlicedWeight):
+    qweight: Tensor  # [all outputs, vectors, books]
     books: Tensor  # [books, entries, VECTOR]
     scales: Tensor
 
     def select_inputs(self, inputs: range) -> "Booked":
         selected = super().select_inputs(inputs)
-        selected.check_groups_are_whole(VECTOR, VECTOR * self.codes.shape[1], "in_group_size")
+        selected.check_groups_are_whole(VECTOR, VECTOR * self.qweight.shape[1], "in_group_size")
         return selected
 
-    def pack(self, pieces: Sequence["Booked"], copier: Copier) -> Packed:
+    def pack(self, pieces: Sequence["Booked"], copier: Copier) -> QuantizedMatrix:
         inputs, device = self.inputs, copier.device
-        stored = [piece.codes[piece.rows, inputs.start // VECTOR : inputs.stop // VECTOR] for piece in pieces]
-        codes = torch.cat(stored).to(device).flatten(1).view(torch.int16)
+        stored = [piece.qweight[piece.rows, inputs.start // VECTOR : inputs.stop // VECTOR] for piece in pieces]
+        qweight = torch.cat(stored).to(device).flatten(1).view(torch.int16)
         books = {piece.module: piece.books for piece in pieces}
         sets = torch.cat([torch.full((len(piece.outputs),), [*books].index(piece.module)) for piece in pieces])
         scales = torch.cat([piece.scales[piece.rows] for piece in pieces]).float().cpu()
-        return Packed(
-            Coding.ONE_BOOK if len(self.books) == 1 else Coding.TWO_BOOKS,
+        return QuantizedMatrix(
+            QuantFormat.ONE_CODEBOOK if len(self.books) == 1 else QuantFormat.TWO_CODEBOOKS,
             len(inputs),
-            F.pad(codes, (0, -len(inputs) % BLOCK_INPUTS // VECTOR)),
-            of_rows=torch.stack([scales, sets.float()], 1).to(device),
+            F.pad(qweight, (0, -len(inputs) % QUANT_BLOCK_K // VECTOR)),
+            per_row=torch.stack([scales, sets.float()], 1).to(device),
             tables=torch.stack([*books.values()]).to(device, copier.dtype),
         )
 
@@ -73,7 +73,7 @@ def aqlm(inventory: Inventory, name: str, shape: tuple[int, int], books: int) ->
     """One book of 16 bits, or two of 8."""
     outputs, inputs = shape
     kind = torch.int16 if books == 1 else torch.int8
-    codes = inventory.take(f"{name}.codes", outputs, inputs // VECTOR, books, dtype=kind)
+    qweight = inventory.take(f"{name}.codes", outputs, inputs // VECTOR, books, dtype=kind)
     vectors = inventory.take(f"{name}.codebooks", books, 1 << 16 // books, 1, VECTOR)
     scales = inventory.take(f"{name}.scales", outputs, 1, 1, 1)
-    return Booked(name, range(outputs), range(inputs), codes, vectors[:, :, 0], scales.flatten())
+    return Booked(name, range(outputs), range(inputs), qweight, vectors[:, :, 0], scales.flatten())

@@ -8,16 +8,16 @@ from torch import Tensor
 
 from rayllm.engine.ops.elementwise.fp8 import DYNAMIC, FP8, row_scales, to_fp8
 from rayllm.engine.ops.gemm.fp8_linear import multiplies_in_fp8
-from rayllm.engine.ops.gemm.quantized import BLOCK_INPUTS, Coding, Packed, pack_codes
+from rayllm.engine.ops.gemm.quantized import QUANT_BLOCK_K, QuantFormat, QuantizedMatrix, pack_qweight
 from rayllm.engine.rounding import ceil_div
 from rayllm.engine.weights.copier import Copier
 from rayllm.engine.weights.inventory import Inventory
-from rayllm.engine.weights.quantized.sliced import Cut
-from rayllm.engine.weights.weight import Fp8Weight, PackedWeight, Weight
+from rayllm.engine.weights.quantized.sliced import SlicedWeight
+from rayllm.engine.weights.weight import Fp8Weight, QuantizedWeight, Weight
 
 
 @dataclass(frozen=True)
-class Floats(Cut):
+class Fp8Slice(SlicedWeight):
     matrix: Tensor
     scales: Tensor | None  # [all outputs, 1 or blocks of inputs]; None for a matrix that is not FP8 yet
     input_scale: float | None  # None if the activations are not quantized
@@ -26,28 +26,30 @@ class Floats(Cut):
     def has_blocks(self) -> bool:
         return self.scales is not None and self.scales.shape[1] > 1
 
-    def select_inputs(self, inputs: range) -> "Floats":
+    def select_inputs(self, inputs: range) -> "Fp8Slice":
         selected = super().select_inputs(inputs)
         if self.has_blocks:
-            selected.check_groups_are_whole(BLOCK_INPUTS, self.matrix.shape[1], "weight_block_size")
+            selected.check_groups_are_whole(QUANT_BLOCK_K, self.matrix.shape[1], "weight_block_size")
         return selected
 
-    def concatenate(self, pieces: Sequence["Floats"], copier: Copier) -> Weight:
+    def concatenate(self, pieces: Sequence["Fp8Slice"], copier: Copier) -> Weight:
         outputs = sum(len(piece.outputs) for piece in pieces)
         native = multiplies_in_fp8(outputs, len(self.inputs), copier.device, copier.dtype)
         if self.input_scale is None or self.has_blocks or not native:
-            return PackedWeight(self.pack(pieces, copier))
+            return QuantizedWeight(self.pack(pieces, copier))
         matrix, scales = read(pieces, copier)
         input_scale = max(piece.input_scale or DYNAMIC for piece in pieces)
         return Fp8Weight(matrix, scales.flatten(), input_scale, copier.dtype)
 
-    def pack(self, pieces: Sequence["Floats"], copier: Copier) -> Packed:
+    def pack(self, pieces: Sequence["Fp8Slice"], copier: Copier) -> QuantizedMatrix:
         matrix, scales = read(pieces, copier)
-        side = scales.expand(-1, ceil_div(len(self.inputs), BLOCK_INPUTS)).contiguous()
-        return Packed(Coding.FLOATS, len(self.inputs), pack_codes(matrix.view(torch.uint8), 8), side)
+        scales_zeros = scales.expand(-1, ceil_div(len(self.inputs), QUANT_BLOCK_K)).contiguous()
+        return QuantizedMatrix(
+            QuantFormat.FLOATS, len(self.inputs), pack_qweight(matrix.view(torch.uint8), 8), scales_zeros
+        )
 
 
-def read(pieces: Sequence[Floats], copier: Copier) -> tuple[Tensor, Tensor]:
+def read(pieces: Sequence[Fp8Slice], copier: Copier) -> tuple[Tensor, Tensor]:
     stored = [piece.matrix[piece.rows, piece.columns] for piece in pieces]
     matrix = copier.place(stored, stored[0].dtype)
     copier.wait(leaving=0)
@@ -57,29 +59,29 @@ def read(pieces: Sequence[Floats], copier: Copier) -> tuple[Tensor, Tensor]:
     inputs = pieces[0].inputs
     blocks = slice(1)
     if pieces[0].has_blocks:
-        blocks = slice(inputs.start // BLOCK_INPUTS, ceil_div(inputs.stop, BLOCK_INPUTS))
+        blocks = slice(inputs.start // QUANT_BLOCK_K, ceil_div(inputs.stop, QUANT_BLOCK_K))
     scales = torch.cat([piece.scales[piece.rows, blocks] for piece in pieces if piece.scales is not None])
     return matrix, scales.to(copier.device, torch.float32)
 
 
-def converted(name: str, matrix: Tensor) -> Floats:
-    return Floats(name, range(len(matrix)), range(matrix.shape[1]), matrix, None, DYNAMIC)
+def converted(name: str, matrix: Tensor) -> Fp8Slice:
+    return Fp8Slice(name, range(len(matrix)), range(matrix.shape[1]), matrix, None, DYNAMIC)
 
 
 def stored_fp8(
     inventory: Inventory, name: str, shape: tuple[int, int], blocked: bool, activations: str | None
-) -> Floats:
+) -> Fp8Slice:
     """`activations` is "static", "dynamic" or None."""
     outputs, inputs = shape
     matrix = inventory.take(f"{name}.weight", *shape, dtype=FP8)
     key = f"{name}.weight_scale_inv" if f"{name}.weight_scale_inv" in inventory else f"{name}.weight_scale"
     if blocked:
-        blocks = inventory.take_scales(key, ceil_div(outputs, BLOCK_INPUTS), ceil_div(inputs, BLOCK_INPUTS))
-        scales = blocks.repeat_interleave(BLOCK_INPUTS, 0)
+        blocks = inventory.take_scales(key, ceil_div(outputs, QUANT_BLOCK_K), ceil_div(inputs, QUANT_BLOCK_K))
+        scales = blocks.repeat_interleave(QUANT_BLOCK_K, 0)
     else:
         scales = inventory.take_scales(key, outputs, 1).expand(outputs, 1)
     input_scale = DYNAMIC if activations else None
     if activations == "static":
         key = f"{name}.act_scale" if f"{name}.act_scale" in inventory else f"{name}.input_scale"
         input_scale = float(inventory.take_scales(key))
-    return Floats(name, range(outputs), range(inputs), matrix, scales, input_scale)
+    return Fp8Slice(name, range(outputs), range(inputs), matrix, scales, input_scale)

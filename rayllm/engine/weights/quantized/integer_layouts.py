@@ -41,19 +41,19 @@ class Module:
     def middle(self, rows: range, columns: range, device: torch.device) -> Tensor:
         return torch.full((len(rows), len(columns)), 1 << self.bits - 1, device=device)
 
-    def integers(self, codes: Read, zeros: Read, scales: Tensor, group_tensor: str = "g_idx") -> Integers:
+    def integers(self, qweight: Read, zeros: Read, scales: Tensor, group_tensor: str = "g_idx") -> Integers:
         groups = torch.arange(self.inputs) // self.group_size
         if self.has(group_tensor):
             groups = self.inventory.take_indices(f"{self.name}.{group_tensor}", self.inputs, self.group_count)
-        return Integers(self.name, range(self.outputs), range(self.inputs), self.bits, codes, zeros, scales, groups)
+        return Integers(self.name, range(self.outputs), range(self.inputs), self.bits, qweight, zeros, scales, groups)
 
 
 def gptq(module: Module, zero_offset: int) -> Integers:
     """The first version stores each zero less one."""
-    codes = module.along_columns(module.take("qweight", module.words(module.inputs), module.outputs).T)
+    qweight = module.along_columns(module.take("qweight", module.words(module.inputs), module.outputs).T)
     stored = module.along_outputs(module.take("qzeros", module.group_count, module.words(module.outputs)))
     scales = module.take("scales", module.group_count, module.outputs, dtype=None).T
-    return module.integers(codes, lambda *where: (stored(*where).int() + zero_offset) % (1 << module.bits), scales)
+    return module.integers(qweight, lambda *where: (stored(*where).int() + zero_offset) % (1 << module.bits), scales)
 
 
 def awq(module: Module) -> Integers:
@@ -65,16 +65,16 @@ def awq(module: Module) -> Integers:
 
         return read
 
-    codes = reordered(module.take("qweight", module.inputs, module.outputs // 8))
+    qweight = reordered(module.take("qweight", module.inputs, module.outputs // 8))
     zeros = reordered(module.take("qzeros", module.group_count, module.outputs // 8))
-    return module.integers(codes, zeros, module.take("scales", module.group_count, module.outputs, dtype=None).T)
+    return module.integers(qweight, zeros, module.take("scales", module.group_count, module.outputs, dtype=None).T)
 
 
 def marlin(module: Module) -> Integers:
     """128 words are a tile of 16 inputs by 64 outputs, in the order of mma's operands."""
     tiles = module.take("B", module.inputs // 16, 2 * module.outputs)
 
-    def codes(rows: range, columns: range, device: torch.device) -> Tensor:
+    def qweight(rows: range, columns: range, device: torch.device) -> Tensor:
         of_columns = tiles[columns.start // 16 : ceil_div(columns.stop, 16)]
         words = of_columns[:, rows.start // 64 * 128 : ceil_div(rows.stop, 64) * 128]
         fields = read_fields(words, 4, range(8 * words.shape[1]), device)
@@ -86,28 +86,28 @@ def marlin(module: Module) -> Integers:
     stored = module.take("s", module.group_count, module.outputs, dtype=None)
     scales = stored.reshape(-1, 8, 8, 1) if module.group_count > 1 else stored.reshape(-1, 4, 4, 2)
     module.inventory.excuse([f"{module.name}.workspace"])
-    return module.integers(codes, module.middle, scales.transpose(1, 2).reshape(stored.shape).T)
+    return module.integers(qweight, module.middle, scales.transpose(1, 2).reshape(stored.shape).T)
 
 
 def compressed(module: Module, symmetric: bool) -> Integers:
-    codes = module.along_columns(module.take("weight_packed", module.outputs, module.words(module.inputs)))
+    qweight = module.along_columns(module.take("weight_packed", module.outputs, module.words(module.inputs)))
     zeros: Read = module.middle
     if not symmetric:
         stored = module.take("weight_zero_point", module.words(module.outputs), module.group_count)
         zeros = module.along_outputs(stored.T)
     module.inventory.excuse([f"{module.name}.weight_shape", f"{module.name}.weight_zero_point"])
     scales = module.take("weight_scale", module.outputs, module.group_count, dtype=None)
-    return module.integers(codes, zeros, scales, "weight_g_idx")
+    return module.integers(qweight, zeros, scales, "weight_g_idx")
 
 
 def signed_bytes(module: Module, per_tensor: bool) -> Integers:
     """W8A8, of which only the weights' quantization is kept."""
     stored = module.take("weight", module.outputs, module.inputs, dtype=torch.int8)
 
-    def codes(rows: range, columns: range, device: torch.device) -> Tensor:
+    def qweight(rows: range, columns: range, device: torch.device) -> Tensor:
         return stored[rows.start : rows.stop, columns.start : columns.stop].to(device).view(torch.uint8) ^ 0x80
 
     shape = module.outputs, module.group_count
     scales = module.inventory.take_scales(f"{module.name}.weight_scale", *([] if per_tensor else shape))
     module.inventory.excuse([f"{module.name}.input_scale", f"{module.name}.input_zero_point"])
-    return module.integers(codes, module.middle, scales.expand(shape))
+    return module.integers(qweight, module.middle, scales.expand(shape))

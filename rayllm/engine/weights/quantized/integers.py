@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rayllm.engine.ops.gemm.quantized import BLOCK_INPUTS, Coding, Packed, pack_codes
+from rayllm.engine.ops.gemm.quantized import QUANT_BLOCK_K, QuantFormat, QuantizedMatrix, pack_qweight
 from rayllm.engine.weights.copier import Copier
-from rayllm.engine.weights.quantized.sliced import Cut
-from rayllm.engine.weights.weight import PackedWeight, Weight
+from rayllm.engine.weights.quantized.sliced import SlicedWeight
+from rayllm.engine.weights.weight import QuantizedWeight, Weight
 
-GRANULES = (BLOCK_INPUTS, 32)  # the kernel takes a scale for each so many inputs
+GRANULES = (QUANT_BLOCK_K, 32)  # the kernel takes a scale for each so many inputs
 
 Read = Callable[[range, range, torch.device], Tensor]  # (outputs, columns, device) -> [outputs, columns]
 
 
 @dataclass(frozen=True)
-class Integers(Cut):
+class Integers(SlicedWeight):
     bits: int
-    codes: Read  # its columns are inputs
+    qweight: Read  # its columns are inputs
     zeros: Read  # its columns are groups
     scales: Tensor  # [all outputs, groups]
     groups: Tensor  # of each of all the inputs
@@ -35,18 +35,18 @@ class Integers(Cut):
         """Sorts shuffled inputs into their groups, where that suits all the pieces."""
         order = self.groups[self.columns].argsort(stable=True)
         if find_granule(pieces, slice(None)) or not (granule := find_granule(pieces, order)):
-            return PackedWeight(self.pack(pieces, copier))
-        return PackedWeight(pack_in_groups(pieces, order, granule, copier), order.to(copier.device))
+            return QuantizedWeight(self.pack(pieces, copier))
+        return QuantizedWeight(pack_in_groups(pieces, order, granule, copier), order.to(copier.device))
 
-    def pack(self, pieces: Sequence["Integers"], copier: Copier) -> Packed:
+    def pack(self, pieces: Sequence["Integers"], copier: Copier) -> QuantizedMatrix:
         granule = find_granule(pieces, slice(None))
         return pack_in_groups(pieces, slice(None), granule, copier) if granule else pack_scattered(pieces, copier)
 
     def padded_groups(self, order: Tensor | slice) -> Tensor:
         groups = self.groups[self.columns][order].long()
-        return torch.cat([groups, groups[-1:].expand(-len(groups) % BLOCK_INPUTS)])
+        return torch.cat([groups, groups[-1:].expand(-len(groups) % QUANT_BLOCK_K)])
 
-    def side(self, copier: Copier) -> Tensor:
+    def scales_zeros(self, copier: Copier) -> Tensor:
         """[outputs, all groups, 2]"""
         zeros = self.zeros(self.outputs, range(self.scales.shape[1]), copier.device)
         return torch.stack([part.to(copier.device, copier.dtype) for part in (self.scales[self.rows], zeros)], 2)
@@ -60,21 +60,30 @@ def find_granule(pieces: Sequence[Integers], order: Tensor | slice) -> int | Non
 def join_codes(pieces: Sequence[Integers], order: Tensor | slice, least_bits: int, device: torch.device) -> Tensor:
     """Codes of three bits take four."""
     bits = next(bits for bits in (2, 4, 8) if bits >= max(least_bits, *(piece.bits for piece in pieces)))
-    return torch.cat([pack_codes(one.codes(one.outputs, one.inputs, device)[:, order], bits) for one in pieces])
+    return torch.cat([pack_qweight(one.qweight(one.outputs, one.inputs, device)[:, order], bits) for one in pieces])
 
 
-def pack_in_groups(pieces: Sequence[Integers], order: Tensor | slice, granule: int, copier: Copier) -> Packed:
-    side = torch.cat([piece.side(copier)[:, piece.padded_groups(order)[::granule]] for piece in pieces])
-    return Packed(Coding.INTEGERS, len(pieces[0].inputs), join_codes(pieces, order, 2, copier.device), side)
+def pack_in_groups(pieces: Sequence[Integers], order: Tensor | slice, granule: int, copier: Copier) -> QuantizedMatrix:
+    scales_zeros = torch.cat([piece.scales_zeros(copier)[:, piece.padded_groups(order)[::granule]] for piece in pieces])
+    return QuantizedMatrix(
+        QuantFormat.INTEGERS, len(pieces[0].inputs), join_codes(pieces, order, 2, copier.device), scales_zeros
+    )
 
 
-def pack_scattered(pieces: Sequence[Integers], copier: Copier) -> Packed:
+def pack_scattered(pieces: Sequence[Integers], copier: Copier) -> QuantizedMatrix:
     device = copier.device
     most = max(piece.scales.shape[1] for piece in pieces)
-    side = torch.cat([F.pad(piece.side(copier), (0, 0, 0, most - piece.scales.shape[1])) for piece in pieces])
+    scales_zeros = torch.cat(
+        [F.pad(piece.scales_zeros(copier), (0, 0, 0, most - piece.scales.shape[1])) for piece in pieces]
+    )
     lists = torch.stack([piece.padded_groups(slice(None)) for piece in pieces])
-    of_rows = torch.repeat_interleave(torch.tensor([len(piece.outputs) for piece in pieces]))
-    codes = join_codes(pieces, slice(None), 4, device)
-    return Packed(
-        Coding.SCATTERED, len(pieces[0].inputs), codes, side, of_rows.int().to(device), lists.int().to(device)
+    per_row = torch.repeat_interleave(torch.tensor([len(piece.outputs) for piece in pieces]))
+    qweight = join_codes(pieces, slice(None), 4, device)
+    return QuantizedMatrix(
+        QuantFormat.ACT_ORDER,
+        len(pieces[0].inputs),
+        qweight,
+        scales_zeros,
+        per_row.int().to(device),
+        lists.int().to(device),
     )

@@ -8,16 +8,16 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from rayllm.engine.ops.gemm.quantized import Packed
+from rayllm.engine.ops.gemm.quantized import QuantizedMatrix
 from rayllm.engine.rounding import ceil_div
 from rayllm.engine.weights.copier import Copier
-from rayllm.engine.weights.weight import PackedWeight, Weight
+from rayllm.engine.weights.weight import QuantizedWeight, Weight
 from rayllm.errors import SetupError
 
 
 @dataclass(frozen=True)
-class Cut(ABC):
-    """An `Unread` that remembers what was selected, and reads only that."""
+class SlicedWeight(ABC):
+    """An `LazyWeight` that remembers what was selected, and reads only that."""
 
     module: str
     outputs: range
@@ -30,10 +30,10 @@ class Cut(ABC):
         return replace(self, inputs=self.inputs[inputs.start : inputs.stop])
 
     def concatenate(self, pieces: Sequence[Any], copier: Copier) -> Weight:
-        return PackedWeight(self.pack(pieces, copier))
+        return QuantizedWeight(self.pack(pieces, copier))
 
     @abstractmethod
-    def pack(self, pieces: Sequence[Any], copier: Copier) -> Packed: ...
+    def pack(self, pieces: Sequence[Any], copier: Copier) -> QuantizedMatrix: ...
 
     @property
     def rows(self) -> slice:
