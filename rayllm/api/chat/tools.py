@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 from rayllm.api.body import Json
-from rayllm.engine.inputs.grammar import enforceable_schema
+from rayllm.engine.inputs.schema import enforceable_schema
 from rayllm.engine.inputs.tokenizer import Tokenizer
 
 MAX_TOOLS = 256

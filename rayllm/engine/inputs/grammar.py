@@ -8,14 +8,12 @@ from functools import lru_cache
 from typing import Any, TypeVar
 
 from rayllm.engine.inputs.grammar_sandbox import GrammarSandbox
+from rayllm.engine.inputs.schema import enforceable_schema
 from rayllm.engine.params import SamplingParams
 from rayllm.errors import RequestError
-from rayllm.validation import check_text, is_list, nests_within, require
+from rayllm.validation import check_text, is_list, require
 
 MAX_GRAMMAR_CHARACTERS = 2**18
-MAX_SCHEMA_DEPTH = 64
-# A model that likes whitespace would otherwise write it for ever.
-WHITESPACE = r"[ ]|\n[ \t]{0,20}"
 KINDS = ("json", "regex", "choice", "grammar")
 
 Prepared = TypeVar("Prepared")
@@ -70,11 +68,3 @@ def spell(kind: str, value: Any, field: str) -> tuple[str, str]:
         schema = enforceable_schema(json.loads(value), field)
         return "llguidance", json.dumps({"grammars": [{"json_schema": schema}]})
     return kind, value
-
-
-def enforceable_schema(schema: Any, field: str) -> dict[str, Any]:
-    """The schema with our options for llguidance. A client's own could switch enforcement off."""
-    schema = {} if schema is True else schema
-    require(isinstance(schema, dict), field, "must be a JSON schema, which is an object")
-    require(nests_within(schema, MAX_SCHEMA_DEPTH), field, f"must nest at most {MAX_SCHEMA_DEPTH} levels deep")
-    return {**schema, "x-guidance": {"whitespace_pattern": WHITESPACE}}
