@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
-from rayllm.engine.checkpoint import fetch
+from rayllm.engine.download import fetch
 from rayllm.engine.step import Adapter
 from rayllm.errors import RequestError, SetupError
 

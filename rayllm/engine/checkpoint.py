@@ -1,13 +1,12 @@
-"""Finds a model's files, and reads the few facts that the host needs too. No torch."""
+"""Reads the few facts about a model that the host needs too. No torch."""
 
 import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from rayllm.config import EngineConfig
+from rayllm.engine.download import fetch
 from rayllm.errors import SetupError
 
 # Families name their context differently. Where a config has several, the first is the one it was trained to.
@@ -25,15 +24,6 @@ class Checkpoint:
     vocab_size: int
     max_model_len: int
     eos_token_ids: tuple[int, ...]
-
-
-class DownloadBar(tqdm):
-    """Shows itself only on a terminal and for a real download, not for files that are in the cache."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        options.pop("name", None)  # the hub's own addition
-        options.update(delay=2, disable=None)
-        super().__init__(*args, **options)
 
 
 def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
@@ -60,39 +50,6 @@ def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
         max_model_len=choose_context(config, settings.max_model_len),
         eos_token_ids=tuple(checked(token, "eos_token_id", least=-1) for token in eos),
     )
-
-
-def fetch(name: str, patterns: list[str], revision: str | None, download_dir: str | None) -> Path:
-    """Returns the folder of a model, downloading the matching files if it is on the hub."""
-    if (folder := Path(name).expanduser()).is_dir():
-        return folder
-    from huggingface_hub import errors, snapshot_download  # slow to import, and a folder needs none of it
-
-    try:
-        return Path(
-            snapshot_download(
-                name,
-                allow_patterns=patterns,
-                revision=revision,
-                cache_dir=download_dir,
-                tqdm_class=DownloadBar,
-            )
-        )
-    except errors.HFValidationError as error:
-        raise SetupError(f"{name} is neither a folder nor the name of a model on the hub.") from error
-    except errors.GatedRepoError as error:
-        raise SetupError(f"{name} is gated. Ask for access on its hub page, then set HF_TOKEN.") from error
-    except errors.RevisionNotFoundError as error:
-        raise SetupError(f"{name} has no revision {revision}.") from error
-    except errors.RepositoryNotFoundError as error:
-        raise SetupError(
-            f"{name} is neither a folder nor a model on the hub. If it is private, set HF_TOKEN."
-        ) from error
-    except (errors.LocalEntryNotFoundError, errors.HfHubHTTPError) as error:
-        raise SetupError(
-            f"{name} is not a folder, and is neither in the hub's cache nor to be had from the hub. "
-            "Check the name, the network, HF_TOKEN and HF_HUB_OFFLINE."
-        ) from error
 
 
 def read_json(path: Path) -> dict[str, Any]:

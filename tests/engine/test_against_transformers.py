@@ -6,7 +6,7 @@ import shutil
 import pytest
 
 from rayllm import LLM, BeamSearchParams, SamplingParams
-from rayllm.engine.checkpoint import fetch
+from rayllm.engine.download import fetch
 from tests.references import generate, logprobs_of, model_of, tokenizer_of
 from tests.servers import GPT2
 

@@ -8,7 +8,7 @@ import torch
 from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM
 
-from rayllm.engine.checkpoint import fetch
+from rayllm.engine.download import fetch
 from tests.checkpoints import VOCAB_SIZE, make_checkpoint
 from tests.models.drive import DEVICES, logits_of, random_sequences, reference_logits
 

@@ -9,7 +9,8 @@ from typing import Any
 import tokenizers
 
 from rayllm.config import EngineConfig
-from rayllm.engine.checkpoint import Checkpoint, fetch, read_json
+from rayllm.engine.checkpoint import Checkpoint, read_json
+from rayllm.engine.download import fetch
 from rayllm.engine.inputs.tokenizer_conversion import from_qwen_tiktoken, from_sentencepiece
 from rayllm.errors import SetupError
 

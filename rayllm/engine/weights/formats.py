@@ -6,7 +6,8 @@ from pathlib import Path
 import torch
 
 from rayllm.config import EngineConfig
-from rayllm.engine.checkpoint import Checkpoint, fetch, read_json
+from rayllm.engine.checkpoint import Checkpoint, read_json
+from rayllm.engine.download import fetch
 from rayllm.engine.weights.dummy import Dummy
 from rayllm.engine.weights.pickles import Pickles
 from rayllm.engine.weights.safetensors import Safetensors

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rayllm.config import EngineConfig
 from rayllm.engine.adapters import FILES, digest_of
-from rayllm.engine.checkpoint import fetch
+from rayllm.engine.download import fetch
 from rayllm.engine.models.lora.peft import LowRank, read_peft
 from rayllm.engine.models.lora.targets import LoRATarget, LoRATargets
 from rayllm.engine.ops.gemm.lora import RANK_UNIT
