@@ -50,11 +50,11 @@ class DistributedExecutor:
         self.worker.submit(step)
 
     def collect(self) -> StepResult:
-        outcome = self.worker.in_flight[0].outcome
-        result = self.worker.collect()
         taken = self.taken_since.popleft()
-        if self.capacity.stages > 1 and outcome is not None:
-            self.socket.send(self.encode([row for row in outcome.tolist() if row[0] not in taken]))
+        if self.capacity.stages == 1:
+            return self.worker.collect()
+        result, outcome = self.worker.collect_with_outcome()
+        self.socket.send(self.encode([row for row in outcome if row[0] not in taken]))
         return result
 
     def drain(self) -> None:

@@ -120,6 +120,12 @@ class Worker:
     def collect(self) -> StepResult:
         return self.in_flight.popleft().result
 
+    def collect_with_outcome(self) -> tuple[StepResult, list[list[int]]]:
+        """Also gives the rows that earlier pipeline stages must `adopt`. Each begins with its slot."""
+        flight = self.in_flight.popleft()
+        result = flight.result  # waits for the device, which writes the outcome
+        return result, [] if flight.outcome is None else flight.outcome.tolist()
+
     def drain(self) -> None:
         self.in_flight.clear()
 
