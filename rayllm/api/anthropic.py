@@ -105,7 +105,8 @@ async def count_tokens(body: CountBody, models: Models) -> Response:
 
 @router.post("/v1/messages")
 async def create_message(body: MessagesBody, models: Models) -> Response:
-    reply = await prepare_in_thread(prepare, body, models.find(body.model), constrained=body.may_constrain)
+    target = models.find(body.model, body.priority)
+    reply = await prepare_in_thread(prepare, body, target, constrained=body.may_constrain)
     shapes = MessageEvents(reply)
     if body.stream:
         return EventStream(stream_blocks(reply, shapes), lambda error: named_event(anthropic_error(describe(error))))

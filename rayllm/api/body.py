@@ -85,6 +85,7 @@ class SamplingBody(Fields):
 
     model: str | None = None
     stream: bool = False
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
     temperature: float | None = None
     top_p: float | None = None
     top_k: int | None = None

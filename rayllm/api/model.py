@@ -1,7 +1,7 @@
 """What the API needs of a model, wherever it runs."""
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Annotated, Protocol
 
 import fastapi
@@ -42,6 +42,7 @@ class Target:
     name: str
     model: Model
     logs_prompts: bool
+    priority: int = 0
 
     @property
     def input_processor(self) -> InputProcessor:
@@ -59,10 +60,10 @@ class Catalog:
             name: Target(name, model, log_prompts) for model in models for name in (model.name, *model.adapters)
         }
 
-    def find(self, name: str | None) -> Target:
+    def find(self, name: str | None, priority: int = 0) -> Target:
         """A request that names no model gets the first."""
         if target := self.targets.get(name or self.models[0].name):
-            return target
+            return replace(target, priority=priority)
         served = ", ".join(map(repr, self.targets))
         raise UnknownModelError(f"The model {name!r:.200} does not exist. Served here: {served}.", "model")
 

@@ -33,7 +33,7 @@ class Reply:
         self.requests = target.input_processor.make_requests(numbered, params, target.open_adapter())
         check_weight(self.requests[0], sequences=len(prompts) * params.candidates)
         for request in self.requests:
-            request.stream = stream
+            request.stream, request.priority = stream, target.priority
         self.first_index = {request.id: number * params.n for number, request in enumerate(self.requests)}
         self.choices = len(prompts) * params.n
         self.prompt_tokens = sum(len(request.prompt_token_ids) for request in self.requests)

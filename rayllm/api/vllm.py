@@ -82,7 +82,7 @@ def tokenizer_info(models: Models, model: str | None = None) -> Response:
 @router.post("/generate")
 async def generate(body: GenerateBody, models: Models) -> Response:
     """Each text begins with the prompt. A stream is lines of JSON, each with all the text so far."""
-    target = models.find(body.model)
+    target = models.find(body.model, body.priority)
 
     def prepare() -> Reply:
         return Reply(

@@ -32,6 +32,7 @@ class Request(Struct):
     stream: bool = True  # if not, each choice gives one delta, at its end
     adapter: Adapter | None = None
     offline_batch: bool = False  # nobody reads it before its whole batch is done
+    priority: int = 0  # a lower one runs first
 
 
 class Delta(Struct, array_like=True, gc=False):
@@ -61,6 +62,7 @@ class SequenceRequest(Struct):
     grammar: str | None = None
     adapter: Adapter | None = None
     offline_batch: bool = False
+    priority: int = 0
 
 
 class SequenceUpdate(Struct, array_like=True, gc=False):

@@ -86,7 +86,8 @@ class ChatBody(Messages, OpenAIBody):
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatBody, models: Models) -> Response:
-    reply = await prepare_in_thread(prepare, body, models.find(body.model), constrained=body.may_constrain)
+    target = models.find(body.model, body.priority)
+    reply = await prepare_in_thread(prepare, body, target, constrained=body.may_constrain)
     speller = Speller(reply.target.input_processor.tokenizer, body.return_tokens_as_token_ids)
     begun: set[int] = set()
 

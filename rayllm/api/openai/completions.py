@@ -77,7 +77,8 @@ class Shaper:
 
 @router.post("/v1/completions")
 async def create_completion(body: CompletionBody, models: Models) -> Response:
-    reply = await prepare_in_thread(prepare, body, models.find(body.model), constrained=body.may_constrain)
+    target = models.find(body.model, body.priority)
+    reply = await prepare_in_thread(prepare, body, target, constrained=body.may_constrain)
     head = envelope("text_completion", reply)
     shape = Shaper(reply, body)
     if body.stream:

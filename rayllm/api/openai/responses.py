@@ -75,7 +75,8 @@ class ResponsesBody(SamplingBody):
 
 @router.post("/v1/responses")
 async def create_response(body: ResponsesBody, models: Models) -> Response:
-    reply = await prepare_in_thread(prepare, body, models.find(body.model), constrained=body.may_constrain)
+    target = models.find(body.model, body.priority)
+    reply = await prepare_in_thread(prepare, body, target, constrained=body.may_constrain)
     shapes = ResponseEvents(reply, body)
     if body.stream:
         return EventStream(stream_blocks(reply, shapes), shapes.error)

@@ -73,6 +73,7 @@ class SequenceGroup(ABC, Generic[Member]):
                 request.grammar,
                 request.adapter,
                 request.offline_batch,
+                request.priority,
             )
         )
 
