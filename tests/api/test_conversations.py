@@ -8,10 +8,11 @@ import pytest
 from tokenizers import Tokenizer
 
 from rayllm import LLM, RequestError, SamplingParams
-from rayllm.api.chat.conversation import ChatReply, Conversation
-from rayllm.api.chat.messages import replayed_call
-from rayllm.api.chat.tools import Tool
+from rayllm.api.chat_reply import ChatReply
 from rayllm.api.model import Target
+from rayllm.chat.conversation import Conversation
+from rayllm.chat.messages import replayed_call
+from rayllm.chat.tools import Tool
 from rayllm.engine.request import Delta
 from tests.checkpoints import CHAT_TEMPLATE, VOCAB_SIZE, make_checkpoint
 

@@ -5,10 +5,10 @@ import random
 
 import pytest
 
-from rayllm.api.chat.calls import MOST_HELD_SPACE, CallParser
-from rayllm.api.chat.parts import Call, joined
-from rayllm.api.chat.reading import Reader
-from rayllm.api.chat.tools import HERMES, LLAMA, MISTRAL
+from rayllm.chat.calls import MOST_HELD_SPACE, CallParser
+from rayllm.chat.parts import Call, joined
+from rayllm.chat.reading import Reader
+from rayllm.chat.tools import HERMES, LLAMA, MISTRAL
 
 TRICKY = json.dumps({"text": 'a } " \\ </tool_call> {', "list": [{"é": 1}]}, ensure_ascii=False)
 F = f'{{"name": "f", "arguments": {TRICKY}}}'

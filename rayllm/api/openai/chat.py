@@ -6,15 +6,16 @@ from fastapi import APIRouter, Response
 from pydantic import Field
 
 from rayllm.api.body import Fields, Json, Many, Text
-from rayllm.api.chat.conversation import ChatReply, Conversation
-from rayllm.api.chat.messages import replayed_call
-from rayllm.api.chat.parts import Call, Content, Part, Reasoning
-from rayllm.api.chat.tools import Tool
+from rayllm.api.chat_reply import ChatReply
 from rayllm.api.errors import known_as
 from rayllm.api.model import Models, Target
 from rayllm.api.openai.logprobs import Speller
 from rayllm.api.openai.shapes import OpenAIBody, choice, envelope, streamed_response, whole_response
 from rayllm.api.wire import JsonRoute
+from rayllm.chat.conversation import Conversation
+from rayllm.chat.messages import replayed_call
+from rayllm.chat.parts import Call, Content, Part, Reasoning
+from rayllm.chat.tools import Tool
 from rayllm.engine.inputs.grammar import prepare_in_thread
 from rayllm.engine.request import Delta
 from rayllm.validation import require

@@ -7,15 +7,16 @@ from typing import Annotated, Any, Literal
 from fastapi import APIRouter, Response
 from pydantic import BeforeValidator, Field
 
+from rayllm.api.blocks import stream_blocks
 from rayllm.api.body import Fields, Format, Json, Many, SamplingBody, Text
-from rayllm.api.chat.blocks import stream_blocks
-from rayllm.api.chat.conversation import ChatReply, Conversation
-from rayllm.api.chat.messages import replayed_call
-from rayllm.api.chat.parts import Call, Content, Part
-from rayllm.api.chat.tools import Tool
+from rayllm.api.chat_reply import ChatReply
 from rayllm.api.errors import describe, known_as
 from rayllm.api.model import Models, Target
 from rayllm.api.wire import EventStream, JsonResponse, JsonRoute, named_event
+from rayllm.chat.conversation import Conversation
+from rayllm.chat.messages import replayed_call
+from rayllm.chat.parts import Call, Content, Part
+from rayllm.chat.tools import Tool
 from rayllm.engine.inputs.grammar import prepare_in_thread
 from rayllm.engine.request import Delta
 from rayllm.validation import require

@@ -5,8 +5,8 @@ import re
 from collections.abc import Collection
 from secrets import token_hex
 
-from rayllm.api.chat.parts import Call, Content, Part
-from rayllm.api.chat.tools import CallFormat
+from rayllm.chat.parts import Call, Content, Part
+from rayllm.chat.tools import CallFormat
 from rayllm.engine.outputs.detokenizer import unfinished_start
 
 HEAD = re.compile(r'\{\s*"name"\s*:\s*"([^"\\]*)"\s*,\s*"(?:arguments|parameters)"\s*:\s*\{')

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass, field
 
-from rayllm.api.body import Json
+from rayllm.chat.parts import Json
 from rayllm.engine.inputs.schema import enforceable_schema
 from rayllm.engine.inputs.tokenizer import Tokenizer
 

@@ -1,6 +1,9 @@
 """What a reply to a conversation is made of."""
 
 from dataclasses import dataclass, replace
+from typing import Any
+
+Json = dict[str, Any]
 
 
 @dataclass

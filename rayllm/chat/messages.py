@@ -3,8 +3,8 @@
 import hashlib
 import json
 
-from rayllm.api.body import Json
-from rayllm.api.chat.tools import Tool
+from rayllm.chat.parts import Json
+from rayllm.chat.tools import Tool
 
 GENERIC_PROMPT = """You can call these functions:
 {tools}

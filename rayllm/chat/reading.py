@@ -1,7 +1,7 @@
 """Splits the text of one choice into reasoning, content and tool calls, as it arrives."""
 
-from rayllm.api.chat.calls import CallParser
-from rayllm.api.chat.parts import Content, Part, Reasoning, joined
+from rayllm.chat.calls import CallParser
+from rayllm.chat.parts import Content, Part, Reasoning, joined
 from rayllm.engine.outputs.detokenizer import unfinished_start
 
 OPEN, CLOSE = "<think>", "</think>"

@@ -5,8 +5,8 @@ from contextlib import aclosing
 from dataclasses import replace
 from typing import Protocol
 
-from rayllm.api.chat.conversation import ChatReply
-from rayllm.api.chat.parts import Part, continues
+from rayllm.api.chat_reply import ChatReply
+from rayllm.chat.parts import Part, continues
 from rayllm.engine.request import Delta
 
 
