@@ -1,6 +1,7 @@
 """Generates for a batch of prompts, in the caller's process."""
 
 import gc
+import logging
 import math
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,10 +14,12 @@ from tqdm import tqdm
 from rayllm.engine.adapters import LoRARequest
 from rayllm.engine.core import Stats
 from rayllm.engine.params import DEFAULT_MAX_TOKENS, BeamSearchParams, SamplingParams
-from rayllm.errors import RequestError
+from rayllm.errors import RequestError, some_of
 from rayllm.llm_engine import LLMEngine, Prompt
 from rayllm.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, RequestOutput
 from rayllm.validation import require
+
+logger = logging.getLogger("rayllm")
 
 Value = TypeVar("Value")
 Conversation = list[dict[str, Any]]
@@ -26,6 +29,7 @@ HEAD_START = 128  # prompts, which the device works on while the others are enco
 
 
 class BatchItem(NamedTuple):
+    position: int
     request_id: str
     prompt: Prompt
     params: SamplingParams | None
@@ -66,24 +70,26 @@ class LLM:
         use_tqdm: bool = True,
         lora_request: Adapters = None,
     ) -> list[RequestOutput]:
-        """Gives an output for each prompt, in order. Parameters and adapters are one for all, or one each."""
+        """Gives an output for each prompt, in order. Parameters and adapters are one for all, or one each.
+
+        An invalid prompt raises at once. One that fails while it runs has the reason in its output's `error`,
+        and raises only if no other reply would be lost.
+        """
         require((prompts is None) != (prompt_token_ids is None), "prompts", "or prompt_token_ids is needed")
         listed = as_prompts(prompt_token_ids if prompts is None else prompts)
         params = for_each(sampling_params, len(listed), "sampling_params")
         adapters = for_each(lora_request, len(listed), "lora_request")
         order = list(islice(self.request_ids, len(listed)))
-        items = list(map(BatchItem, order, listed, params, adapters))
+        items = list(map(BatchItem, count(), order, listed, params, adapters))
         outputs = {}
         try:
             with tqdm(total=len(order), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
                 for output in run_batch(self.llm_engine, items):
-                    if output.error:
-                        raise RequestError(output.error)
                     outputs[output.request_id] = output
                     progress.update(output.finished)
         finally:
             self.llm_engine.abort_request(order)
-        return [outputs[request_id] for request_id in order]
+        return report_failures([outputs[request_id] for request_id in order])
 
     def chat(
         self,
@@ -148,7 +154,10 @@ class LLM:
 def run_batch(engine: LLMEngine, items: list[BatchItem]) -> Iterator[RequestOutput]:
     """The longest replies go first, so that the others can fill their steps."""
     for number, item in enumerate(sorted(items, key=lambda item: -item.longest_reply), 1):
-        request, text = engine.prepare(*item)
+        try:
+            request, text = engine.prepare(item.request_id, item.prompt, item.params, item.adapter)
+        except RequestError as error:
+            raise RequestError(at_index(item.position, len(items), str(error)), error.field, error.code) from None
         request.stream = False
         request.offline_batch = True
         engine.start(request, text)
@@ -156,6 +165,19 @@ def run_batch(engine: LLMEngine, items: list[BatchItem]) -> Iterator[RequestOutp
             yield from engine.step()
     while engine.has_unfinished_requests():
         yield from engine.step()
+
+
+def report_failures(outputs: list[RequestOutput]) -> list[RequestOutput]:
+    failures = [at_index(index, len(outputs), output.error) for index, output in enumerate(outputs) if output.error]
+    if failures and len(failures) == len(outputs):
+        raise RequestError(failures[0])
+    if failures:
+        logger.warning("%d of %d prompts failed; see `error`. %s", len(failures), len(outputs), some_of(failures))
+    return outputs
+
+
+def at_index(index: int, prompts: int, message: str) -> str:
+    return f"prompts[{index}]: {message}" if prompts > 1 else message
 
 
 def as_prompts(given: Any) -> list[Prompt]:

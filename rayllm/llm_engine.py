@@ -17,7 +17,7 @@ from rayllm.engine.inputs.vocabulary import Vocabulary
 from rayllm.engine.outputs.processor import OutputProcessor
 from rayllm.engine.outputs.sequence_group import Engine
 from rayllm.engine.params import DEFAULT_MAX_TOKENS, SamplingParams
-from rayllm.engine.request import Request, SequenceUpdate
+from rayllm.engine.request import Delta, Request, SequenceUpdate
 from rayllm.errors import EngineError
 from rayllm.outputs import RequestOutput, begin_output, extend_output
 from rayllm.validation import require
@@ -104,12 +104,7 @@ class LLMEngine:
 
     def step(self) -> list[RequestOutput]:
         """Runs one step, and gives all that there is so far of each request that it advanced."""
-        try:
-            deltas = self.output_processor.process(self.core.step())
-        except BaseException:  # Ctrl-C too: the next call must find the engine whole
-            self.core.reset()
-            self.abort_request(list(self.outputs))
-            raise
+        deltas = self.next_deltas()
         advanced = {delta.request_id: self.outputs[delta.request_id] for delta in deltas}
         for delta in deltas:
             extend_output(advanced[delta.request_id], delta, self.tokenizer)
@@ -119,6 +114,14 @@ class LLMEngine:
             # A constraint may leave a beam search with fewer than `n` ways to go.
             output.outputs = [choice for choice in output.outputs if choice.finished()]
         return [replace(output) for output in advanced.values()]
+
+    def next_deltas(self) -> list[Delta]:
+        try:
+            return self.output_processor.process(self.core.step())
+        except BaseException:  # Ctrl-C too: the next call must find the engine whole
+            self.core.reset()
+            self.abort_request([*self.outputs, *self.output_processor.requests])
+            raise
 
     def stats(self) -> Stats:
         return self.core.stats()

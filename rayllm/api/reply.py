@@ -11,12 +11,17 @@ from msgspec import msgpack
 from rayllm.api.model import Target
 from rayllm.engine.params import SamplingParams
 from rayllm.engine.request import Delta, Request
+from rayllm.engine.step import TokenLogprobs
 from rayllm.errors import RequestError
 from rayllm.validation import require
 
 logger = logging.getLogger("ray.serve.rayllm")  # under Serve's logger, whose handlers reach the operator
 
 MAX_PARAMETER_BYTES = 16 << 20
+MAX_PROMPT_TOKENS = 1 << 22  # of all sequences together
+MAX_LOGPROBS = 1 << 21  # of the prompts, and of a reply that is not streamed
+LOGPROBS_AT_ONCE = 1 << 16  # more would make one message from the replica slow to decode
+INLINE_ITEMS = 2048  # logprobs or echoed tokens, which take a few milliseconds to shape
 
 
 class Reply:
@@ -31,15 +36,23 @@ class Reply:
         self.began = time.monotonic()
         numbered = {f"{self.id}-{number}": prompt for number, prompt in enumerate(prompts)}
         self.requests = target.input_processor.make_requests(numbered, params, target.open_adapter())
-        check_weight(self.requests[0], sequences=len(prompts) * params.candidates)
+        check_size(self.requests)
+        alternatives = self.requests[0].params.logprobs
+        self.logprobs_per_token = 0 if alternatives is None else alternatives + 1
+        max_tokens = params.n * sum(request.params.max_tokens or 0 for request in self.requests)
         for request in self.requests:
-            request.stream, request.priority = stream, target.priority
+            request.priority = target.priority
+            request.stream = stream or max_tokens * self.logprobs_per_token > LOGPROBS_AT_ONCE
         self.first_index = {request.id: number * params.n for number, request in enumerate(self.requests)}
         self.choices = len(prompts) * params.n
         self.prompt_tokens = sum(len(request.prompt_token_ids) for request in self.requests)
         self.completion_tokens = 0
         self.cached_by_request: dict[str, int] = {}
         self.first_token_at: float | None = None
+        self.prompt_logprobs: dict[str, list[TokenLogprobs]] = {}  # by request
+        self.begun: set[int] = set()  # choices
+        self.echoes_prompt = False
+        self.is_slow_to_shape = False  # whether the latest batch is too much work for the event loop
 
     @property
     def cached_tokens(self) -> int:
@@ -66,19 +79,28 @@ class Reply:
             self.log(ending)
 
     async def whole(self) -> list[Delta]:
-        """The choices in order. Without `stream`, each comes as one delta."""
-        choices = [delta async for batch in self.deltas() for delta in batch]
-        return sorted(choices, key=lambda delta: delta.index)
+        """The choices in order, each as one delta."""
+        choices: dict[int, Delta] = {}
+        async with aclosing(self.deltas()) as batches:
+            async for batch in batches:
+                if self.completion_tokens * self.logprobs_per_token > MAX_LOGPROBS:
+                    raise RequestError(f"The reply has over {MAX_LOGPROBS} logprobs. Stream it, or ask for fewer.")
+                for delta in batch:
+                    if choices.setdefault(delta.index, delta) is not delta:
+                        choices[delta.index].extend(delta)
+        return [choices[index] for index in sorted(choices)]
 
     def take_in(self, batch: list[Delta]) -> None:
-        metrics, before = self.target.model.metrics, self.completion_tokens
+        metrics, before, prompt_items = self.target.model.metrics, self.completion_tokens, 0
         for delta in batch:
             if delta.error:
                 raise RequestError(delta.error)
             delta.index += self.first_index[delta.request_id]
             self.completion_tokens += len(delta.token_ids)
-            # A resumed request reports again, and counts its own reply as prompt.
-            self.cached_by_request.setdefault(delta.request_id, delta.cached_tokens)
+            if delta.index not in self.begun:
+                prompt_items += self.begin_choice(delta)
+        new_logprobs = (self.completion_tokens - before) * self.logprobs_per_token
+        self.is_slow_to_shape = prompt_items + new_logprobs > INLINE_ITEMS
         metrics.count("generation_tokens", self.completion_tokens - before)
         if self.first_token_at is None:
             self.first_token_at = time.monotonic()
@@ -86,6 +108,17 @@ class Reply:
             metrics.observe("request_queue_time_seconds", batch[0].queued_s)
             if self.stream:
                 metrics.observe("time_to_first_token_seconds", self.first_token_at - self.began)
+
+    def begin_choice(self, delta: Delta) -> int:
+        """Gives a choice's first delta the prompt's logprobs, which travel only once. Returns the items to shape."""
+        self.begun.add(delta.index)
+        # A resumed request reports again, and counts its own reply as prompt.
+        self.cached_by_request.setdefault(delta.request_id, delta.cached_tokens)
+        if delta.prompt_logprobs is not None:
+            self.prompt_logprobs[delta.request_id] = delta.prompt_logprobs
+        delta.prompt_logprobs = self.prompt_logprobs.get(delta.request_id)
+        alternatives = self.requests[0].params.prompt_logprobs
+        return len(self.prompt_of(delta)) * (self.echoes_prompt if alternatives is None else alternatives + 1)
 
     def record_success(self) -> None:
         metrics, now = self.target.model.metrics, time.monotonic()
@@ -107,9 +140,16 @@ class Reply:
         )
 
 
-def check_weight(request: Request, sequences: int) -> None:
-    """Each sequence takes its own copy of the parameters to the worker, and there to the step loop."""
-    size = len(msgpack.encode(request.params)) + len(request.grammar or "")
+def check_size(requests: list[Request]) -> None:
+    """Each sequence takes its own copy of the prompt and the parameters to the worker."""
+    params, prompt_tokens = requests[0].params, sum(len(request.prompt_token_ids) for request in requests)
+    fits = prompt_tokens * params.candidates <= MAX_PROMPT_TOKENS
+    require(fits, "n", f"times the tokens of the prompts must be at most {MAX_PROMPT_TOKENS}")
+    if params.prompt_logprobs is not None:
+        count = prompt_tokens * params.n * (params.prompt_logprobs + 1)
+        require(count <= MAX_LOGPROBS, "prompt_logprobs", f"would number {count} in all, and {MAX_LOGPROBS} may")
+    sequences = len(requests) * params.candidates
+    size = len(msgpack.encode(params)) + len(requests[0].grammar or "")
     require(
         size * sequences <= MAX_PARAMETER_BYTES,
         "n",

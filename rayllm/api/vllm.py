@@ -15,6 +15,10 @@ from rayllm.api.wire import EventStream, JsonResponse, JsonRoute, json_line
 from rayllm.engine.inputs.grammar import prepare_in_thread
 from rayllm.validation import check_token_ids, require
 
+MAX_ECHOED_CHARACTERS = 1 << 24
+# Each line of a stream repeats all the text, so lines are left out as needed to keep the total within this.
+STREAM_BYTES, STREAM_BYTES_PER_TOKEN = 16 << 20, 256
+
 router = APIRouter(route_class=JsonRoute)
 
 
@@ -85,6 +89,8 @@ async def generate(body: GenerateBody, models: Models) -> Response:
     target = models.find(body.model, body.priority)
 
     def prepare() -> Reply:
+        fits = len(body.prompt) * (body.n or 1) <= MAX_ECHOED_CHARACTERS
+        require(fits, "n", f"times the characters of the prompt must be at most {MAX_ECHOED_CHARACTERS}")
         return Reply(
             target,
             "gen-",
@@ -94,12 +100,18 @@ async def generate(body: GenerateBody, models: Models) -> Response:
         )
 
     async def lines() -> AsyncGenerator[bytes, None]:
-        texts = [body.prompt] * reply.choices
+        texts, unfinished = [""] * reply.choices, reply.choices
+        sent, line = 0, b""
         async with aclosing(reply.deltas()) as batches:
             async for batch in batches:
                 for delta in batch:
                     texts[delta.index] += delta.text
-                yield json_line({"text": texts})
+                    unfinished -= delta.finish_reason is not None
+                allowance = STREAM_BYTES + STREAM_BYTES_PER_TOKEN * reply.completion_tokens
+                if sent + len(line) <= allowance or not unfinished:
+                    line = json_line({"text": [body.prompt + text for text in texts]})
+                    sent += len(line)
+                    yield line
 
     reply = await prepare_in_thread(prepare, constrained=body.may_constrain)
     if body.stream:

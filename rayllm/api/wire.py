@@ -1,68 +1,107 @@
-"""JSON bodies in; JSON and server-sent events out."""
+"""JSON bodies in; JSON and server-sent events out.
+
+All streams share one event loop, and a call into C holds the GIL even in another thread. So large work runs in a
+thread, and in calls of a bounded size.
+"""
 
 import asyncio
-from collections.abc import AsyncGenerator, Callable, Coroutine
+from collections import Counter
+from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from contextlib import aclosing
+from itertools import accumulate, islice
 from typing import Any
 
 import msgspec
 from fastapi import HTTPException, Request, Response
+from fastapi.exceptions import RequestValidationError
 from fastapi.routing import APIRoute
+from pydantic import TypeAdapter, ValidationError
 from starlette.types import Receive, Scope, Send
 
-from rayllm.validation import nests_within
+from rayllm.errors import RequestError
 
 MAX_BODY_BYTES = 8 << 20
 MAX_DEPTH = 100
-MAX_CONTAINERS = 50_000  # each takes far longer to check than to send
+MAX_ITEMS = {"arrays and objects": 50_000, "keys and strings": 150_000, "values": 1 << 20}
+INLINE_BYTES = 1 << 14  # a body up to this size is parsed sooner than a thread would start on it
+SCAN_BYTES = 1 << 16
+NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
+
+# Ray's proxy takes whatever is sent and holds it for a client that does not read, so the total needs a bound.
+MAX_STREAM_BYTES = 256 << 20
+SEND_BYTES = 1 << 20
+ENCODED_AT_ONCE = 128  # items of a list
 # JSON allows these in a string, but the line readers of httpx and requests split at them.
 LINE_BREAKS = {character.encode(): rb"\u%04x" % ord(character) for character in "\x85\u2028\u2029"}
 
 
 class JsonRequest(Request):
+    parsed: Any = None
+
     async def stream(self) -> AsyncGenerator[bytes, None]:
         declared, received = int(self.headers.get("content-length", 0)), 0
-        async for piece in super().stream():
-            received += len(piece)
+        async for chunk in super().stream():
+            received += len(chunk)
             if max(declared, received) > MAX_BODY_BYTES:
                 raise HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
-            yield piece
+            yield chunk
 
     async def json(self) -> Any:
-        body = await self.body()
-        brackets = count_brackets(body)
-        if brackets > MAX_CONTAINERS and count_brackets(without_strings(body)) > MAX_CONTAINERS:
-            raise HTTPException(400, f"The body is over the limit of {MAX_CONTAINERS} arrays and objects.")
-        try:
-            value = msgspec.json.decode(body)  # unlike the standard library, it refuses NaN and surrogates
-            fits = brackets <= MAX_DEPTH or await asyncio.to_thread(nests_within, value, MAX_DEPTH)
-        except RecursionError:
-            fits = False
-        except ValueError as error:
-            raise HTTPException(400, f"The body is not valid JSON: {error}") from None
-        if not fits:
-            raise HTTPException(400, f"The body nests deeper than the limit of {MAX_DEPTH}.")
-        return value
-
-
-def without_strings(body: bytes) -> bytes:
-    return b"".join(body.replace(rb"\\", b"").replace(rb"\"", b"").split(b'"')[::2])
-
-
-def count_brackets(body: bytes) -> int:
-    return body.count(b"[") + body.count(b"{")
+        return self.parsed
 
 
 class JsonRoute(APIRoute):
-    """A route whose body is bounded, strict JSON."""
+    """A route whose body is bounded, strict JSON. FastAPI gets it already validated, as it would do that inline."""
 
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
         handle = super().get_route_handler()
+        annotation = self.body_field.field_info.annotation if self.body_field else None
+        model = TypeAdapter(annotation) if annotation else None
 
-        async def handle_json(request: Request) -> Response:
-            return await handle(JsonRequest(request.scope, request.receive))
+        async def handle_json(original: Request) -> Response:
+            request = JsonRequest(original.scope, original.receive)
+            if model and (body := await request.body()):
+                small = len(body) <= INLINE_BYTES
+                request.parsed = parse(body, model) if small else await asyncio.to_thread(parse, body, model)
+            return await handle(request)
 
         return handle_json
+
+
+def parse(body: bytes, model: TypeAdapter[Any]) -> Any:
+    check_limits(body)
+    try:
+        value = msgspec.json.decode(body)  # unlike the standard library, it refuses NaN and surrogates
+    except ValueError as error:
+        raise HTTPException(400, f"The body is not valid JSON: {error}") from None
+    try:
+        return model.validate_python(value)
+    except ValidationError as error:
+        problems = error.errors(include_url=False)
+        raise RequestValidationError([one | {"loc": ("body", *one["loc"])} for one in problems]) from None
+
+
+def check_limits(body: bytes) -> None:
+    """Counts what the body holds without decoding it, since the decoder cannot be stopped halfway."""
+    counts: Counter[str] = Counter()
+    depth, quotes, escape = 0, 0, b""
+    for start in range(0, len(body), SCAN_BYTES):
+        chunk = (escape + body[start : start + SCAN_BYTES]).replace(rb"\\", b"")
+        escape = b"\\" * chunk.endswith(b"\\")
+        parts = chunk.replace(rb"\"", b"").split(b'"')
+        syntax = b"".join(parts[quotes % 2 :: 2])
+        quotes += len(parts) - 1
+        counts["keys and strings"] = quotes // 2
+        counts["arrays and objects"] += syntax.count(b"[") + syntax.count(b"{")
+        counts["values"] += syntax.count(b",")
+        for name, limit in MAX_ITEMS.items():
+            if counts[name] > limit:
+                raise HTTPException(400, f"The body is over the limit of {limit} {name}.")
+        changes = (1 if bracket in b"[{" else -1 for bracket in syntax.translate(None, NOT_BRACKETS))
+        depths = list(accumulate(changes, initial=depth))
+        if max(depths) > MAX_DEPTH:
+            raise HTTPException(400, f"The body nests deeper than the limit of {MAX_DEPTH}.")
+        depth = depths[-1]
 
 
 class JsonResponse(Response):
@@ -71,10 +110,42 @@ class JsonResponse(Response):
     def render(self, content: Any) -> bytes:
         return msgspec.json.encode(content)
 
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await send({"type": "http.response.start", "status": self.status_code, "headers": self.raw_headers})
+        await send_body(send, bytes(self.body), more=False)
+
+
+async def send_body(send: Send, body: bytes, more: bool) -> None:
+    """In slices, since Serve copies each message on the event loop."""
+    start = 0
+    while len(body) - start > SEND_BYTES:
+        await send({"type": "http.response.body", "body": body[start : start + SEND_BYTES], "more_body": True})
+        await asyncio.sleep(0)
+        start += SEND_BYTES
+    await send({"type": "http.response.body", "body": body[start:], "more_body": more})
+
+
+def encoded(value: Any) -> msgspec.Raw:
+    """JSON that a later encoding only copies."""
+    return msgspec.Raw(msgspec.json.encode(value))
+
+
+def json_list(items: Iterable[Any]) -> list[Any] | msgspec.Raw:
+    """A long list is encoded as it is made, so that neither the encoder nor the collector meets all of it."""
+    rest = iter(items)
+    batch = list(islice(rest, ENCODED_AT_ONCE))
+    if len(batch) < ENCODED_AT_ONCE:
+        return batch
+    parts: list[bytes] = []
+    while batch:
+        parts += b"," if parts else b"[", msgspec.json.encode(batch)[1:-1]
+        batch = list(islice(rest, ENCODED_AT_ONCE))
+    return msgspec.Raw(b"".join([*parts, b"]"]))
+
 
 def json_line(data: Any) -> bytes:
     line = msgspec.json.encode(data)
-    for line_break, escaped in LINE_BREAKS.items():
+    for line_break, escaped in () if line.isascii() else LINE_BREAKS.items():
         line = line.replace(line_break, escaped)
     return line + b"\n"
 
@@ -108,10 +179,17 @@ class EventStream(Response):
         async with aclosing(self.events) as events:
             first, last = await anext(events), b""
             await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            await send({"type": "http.response.body", "body": first, "more_body": True})
+            await send_body(send, first, more=True)
+            sent = len(first)
             try:
                 async for body in events:
-                    await send({"type": "http.response.body", "body": body, "more_body": True})
+                    sent += len(body)
+                    if sent > MAX_STREAM_BYTES:
+                        raise RequestError(
+                            f"The stream is over the limit of {MAX_STREAM_BYTES >> 20} MiB. "
+                            "Ask for fewer choices, tokens or logprobs."
+                        )
+                    await send_body(send, body, more=True)
             except Exception as error:
                 last = self.on_error(error)
-            await send({"type": "http.response.body", "body": last})
+            await send_body(send, last, more=False)

@@ -1,6 +1,6 @@
-"""What travels above the step loop: requests and their deltas, sequences and their updates.
+"""What travels above the engine core: requests and their deltas, sequences and their updates.
 
-A request is one prompt. Each of its choices is a sequence, which is all that the loop knows.
+A request is one prompt. Each of its choices is a sequence, which is all that the core knows.
 """
 
 from typing import Literal
@@ -47,9 +47,22 @@ class Delta(Struct, array_like=True, gc=False):
     cached_tokens: int = 0
     logprobs: list[TokenLogprobs] | None = None  # one for each token, if asked for
     offsets: list[int] | None = None  # with logprobs: where each token begins in the choice's text
-    prompt_logprobs: list[TokenLogprobs] | None = None  # in a choice's first delta; from the second token on
+    prompt_logprobs: list[TokenLogprobs] | None = None  # in a request's first delta; from the second token on
     error: str | None = None  # why the request failed; the reason is then "abort"
     queued_s: float = 0.0  # how long the request waited in the engine before it ran
+
+    def extend(self, later: "Delta") -> None:
+        """Takes in the next delta of the same choice."""
+        self.text += later.text
+        self.token_ids += later.token_ids
+        self.finish_reason = later.finish_reason
+        self.stop_reason = later.stop_reason
+        self.error = later.error
+        if later.logprobs:
+            self.logprobs = self.logprobs or []
+            self.logprobs += later.logprobs
+            self.offsets = self.offsets or []
+            self.offsets += later.offsets or []
 
 
 class SequenceRequest(Struct):
@@ -58,7 +71,7 @@ class SequenceRequest(Struct):
     prompt_length: int
     params: SamplingParams
     end_token_ids: list[int]  # the stop ids, and the EOS ids unless they are ignored
-    group_id: int = 0  # the sequences of a family share blocks even when prefix caching is off
+    group_id: int = 0  # the sequences of a group share blocks even when prefix caching is off
     grammar: str | None = None
     adapter: Adapter | None = None
     offline_batch: bool = False

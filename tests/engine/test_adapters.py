@@ -89,13 +89,14 @@ def test_host_memory_keeps_the_most_recently_used(tiny, adapters, monkeypatch):
         assert len(llm.llm_engine.core.executor.state.adapters.loaded) <= 2
 
 
-def test_a_slow_or_bad_adapter_holds_up_only_its_own_request(tiny, adapters, monkeypatch):
+@pytest.mark.parametrize("error", [RequestError("It is broken."), MemoryError("It is broken.")], ids=repr)
+def test_a_slow_or_bad_adapter_holds_up_only_its_own_request(tiny, adapters, monkeypatch, error):
     engine = LLM(tiny, device="cpu", **SETTINGS).llm_engine
     may_go_on = threading.Event()
 
     def load(adapter):
         may_go_on.wait(60)
-        raise RequestError("It is broken.")
+        raise error
 
     monkeypatch.setattr(engine.core.executor, "load_adapter", load)
     engine.add_request("adapted", PROMPT, lora_request=adapters[0][0])
@@ -105,7 +106,7 @@ def test_a_slow_or_bad_adapter_holds_up_only_its_own_request(tiny, adapters, mon
         ended += [(output.request_id, output.error) for output in engine.step() if output.finished]
         if ended:
             may_go_on.set()
-    assert ended == [("plain", None), ("adapted", "It is broken.")]
+    assert ended[0] == ("plain", None) and ended[1][0] == "adapted" and "It is broken." in ended[1][1]
 
 
 @pytest.mark.parametrize(

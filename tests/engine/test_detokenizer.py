@@ -8,7 +8,7 @@ from rayllm import SamplingParams
 from rayllm.config import EngineConfig
 from rayllm.engine.inputs.tokenizer import load_tokenizer
 from rayllm.engine.outputs.choice import Choice
-from rayllm.engine.outputs.detokenizer import MOST_PENDING, Detokenizer
+from rayllm.engine.outputs.detokenizer import MAX_PENDING, Detokenizer
 from rayllm.engine.request import Progress, Request, SequenceUpdate
 from tests.servers import GPT2
 
@@ -31,7 +31,7 @@ def test_tokens_that_give_no_text_do_not_pile_up(tokenizer, name):
     detokenizer, text = Detokenizer(tokenizer, [11], skip_special_tokens=True), ""
     for token in tokens:
         text += detokenizer.step(token)
-        assert len(detokenizer.pending) < MOST_PENDING
+        assert len(detokenizer.pending) < MAX_PENDING
     assert text == tokenizer.decode(tokens, skip_special_tokens=True)
 
 

@@ -79,6 +79,7 @@ class Shaper:
 async def create_completion(body: CompletionBody, models: Models) -> Response:
     target = models.find(body.model, body.priority)
     reply = await prepare_in_thread(prepare, body, target, constrained=body.may_constrain)
+    reply.echoes_prompt = body.echo
     head = envelope("text_completion", reply)
     shape = Shaper(reply, body)
     if body.stream:

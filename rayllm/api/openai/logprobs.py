@@ -1,6 +1,9 @@
 """The three shapes in which logprobs are sent."""
 
+from msgspec import Raw
+
 from rayllm.api.body import Json
+from rayllm.api.wire import json_list
 from rayllm.engine.inputs.tokenizer import Tokenizer
 from rayllm.engine.step import TokenLogprobs
 
@@ -17,18 +20,18 @@ class Speller:
         raw = self.tokenizer.token_bytes(token) if self.tokenizer else b""
         return {"token": self.text(token), "logprob": logprob, "bytes": list(raw)}
 
-    def for_chat(self, scores: list[TokenLogprobs]) -> list[Json]:
-        return [
+    def for_chat(self, scores: list[TokenLogprobs]) -> list[Json] | Raw:
+        return json_list(
             self.entry(score.token_id, score.logprob)
             | {"top_logprobs": [*map(self.entry, score.top_ids, score.top_logprobs)]}
             for score in scores
-        ]
+        )
 
     def for_completion(self, tokens: list[int], scores: list[TokenLogprobs | None], offsets: list[int]) -> Json:
         return {
-            "tokens": [*map(self.text, tokens)],
-            "token_logprobs": [score and score.logprob for score in scores],
-            "top_logprobs": [score and self.by_text(score) for score in scores],
+            "tokens": json_list(map(self.text, tokens)),
+            "token_logprobs": json_list(score and score.logprob for score in scores),
+            "top_logprobs": json_list(score and self.by_text(score) for score in scores),
             "text_offset": offsets,
         }
 
@@ -39,7 +42,7 @@ class Speller:
             best.setdefault(self.text(token), logprob)
         return best
 
-    def for_prompt(self, scores: list[TokenLogprobs]) -> list[Json | None]:
+    def for_prompt(self, scores: list[TokenLogprobs]) -> list[Json | None] | Raw:
         """vLLM's `prompt_logprobs`."""
 
         def by_id(score: TokenLogprobs) -> Json:
@@ -49,4 +52,4 @@ class Speller:
                 for token, logprob, rank in [(score.token_id, score.logprob, score.rank), *ranked]
             }
 
-        return [None, *map(by_id, scores)]
+        return json_list(score and by_id(score) for score in [None, *scores])

@@ -11,7 +11,7 @@ from rayllm.api.body import ChoicesBody, Fields, Format, Json
 from rayllm.api.errors import describe, openai_error
 from rayllm.api.openai.logprobs import Speller
 from rayllm.api.reply import Reply
-from rayllm.api.wire import EventStream, JsonResponse, event
+from rayllm.api.wire import EventStream, JsonResponse, encoded, event
 from rayllm.engine.request import Delta
 
 ShapeChoice = Callable[[Delta], Json]
@@ -61,7 +61,7 @@ def usage(reply: Reply) -> Json:
 async def whole_response(reply: Reply, head: Json, shape: ShapeChoice) -> Response:
     deltas = await reply.whole()
     # Many logprobs take long to spell, and many choices to search for calls.
-    choices = await asyncio.to_thread(list, map(shape, deltas))
+    choices = await asyncio.to_thread(list, (encoded(shape(delta)) for delta in deltas))
     return JsonResponse(head | {"choices": choices, "usage": usage(reply)})
 
 
@@ -70,7 +70,8 @@ def streamed_response(reply: Reply, head: Json, shape: ShapeChoice, options: Str
         async with aclosing(reply.deltas()) as batches:
             async for batch in batches:
                 counts = {"usage": usage(reply)} if options.continuous_usage_stats else {}
-                yield b"".join([event({**head, "choices": [shape(delta)], **counts}) for delta in batch])
+                chunks = (event({**head, "choices": [shape(delta)], **counts}) for delta in batch)
+                yield await asyncio.to_thread(b"".join, chunks) if reply.is_slow_to_shape else b"".join(chunks)
         totals = event(head | {"choices": [], "usage": usage(reply)}) if options.include_usage else b""
         yield totals + DONE
 

@@ -40,7 +40,7 @@ class Inbox:
         if delta := frame.delta:
             held = self.deltas.setdefault((delta.request_id, delta.index), delta)
             if held is not delta:
-                extend(held, delta)
+                held.extend(delta)
         if frame.last or self.loop.time() >= self.due:
             self.ready.set()
         elif not self.timer:
@@ -68,17 +68,6 @@ class Inbox:
         if deltas:
             self.due = self.loop.time() + pause_s
         return deltas
-
-
-def extend(delta: Delta, later: Delta) -> None:
-    delta.text += later.text
-    delta.token_ids += later.token_ids
-    delta.finish_reason = later.finish_reason
-    delta.stop_reason = later.stop_reason
-    delta.error = later.error
-    if later.logprobs:
-        delta.logprobs = (delta.logprobs or []) + later.logprobs
-        delta.offsets = (delta.offsets or []) + (later.offsets or [])
 
 
 class Pacer:

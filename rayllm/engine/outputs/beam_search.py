@@ -11,12 +11,12 @@ from rayllm.engine.step import TokenLogprobs
 
 @dataclass(frozen=True)
 class Beam:
-    scores: tuple[TokenLogprobs, ...] = ()
+    logprobs: tuple[TokenLogprobs, ...] = ()
     logprob: float = 0.0
 
     @property
     def tokens(self) -> list[int]:
-        return [score.token_id for score in self.scores]
+        return [token.token_id for token in self.logprobs]
 
 
 @dataclass(frozen=True)
@@ -24,19 +24,19 @@ class Candidate:
     """A beam with the token of some rank after it."""
 
     beam: Beam
-    score: TokenLogprobs
-    place: int
+    top: TokenLogprobs
+    rank: int
 
     @property
     def logprob(self) -> float:
-        return self.beam.logprob + self.score.top_logprobs[self.place]
+        return self.beam.logprob + self.top.top_logprobs[self.rank]
 
     def grow(self, alternatives: int) -> Beam:
-        ids = self.score.top_ids
-        logprobs = self.score.top_logprobs
-        place = self.place
-        score = TokenLogprobs(ids[place], logprobs[place], place + 1, ids[:alternatives], logprobs[:alternatives])
-        return Beam((*self.beam.scores, score), self.logprob)
+        ids = self.top.top_ids
+        logprobs = self.top.top_logprobs
+        rank = self.rank
+        top = TokenLogprobs(ids[rank], logprobs[rank], rank + 1, ids[:alternatives], logprobs[:alternatives])
+        return Beam((*self.beam.logprobs, top), self.logprob)
 
 
 class BeamSearch(SequenceGroup[Beam]):
@@ -49,24 +49,24 @@ class BeamSearch(SequenceGroup[Beam]):
 
     def advance(self, beams: list[Beam]) -> None:
         params = self.request.params
-        self.answers: dict[int, tuple[Beam, TokenLogprobs]] = {}
+        self.results: dict[int, tuple[Beam, TokenLogprobs]] = {}
         # Enough that `width` go on even if every end token is among them.
         wanted = max(self.width + max(self.width, len(self.end_token_ids)), params.logprobs or 0)
         for beam in beams:
             self.launch(
                 beam,
                 beam.tokens,
-                max_tokens=len(beam.scores) + 1,
-                min_tokens=min(params.min_tokens, len(beam.scores) + 1),
+                max_tokens=len(beam.logprobs) + 1,
+                min_tokens=min(params.min_tokens, len(beam.logprobs) + 1),
                 temperature=0.0,
                 logprobs=wanted,
-                prompt_logprobs=None if beam.scores else params.prompt_logprobs,
+                prompt_logprobs=None if beam.logprobs else params.prompt_logprobs,
             )
 
     def process(self, update: SequenceUpdate) -> list[Delta]:
         assert update.logprobs
         self.note_prompt(update)
-        self.answers[update.id] = self.retire(update.id, still_runs=False), update.logprobs[0]
+        self.results[update.id] = self.retire(update.id, still_runs=False), update.logprobs[0]
         if self.members:
             return []
         running = self.select()
@@ -78,10 +78,10 @@ class BeamSearch(SequenceGroup[Beam]):
     def select(self) -> list[Beam]:
         """Gives the beams that go on, and files those that end."""
         candidates = [
-            Candidate(beam, score, place)
-            for _, (beam, score) in sorted(self.answers.items())
-            for place, logprob in enumerate(score.top_logprobs)
-            if logprob > LEAST_LOGPROB or place == 0
+            Candidate(beam, top, rank)
+            for _, (beam, top) in sorted(self.results.items())
+            for rank, logprob in enumerate(top.top_logprobs)
+            if logprob > LEAST_LOGPROB or rank == 0
         ]
         running: list[Beam] = []
         for rank, candidate in enumerate(sorted(candidates, key=lambda one: -one.logprob)):
@@ -92,28 +92,28 @@ class BeamSearch(SequenceGroup[Beam]):
                 self.finished.append(beam)
             if len(running) == self.width:
                 break
-        self.finished = sorted(self.finished, key=self.merit, reverse=True)[: self.width]
+        self.finished = sorted(self.finished, key=self.score, reverse=True)[: self.width]
         return running
 
     def has_ended(self, beam: Beam) -> bool:
         params = self.request.params
-        if beam.scores[-1].token_id in self.end_token_ids or len(beam.scores) == params.max_tokens:
+        if beam.logprobs[-1].token_id in self.end_token_ids or len(beam.logprobs) == params.max_tokens:
             return True
         return bool(params.stop) and self.to_choice(beam).finish_reason == "stop"
 
-    def merit(self, beam: Beam, length: int | None = None) -> float:
-        return beam.logprob / (length or len(beam.scores)) ** self.request.params.length_penalty
+    def score(self, beam: Beam, length: int | None = None) -> float:
+        return beam.logprob / (length or len(beam.logprobs)) ** self.request.params.length_penalty
 
     def is_settled(self, best_running: Beam) -> bool:
         params = self.request.params
         if len(self.finished) < self.width:
             return False
         may_gain = params.early_stopping == "never" and params.length_penalty > 0
-        hope = self.merit(best_running, params.max_tokens if may_gain else None)
-        return params.early_stopping is True or hope <= self.merit(self.finished[-1])
+        best_possible = self.score(best_running, params.max_tokens if may_gain else None)
+        return params.early_stopping is True or best_possible <= self.score(self.finished[-1])
 
     def to_choice(self, beam: Beam) -> Choice:
         choice = Choice(self.request, 0, self.registry.tokenizer)
         stopped = beam.tokens[-1] in self.end_token_ids
-        choice.extend(SequenceUpdate(0, beam.tokens, "stop" if stopped else "length", 0, list(beam.scores)))
+        choice.extend(SequenceUpdate(0, beam.tokens, "stop" if stopped else "length", 0, list(beam.logprobs)))
         return choice

@@ -25,7 +25,7 @@ class Choice:
         self.characters_to_skip = 0
         self.text = ""
         self.token_ids: list[int] = []
-        self.scores: list[TokenLogprobs] = []
+        self.logprobs: list[TokenLogprobs] = []
         self.offsets: list[int] = []
 
     def resume(self, progress: Progress) -> None:
@@ -41,7 +41,7 @@ class Choice:
             self.token_ids.append(token)
             self.token_count += 1
             if update.logprobs:
-                self.scores.append(update.logprobs[index])
+                self.logprobs.append(update.logprobs[index])
                 self.offsets.append(self.decoded_characters)
             hidden = ended_by_token and index == len(tokens) - 1 and not self.params.include_stop_str_in_output
             if self.detokenizer and not hidden:
@@ -83,6 +83,6 @@ class Choice:
         )
         self.text, self.token_ids = "", []
         if self.params.logprobs is not None:
-            delta.logprobs, delta.offsets = self.scores, self.offsets
-            self.scores, self.offsets = [], []
+            delta.logprobs, delta.offsets = self.logprobs, self.offsets
+            self.logprobs, self.offsets = [], []
         return delta

@@ -6,7 +6,7 @@ from tokenizers.decoders import DecodeStream
 
 from rayllm.engine.inputs.tokenizer import Tokenizer
 
-MOST_PENDING = 256  # the stream decodes them all at each step, and stray bytes may go on for ever
+MAX_PENDING = 256  # the stream decodes them all at each step, and stray bytes may go on for ever
 
 
 class Detokenizer:
@@ -34,7 +34,7 @@ class Detokenizer:
         except Exception:  # a stray byte made the decoder take back earlier text; it has no narrower class
             return self.flush()
         if text is None:
-            return self.flush() if len(self.pending) == MOST_PENDING else ""
+            return self.flush() if len(self.pending) == MAX_PENDING else ""
         self.pending.clear()
         return text
 
@@ -84,5 +84,5 @@ def unfinished_start(text: str, stop: str, earliest: int = 0) -> int:
 def decode_with_offsets(tokenizer: Tokenizer, token_ids: list[int]) -> tuple[str, list[int]]:
     """The text of a prompt, and where each token begins in it."""
     detokenizer = Detokenizer(tokenizer, [], skip_special_tokens=False)
-    pieces = [*map(detokenizer.step, token_ids), detokenizer.flush()]
-    return "".join(pieces), [*accumulate(map(len, pieces), initial=0)][: len(token_ids)]
+    parts = [*map(detokenizer.step, token_ids), detokenizer.flush()]
+    return "".join(parts), [*accumulate(map(len, parts), initial=0)][: len(token_ids)]

@@ -1,4 +1,4 @@
-"""Choices that are drawn independently: `n` of them, or the likeliest `n` of `best_of`."""
+"""Choices that are sampled independently: `n` of them, or the likeliest `n` of `best_of`."""
 
 from hashlib import blake2b
 
@@ -14,21 +14,30 @@ def choice_seed(seed: int | None, index: int) -> int:
 class ParallelSampling(SequenceGroup[Choice]):
     def start(self) -> None:
         request, params = self.request, self.request.params
+        self.held: dict[int, Choice] = {}  # by index: those that have run ahead of the prompt's logprobs
+        self.awaits_prompt_logprobs = params.prompt_logprobs is not None
         for index, progress in enumerate(request.resume or [Progress([], 0)] * params.n):
             if not progress.finished:
-                self.draw(index, progress, params.logprobs)
+                self.launch_choice(index, progress, params.logprobs)
 
-    def draw(self, index: int, progress: Progress, logprobs: int | None) -> None:
+    def launch_choice(self, index: int, progress: Progress, logprobs: int | None) -> None:
         choice = Choice(self.request, index, self.registry.tokenizer)
         choice.resume(progress)
-        # The oldest sequence answers first, so it alone need score the prompt.
+        # One sequence computes the prompt's logprobs for all.
         prompt_logprobs = None if self.members else self.request.params.prompt_logprobs
         seed = choice_seed(self.request.params.seed, index)
         self.launch(choice, progress.token_ids, seed=seed, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
 
     def process(self, update: SequenceUpdate) -> list[Delta]:
         choice = self.advance(update)
-        return [self.take(choice)] if self.request.stream or choice.finish_reason else []
+        is_due = self.request.stream or choice.finish_reason
+        if not self.awaits_prompt_logprobs:
+            return [self.take(choice)] if is_due else []
+        # They go with the first delta, and a sibling may run before the sequence that computes them.
+        if is_due:
+            self.held[choice.index] = choice
+        self.awaits_prompt_logprobs = update.prompt_logprobs is None
+        return [] if self.awaits_prompt_logprobs else [*map(self.take, self.held.values())]
 
     def advance(self, update: SequenceUpdate) -> Choice:
         self.note_prompt(update)
@@ -45,7 +54,7 @@ class BestOfSampling(ParallelSampling):
     def start(self) -> None:
         params = self.request.params
         for index in range(params.candidates):
-            self.draw(index, Progress([], 0), params.logprobs or 0)
+            self.launch_choice(index, Progress([], 0), params.logprobs or 0)
         self.choices = list(self.members.values())
 
     def process(self, update: SequenceUpdate) -> list[Delta]:
@@ -56,4 +65,4 @@ class BestOfSampling(ParallelSampling):
 
 
 def mean_logprob(choice: Choice) -> float:
-    return sum(score.logprob for score in choice.scores) / max(len(choice.scores), 1)
+    return sum(token.logprob for token in choice.logprobs) / max(len(choice.logprobs), 1)

@@ -1,5 +1,6 @@
 """Turns requests into sequences, and the updates of sequences into deltas. It does no I/O."""
 
+import logging
 from itertools import count
 from typing import Any
 
@@ -10,6 +11,8 @@ from rayllm.engine.outputs.parallel_sampling import BestOfSampling, ParallelSamp
 from rayllm.engine.outputs.sequence_group import Engine, SequenceGroup, SequenceRegistry
 from rayllm.engine.request import Delta, Request, SequenceUpdate
 from rayllm.errors import RequestError
+
+logger = logging.getLogger("rayllm")
 
 
 class OutputProcessor:
@@ -44,11 +47,11 @@ class OutputProcessor:
             group = self.registry.groups.get(update.id)
             if group is None:  # it was aborted while the update was on its way
                 continue
-            if update.error:
-                group.abort()
-                deltas.append(Delta(group.request.id, 0, "", [], "abort", error=update.error))
-            else:
-                deltas += group.process(update)
+            try:
+                deltas += group.fail(update.error) if update.error else group.process(update)
+            except Exception as error:  # it has touched only this request's state, so the others can go on
+                logger.exception("Request %s failed", group.request.id)
+                deltas += group.fail(f"The reply could not be decoded: {error!r}")
             if not group.members:
                 del self.requests[group.request.id]
         return deltas

@@ -16,7 +16,7 @@ Member = TypeVar("Member")
 
 
 class Engine(Protocol):
-    """A step loop, near or far."""
+    """An engine core, in this process or another."""
 
     def add(self, request: SequenceRequest, /) -> None: ...
 
@@ -25,7 +25,7 @@ class Engine(Protocol):
 
 @dataclass(frozen=True)
 class SequenceRegistry:
-    """What all families share."""
+    """What all groups share."""
 
     engine: Engine
     tokenizer: Tokenizer | None
@@ -48,7 +48,7 @@ class SequenceGroup(ABC, Generic[Member]):
         self.end_token_ids = [*(params.stop_token_ids or ()), *eos]
         self.cached_tokens: int | None = None
         self.queued_s = 0.0
-        self.prompt_logprobs: list[TokenLogprobs] | None = None
+        self.prompt_logprobs: list[TokenLogprobs] | None = None  # until a delta takes them
 
     @abstractmethod
     def start(self) -> None: ...
@@ -87,19 +87,22 @@ class SequenceGroup(ABC, Generic[Member]):
         for sequence_id in list(self.members):
             self.retire(sequence_id, still_runs=True)
 
+    def fail(self, reason: str) -> list[Delta]:
+        self.abort()
+        return [Delta(self.request.id, 0, "", [], "abort", error=reason)]
+
     def note_prompt(self, update: SequenceUpdate) -> None:
-        """Keeps the first word on the prompt: later sequences find it cached by their sibling."""
+        """Keeps the counts of the first sequence to run: later ones find the prompt cached by their sibling."""
         if self.cached_tokens is None:
             self.cached_tokens = update.cached_tokens
-            self.prompt_logprobs = update.prompt_logprobs
             self.queued_s = update.queued_s
+        if update.prompt_logprobs is not None:
+            self.prompt_logprobs = update.prompt_logprobs
 
     def take(self, choice: Choice) -> Delta:
-        is_first = choice.token_count == len(choice.token_ids)
         delta = choice.take(self.cached_tokens or 0)
-        if is_first:
-            delta.prompt_logprobs = self.prompt_logprobs
-            delta.queued_s = self.queued_s
+        delta.queued_s = self.queued_s
+        delta.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
         return delta
 
     def take_ranked(self, choices: list[Choice]) -> list[Delta]:

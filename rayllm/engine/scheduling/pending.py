@@ -1,5 +1,6 @@
 """Where a sequence waits while its adapter loads and its grammar compiles, so that no step has to."""
 
+import logging
 from collections import OrderedDict
 from collections.abc import Callable
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
@@ -7,6 +8,8 @@ from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from rayllm.engine.request import SequenceRequest
 from rayllm.engine.step import Adapter, Executor
 from rayllm.errors import RequestError
+
+logger = logging.getLogger("rayllm")
 
 IDLE_ADAPTERS = 32  # kept in host memory, beyond those in use
 GRAMMAR_THREADS = 4
@@ -54,9 +57,9 @@ class PendingRequests:
 
 
 def failure(jobs: list[Future[None]]) -> str | None:
-    try:
-        for job in jobs:
-            job.result()
-    except RequestError as error:
-        return str(error)
-    return None
+    error = next(filter(None, (job.exception() for job in jobs)), None)
+    if error is None or isinstance(error, RequestError):
+        return str(error) if error else None
+    # Whatever a file or a library raises, the work was for this request alone.
+    logger.error("An adapter or a grammar failed to load", exc_info=error)
+    return f"The request's adapter or grammar failed to load: {error!r}"
