@@ -107,7 +107,7 @@ def test_whitespace_is_bounded(llm):
 
 def test_a_client_cannot_switch_enforcement_off(llm):
     with pytest.raises(RequestError, match="uniqueItems"):
-        choices(llm, guided_json={"type": "array", "uniqueItems": True, "x-guidance": {"lenient": True}})
+        choices(llm, guided_json={"type": "array", "uniqueItems": True, "minItems": 2, "x-guidance": {"lenient": True}})
 
 
 def rules(name, joint, length):

@@ -163,7 +163,7 @@ BAD = [
     ("logprobs", 200),
     ("suffix", "text"),
     ("guided_regex", "("),
-    ("guided_json", {"type": "array", "uniqueItems": True}),
+    ("guided_json", {"type": "array", "uniqueItems": True, "minItems": 2}),
     ("response_format", {"type": "json_schema", "json_schema": {"schema": {"not": {"type": "string"}}}}),
 ]
 
