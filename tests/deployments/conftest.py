@@ -26,7 +26,8 @@ class Site:
             )
 
     def deploy(self, *models, wait=True):
-        from rayllm.deployments import IMPORT_PATH, launch
+        from rayllm.deployments import IMPORT_PATH
+        from rayllm.deployments.cluster import launch
 
         # The ingress stays on the head, as in the cluster configs.
         args = {"models": list(models), "ingress_resources": {"head": 0.1}}
