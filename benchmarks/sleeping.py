@@ -6,9 +6,7 @@ from typing import Any
 
 from ray.serve import Application
 
-from rayllm.config import EngineConfig
 from rayllm.deployments import application
-from rayllm.deployments.executor import worker_group
 from rayllm.deployments.executor.placement import SERVED_MAX_NUM_BATCHED_TOKENS
 from rayllm.deployments.executor.worker_actor import WorkerActor
 from rayllm.deployments.replica.deployment import ModelReplica
@@ -49,15 +47,20 @@ class SleepingWorker:
 
 
 class SleepingWorkerActor(WorkerActor):
-    def load(self, model: str, settings: EngineConfig, store_address: tuple[str, int] | None) -> None:
-        self.settings = settings
-        self.worker = SleepingWorker(settings.max_num_batched_tokens or SERVED_MAX_NUM_BATCHED_TOKENS)
+    """Imports no torch."""
+
+    def init_device(self, *arguments: Any) -> None:
+        pass
+
+    def init_distributed(self, driver: Any) -> None:
+        pass
+
+    def load_model(self, model: str) -> None:
+        self.worker = SleepingWorker(self.settings.max_num_batched_tokens or SERVED_MAX_NUM_BATCHED_TOKENS)
 
 
 class SleepingReplica(ModelReplica):
-    async def __init__(self, *arguments: Any) -> None:
-        worker_group.WorkerActor = SleepingWorkerActor
-        await super().__init__(*arguments)
+    worker_class = SleepingWorkerActor
 
 
 def build_app(args: dict[str, Any]) -> Application:

@@ -112,6 +112,10 @@ class EngineConfig(Settings):
     """The stages that split the layers between them. They may run on different nodes."""
     max_parallel_loading_workers: int | None = Field(None, ge=1)
     """Most ranks that read weights at once. Default: all."""
+    step_timeout_s: float = Field(120, ge=2)
+    """Worker actors that take this long to connect, or to end a step, are taken to hang. A server replaces them."""
+    startup_timeout_s: float = Field(600, ge=2)
+    """The same for a start that makes no progress. A download that goes on is never cut."""
 
     quantization: str | None = None
     """`fp8` converts an ordinary checkpoint as it loads. A quantized checkpoint needs no setting."""

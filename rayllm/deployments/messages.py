@@ -4,13 +4,7 @@ from msgspec import Struct
 
 from rayllm.engine.core import Stats
 from rayllm.engine.request import Delta, Request, SequenceRequest, SequenceUpdate
-
-
-class Address(Struct, frozen=True):
-    """Where an ingress listens."""
-
-    url: str
-    key: bytes
+from rayllm.sockets import Address
 
 
 class GenerateCall(Struct):
@@ -33,12 +27,12 @@ class StreamFrame(Struct, array_like=True, gc=False):
     last: bool
 
 
-class Report(Struct, array_like=True):
-    """Worker to replica: after every step, and every second when there is none."""
+class EngineCoreOutputs(Struct, array_like=True):
+    """Engine core to its client, after every step."""
 
     updates: list[SequenceUpdate]
     stats: Stats
 
 
 Command = SequenceRequest | int
-"""Replica to worker: a sequence to add, or the id of one to abort."""
+"""Client to engine core: a sequence to add, or the id of one to abort."""

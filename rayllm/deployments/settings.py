@@ -57,17 +57,18 @@ class ModelSettings(Settings):
     """Most requests that wait for a replica. The next gets a 429."""
     queue_timeout_s: PositiveFloat = 600
     """How long a request waits for a replica: one with room, one that is starting, or a replacement."""
-    step_timeout_s: float = Field(default=120, ge=2)
-    """A worker that is silent for this long is taken to hang, and is replaced."""
+    step_timeout_s: float | None = Field(default=None, ge=2)
+    """Sets `engine.step_timeout_s`."""
     drain_timeout_s: NonNegativeFloat = 600
     """How long a replica that is no longer wanted may go on with its requests."""
 
     @model_validator(mode="before")
     @classmethod
-    def enable_adapters(cls, values: Any) -> Any:
-        if isinstance(values, dict) and values.get("adapters") and isinstance(values.get("engine", {}), dict):
-            return values | {"engine": {"enable_lora": True} | values.get("engine", {})}
-        return values
+    def fill_in_engine(cls, values: Any) -> Any:
+        if not (isinstance(values, dict) and isinstance(engine := values.get("engine", {}), dict)):
+            return values
+        implied = {"enable_lora": bool(values.get("adapters")), "step_timeout_s": values.get("step_timeout_s")}
+        return values | {"engine": {key: value for key, value in implied.items() if value} | engine}
 
     @property
     def served_name(self) -> str:

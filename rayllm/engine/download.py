@@ -1,20 +1,9 @@
 """Finds the files of a model, a tokenizer or an adapter, and downloads those that are not here. No torch."""
 
 from pathlib import Path
-from typing import Any
 
-from tqdm.auto import tqdm
-
+from rayllm.engine.progress import ProgressBar
 from rayllm.errors import SetupError
-
-
-class DownloadBar(tqdm):
-    """Shows itself only on a terminal and for a real download, not for files that are in the cache."""
-
-    def __init__(self, *args: Any, **options: Any) -> None:
-        options.pop("name", None)  # the hub's own addition
-        options.update(delay=2, disable=None)
-        super().__init__(*args, **options)
 
 
 def fetch(name: str, patterns: list[str], revision: str | None, download_dir: str | None) -> Path:
@@ -30,7 +19,7 @@ def fetch(name: str, patterns: list[str], revision: str | None, download_dir: st
                 allow_patterns=patterns,
                 revision=revision,
                 cache_dir=download_dir,
-                tqdm_class=DownloadBar,
+                tqdm_class=ProgressBar,
             )
         )
     except errors.HFValidationError as error:

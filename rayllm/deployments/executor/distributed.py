@@ -1,4 +1,4 @@
-"""How the leading rank has the others run its steps: over ZeroMQ, at a tenth of an actor call's cost."""
+"""Broadcasts the driver's steps to the other ranks: over ZeroMQ, at a tenth of an actor call's cost."""
 
 from collections import deque
 from typing import TYPE_CHECKING, Any
@@ -9,19 +9,19 @@ from msgspec import msgpack
 from msgspec.structs import replace
 from ray.exceptions import RayTaskError
 
-from rayllm.deployments.sockets import listen
 from rayllm.engine.params import SamplingParams
 from rayllm.engine.step import Adapter, Step, StepResult
+from rayllm.sockets import connect, listen, new_socket
 
 if TYPE_CHECKING:
     from rayllm.engine.worker.worker import Worker
 
-Message = Step | list[list[int]]  # the second is an outcome, for the stages before the last
+Message = Step | list[list[int]]  # the second is a step's sampled tokens, for the stages before the last
 ADDRESS_KEY = "steps"
 
 
 class DistributedExecutor:
-    """An `Executor` for all the ranks, around the leader's worker."""
+    """An `Executor` for all the ranks, around the driver's worker."""
 
     def __init__(self, worker: "Worker", followers: list[Any], host: str) -> None:
         self.worker = worker
@@ -29,13 +29,12 @@ class DistributedExecutor:
         self.capacity = worker.capacity
         self.compile_grammar = worker.compile_grammar
         self.encode = msgpack.Encoder().encode
-        self.taken_since: deque[set[int]] = deque()  # for each step in flight: slots that have a newer stay
-        self.socket: zmq.SyncSocket = zmq.Context.instance().socket(zmq.XPUB)
-        self.socket.set(zmq.SNDHWM, 0)
+        self.readmitted: deque[set[int]] = deque()  # for each step in flight: slots that later steps have refilled
+        self.socket = new_socket(zmq.XPUB)
         self.socket.set(zmq.XPUB_VERBOSE, 1)
         worker.peers.store.set(ADDRESS_KEY, listen(self.socket, host))
         for _ in followers:
-            self.socket.recv()
+            self.socket.recv()  # its subscription
 
     def submit(self, step: Step) -> None:
         # The others do not sample, so of the parameters they need only this one.
@@ -44,22 +43,22 @@ class DistributedExecutor:
             for one in step.admissions
         ]
         self.socket.send(self.encode(replace(step, admissions=admissions)))
-        for slots in self.taken_since:
+        for slots in self.readmitted:
             slots.update(admission.slot for admission in admissions)
-        self.taken_since.append(set())
+        self.readmitted.append(set())
         self.worker.submit(step)
 
     def collect(self) -> StepResult:
-        taken = self.taken_since.popleft()
+        readmitted = self.readmitted.popleft()
         if self.capacity.stages == 1:
             return self.worker.collect()
         result, outcome = self.worker.collect_with_outcome()
-        self.socket.send(self.encode([row for row in outcome if row[0] not in taken]))
+        self.socket.send(self.encode([row for row in outcome if row[0] not in readmitted]))
         return result
 
     def drain(self) -> None:
         self.worker.drain()
-        self.taken_since.clear()
+        self.readmitted.clear()
 
     def load_adapter(self, adapter: Adapter) -> None:
         loads = [follower.load_adapter.remote(adapter) for follower in self.followers]
@@ -74,12 +73,10 @@ class DistributedExecutor:
         ray.get([follower.drop_adapter.remote(digest) for follower in self.followers])
 
 
-def follow(worker: "Worker") -> None:
-    driver: zmq.SyncSocket = zmq.Context.instance().socket(zmq.SUB)
-    driver.set(zmq.RCVHWM, 0)
-    driver.set(zmq.IPV6, 1)
+def follow_driver(worker: "Worker") -> None:
+    driver = new_socket(zmq.SUB)
     driver.subscribe(b"")
-    driver.connect(worker.peers.store.get(ADDRESS_KEY).decode())
+    connect(driver, worker.peers.store.get(ADDRESS_KEY))
     decode = msgpack.Decoder(Message).decode
     while True:
         message = decode(driver.recv())

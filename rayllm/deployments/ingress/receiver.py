@@ -1,4 +1,4 @@
-"""The ingress's end of the lines from the replicas.
+"""Receives the replicas' tokens.
 
 Serve routes, counts and cancels a call, and tells when its replica dies. But each item of a stream of Serve's
 costs both ends a third of a millisecond, so the tokens come back over ZeroMQ.
@@ -14,8 +14,8 @@ import zmq.asyncio
 from msgspec import msgpack
 
 from rayllm.deployments.ingress.pacing import Inbox
-from rayllm.deployments.messages import Address, StreamFrame
-from rayllm.deployments.sockets import listen
+from rayllm.deployments.messages import StreamFrame
+from rayllm.sockets import listen
 
 decode = msgpack.Decoder(list[StreamFrame]).decode
 
@@ -23,11 +23,7 @@ decode = msgpack.Decoder(list[StreamFrame]).decode
 class Receiver:
     def __init__(self, host: str) -> None:
         self.socket = zmq.asyncio.Context.instance().socket(zmq.PULL)
-        # Only those who have the key can connect, and only calls carry it.
-        key, self.socket.curve_secretkey = zmq.curve_keypair()
-        self.socket.curve_server = True
-        self.socket.hwm = self.socket.linger = 0
-        self.address = Address(listen(self.socket, host), key)
+        self.address = listen(self.socket, host)
         self.inboxes: dict[int, Inbox] = {}
         self.numbers = count()
         self.task = asyncio.create_task(self.receive())

@@ -27,7 +27,7 @@ logger = logging.getLogger("ray.serve")
 
 SURVIVED_DEATHS = 3  # a request that itself kills engines must not do so for ever
 REQUEUE_S = 0.25
-STRAGGLERS_S = 5.0  # for which pieces may still come after their call has returned
+STRAGGLERS_S = 5.0  # for which frames may still come after their call has returned
 
 
 class ResumeState:

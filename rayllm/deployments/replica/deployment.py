@@ -12,6 +12,8 @@ from msgspec import msgpack
 from rayllm.config import EngineConfig
 from rayllm.deployments.executor.core_client import EngineCoreClient
 from rayllm.deployments.executor.placement import Placement
+from rayllm.deployments.executor.worker_actor import WorkerActor
+from rayllm.deployments.executor.worker_group import WorkerGroup
 from rayllm.deployments.messages import GenerateCall
 from rayllm.deployments.replica.reporting import log_throughput, report_to_ingress
 from rayllm.deployments.replica.sender import Sender
@@ -28,24 +30,28 @@ SAMPLED_BYTES = 1 << 16
 
 
 class ModelReplica:
+    worker_class = WorkerActor
+
     async def __init__(self, settings: ModelSettings, placement: Placement) -> None:  # type: ignore[misc]
         self.settings = settings
-        self.core = EngineCoreClient(settings.model, placement)
+        group = ray.util.get_current_placement_group()
+        assert group is not None
+        workers = WorkerGroup(settings.model, placement, group, self.worker_class)
+        starting = asyncio.get_running_loop().run_in_executor(None, EngineCoreClient, workers)
         checkpoint = open_checkpoint(settings.model, placement.engine)
-        output_processor = OutputProcessor(self.core, checkpoint, load_tokenizer(settings.model, placement.engine))
-        await self.core.connect()
-        self.sender = Sender(output_processor, fingerprint(checkpoint, placement.engine))
+        tokenizer = load_tokenizer(settings.model, placement.engine)
+        self.core = await starting
+        output_processor = OutputProcessor(self.core, checkpoint, tokenizer)
+        self.sender = Sender(output_processor, self.core.flush, fingerprint(checkpoint, placement.engine))
         reporters = [report_to_ingress] if settings.engine.disable_log_stats else [report_to_ingress, log_throughput]
-        self.tasks = [
-            asyncio.create_task(report(settings.served_name, lambda: self.core.stats)) for report in reporters
-        ]
+        self.tasks = [asyncio.create_task(report(settings.served_name, self.core.stats)) for report in reporters]
         self.tasks.append(asyncio.create_task(self.live_with_worker()))
         gc.freeze()
 
     async def live_with_worker(self) -> None:
         """Dies with the worker. It would take Serve three failed health checks to stop sending requests."""
         try:
-            await self.core.follow(self.sender.deliver, self.settings.step_timeout_s)
+            await self.core.run(self.sender.deliver)
         except Exception:
             logger.exception("The engine of %s has stopped; this replica exits.", self.settings.served_name)
             ray.kill(ray.get_runtime_context().current_actor)
@@ -56,7 +62,8 @@ class ModelReplica:
         await self.sender.answer(call)
 
     async def record_autoscaling_stats(self) -> dict[str, float]:
-        return {"cache_usage": self.core.stats.cache_usage, "waiting": self.core.stats.waiting}
+        stats = self.core.stats()
+        return {"cache_usage": stats.cache_usage, "waiting": stats.waiting}
 
 
 def fingerprint(checkpoint: Checkpoint, settings: EngineConfig) -> int:

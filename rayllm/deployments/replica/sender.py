@@ -1,107 +1,122 @@
-"""A replica's end of the line to the ingress: one message after each step, for all of its calls."""
+"""Sends a replica's tokens: after each step, one message to each ingress, for all of its calls."""
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 
 import zmq
+import zmq.asyncio
 from msgspec import msgpack
 
-from rayllm.deployments.messages import Address, GenerateCall, StreamFrame
+from rayllm.deployments.messages import GenerateCall, StreamFrame
 from rayllm.engine.outputs.processor import OutputProcessor
 from rayllm.engine.request import Delta, SequenceUpdate
+from rayllm.sockets import Address, connect, new_socket
 
-LINGER_MS = 10_000  # for which a closed line goes on sending what it holds
+HEARTBEAT_MS = 1000
+SILENCE_MS = 5000  # ZeroMQ's own thread answers a heartbeat, so a busy ingress is not silent
 
 encode = msgpack.Encoder().encode
 
 
 class IngressConnection:
-    """To one ingress."""
+    """To one ingress. `lost` completes when it breaks or cannot be made."""
 
     def __init__(self, address: Address) -> None:
-        self.socket: zmq.SyncSocket = zmq.Context.instance().socket(zmq.PUSH)
-        public, secret = zmq.curve_keypair()
-        self.socket.set(zmq.CURVE_PUBLICKEY, public)
-        self.socket.set(zmq.CURVE_SECRETKEY, secret)
-        self.socket.set(zmq.CURVE_SERVERKEY, address.key)
-        self.socket.set(zmq.SNDHWM, 0)
-        self.socket.set(zmq.IPV6, 1)
-        self.socket.connect(address.url)
+        self.socket = new_socket(zmq.PUSH)
+        self.socket.set(zmq.HEARTBEAT_IVL, HEARTBEAT_MS)
+        for limit in zmq.HEARTBEAT_TIMEOUT, zmq.CONNECT_TIMEOUT, zmq.HANDSHAKE_IVL:
+            self.socket.set(limit, SILENCE_MS)
+        monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
+        self.events = zmq.asyncio.Socket.from_socket(monitor)
+        self.lost = asyncio.ensure_future(self.events.recv_multipart())
+        connect(self.socket, address)
         self.frames: list[StreamFrame] = []
 
     def flush(self) -> None:
         if self.frames:
-            # ZeroMQ gives up for good if the ingress is gone and another service has taken its port.
-            with suppress(zmq.Again):
+            with suppress(zmq.Again):  # it is lost, which is about to be noticed
                 self.socket.send(encode(self.frames), zmq.DONTWAIT)
             self.frames.clear()
+
+    def close(self) -> None:
+        self.socket.disable_monitor()
+        self.socket.close()
+        self.events.close()
 
 
 @dataclass(slots=True)
 class ActiveCall:
-    """A call that is being answered."""
-
     inbox: int
     connection: IngressConnection
     unfinished: set[str] = field(default_factory=set)  # request ids
-    sent: int = 0
-    over: asyncio.Event = field(default_factory=asyncio.Event)
+    num_frames: int = 0
+    ended: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Sender:
-    def __init__(self, output_processor: OutputProcessor, fingerprint: int) -> None:
+    def __init__(self, output_processor: OutputProcessor, flush_core: Callable[[], None], fingerprint: int) -> None:
         self.output_processor = output_processor
+        self.flush_core = flush_core
         self.fingerprint = fingerprint
-        self.jobs: dict[str, ActiveCall] = {}  # by request id
-        self.lines: dict[Address, IngressConnection] = {}
+        self.calls: dict[str, ActiveCall] = {}  # by request id
+        self.connections: dict[Address, IngressConnection] = {}
 
     async def answer(self, call: GenerateCall) -> None:
-        """Returns once the last piece is sent. Cancelling it aborts the requests."""
-        job = ActiveCall(call.inbox, self.line_to(call.address))
+        """Returns once the last frame is sent, or the ingress is gone. Cancelling it aborts the requests."""
+        active = ActiveCall(call.inbox, self.connection_to(call.address))
         try:
             for request in call.requests:
-                if given_up := self.jobs.get(request.id):  # the new call has overtaken its cancellation
+                if given_up := self.calls.get(request.id):  # the new call has overtaken its cancellation
                     self.end(given_up)
                 self.output_processor.add(request)
-                self.jobs[request.id] = job
-                job.unfinished.add(request.id)
-            self.post(job, None)
-            job.connection.flush()
-            await job.over.wait()
+                self.calls[request.id] = active
+                active.unfinished.add(request.id)
+            self.flush_core()
+            self.post(active, None)
+            active.connection.flush()
+            await active.ended.wait()
         finally:
-            self.end(job)
+            self.end(active)
 
     def deliver(self, updates: list[SequenceUpdate]) -> None:
         deltas = self.output_processor.process(updates)
+        self.flush_core()  # stop strings abort sequences, and beams add them
         ending = {delta.request_id: delta for delta in deltas if delta.request_id not in self.output_processor.requests}
         for delta in deltas:
-            job = self.jobs[delta.request_id]
+            active = self.calls[delta.request_id]
             if ending.get(delta.request_id) is delta:
-                job.unfinished.remove(delta.request_id)
-                del self.jobs[delta.request_id]
-            self.post(job, delta)
-        for connection in self.lines.values():
+                active.unfinished.remove(delta.request_id)
+                del self.calls[delta.request_id]
+            self.post(active, delta)
+        for connection in self.connections.values():
             connection.flush()
 
-    def post(self, job: ActiveCall, delta: Delta | None) -> None:
-        job.connection.frames.append(StreamFrame(job.inbox, job.sent, self.fingerprint, delta, last=not job.unfinished))
-        job.sent += 1
-        if not job.unfinished:
-            job.over.set()
+    def post(self, active: ActiveCall, delta: Delta | None) -> None:
+        last = not active.unfinished
+        active.connection.frames.append(StreamFrame(active.inbox, active.num_frames, self.fingerprint, delta, last))
+        active.num_frames += 1
+        if last:
+            active.ended.set()
 
-    def end(self, job: ActiveCall) -> None:
-        while job.unfinished:
-            request_id = job.unfinished.pop()
+    def end(self, active: ActiveCall) -> None:
+        while active.unfinished:
+            request_id = active.unfinished.pop()
             self.output_processor.abort(request_id)
-            del self.jobs[request_id]
-        job.over.set()
+            del self.calls[request_id]
+        self.flush_core()
+        active.ended.set()
 
-    def line_to(self, address: Address) -> IngressConnection:
-        if address not in self.lines:
-            # A new ingress may have replaced another, whose line would try to connect for ever.
-            busy = {job.connection for job in self.jobs.values()}
-            for idle in [other for other, connection in self.lines.items() if connection not in busy]:
-                self.lines.pop(idle).socket.close(LINGER_MS)
-            self.lines[address] = IngressConnection(address)
-        return self.lines[address]
+    def connection_to(self, address: Address) -> IngressConnection:
+        if address not in self.connections:
+            self.connections[address] = IngressConnection(address)
+            self.connections[address].lost.add_done_callback(lambda _: self.drop(address))
+        return self.connections[address]
+
+    def drop(self, address: Address) -> None:
+        """Ray does not cancel the calls of an ingress that has died. One that lives resumes them."""
+        connection = self.connections.pop(address)
+        for active in [active for active in self.calls.values() if active.connection is connection]:
+            self.end(active)
+        connection.close()

@@ -33,7 +33,7 @@ def load_model(
     shard = Shard(model, ranks)
     quantization = find_quantization(checkpoint, settings)
     source = open_source(checkpoint, settings, device)
-    with closing(source), Copier(source, device, dtype) as copier:
+    with closing(source), Copier(source, device, dtype, ranks.tensor.size * ranks.stages) as copier:
         inventory = Inventory(source, model.names.base)
         inventory.excuse(model.quirks.ignored)
         parts = WeightLoader(

@@ -8,8 +8,8 @@ from typing import Self
 
 import torch
 from torch import Tensor
-from tqdm import tqdm
 
+from rayllm.engine.progress import ProgressBar
 from rayllm.engine.weights.source import Source
 
 THREADS = 8
@@ -23,14 +23,15 @@ class Copier:
     stream, so that some threads read while others' chunks cross the bus.
     """
 
-    def __init__(self, source: Source, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, source: Source, device: torch.device, dtype: torch.dtype, num_ranks: int = 1) -> None:
         self.source = source
         self.device = device
         self.dtype = dtype
         self.pool = ThreadPoolExecutor(THREADS, "copier")
         self.thread = threading.local()
         self.pending: deque[Future[int]] = deque()
-        self.progress = tqdm(desc="Loading weights", unit="B", unit_scale=True, delay=2)
+        share = source.nbytes and source.nbytes // num_ranks  # roughly: some tensors go to every rank, some to none
+        self.progress = ProgressBar(desc="Loading weights", total=share, unit="B", unit_scale=True)
 
     def __enter__(self) -> Self:
         return self
@@ -38,6 +39,8 @@ class Copier:
     def __exit__(self, *error: object) -> None:
         with self.progress, self.pool:
             self.wait(leaving=0)
+            if not any(error):
+                self.progress.total = self.progress.n
 
     def place(self, pieces: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
         """The pieces, one after another along their first dimension, as one tensor on the device."""

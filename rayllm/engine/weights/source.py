@@ -19,6 +19,11 @@ class Source(ABC):
         The shape and the dtype are what the caller expects, for a source that makes its tensors up.
         """
 
+    @property
+    def nbytes(self) -> int | None:
+        """Of all its tensors, if that is known."""
+        return None
+
     def read(self, view: Tensor, out: Tensor) -> None:
         """Copies a view of one of those tensors to contiguous host memory. Many threads call this."""
         out.copy_(view)
@@ -36,6 +41,10 @@ class Tensors(Source):
     @property
     def names(self) -> Collection[str]:
         return self.tensors.keys()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.tensors.values())
 
     def get(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor | None:
         return self.tensors.get(name)

@@ -33,6 +33,10 @@ class Tensorized(Source):
     def names(self) -> Collection[str]:
         return list(self.file.keys())
 
+    @property
+    def nbytes(self) -> int:
+        return self.file.total_tensor_bytes
+
     def get(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor | None:
         if name not in self.file:
             return None

@@ -1,17 +1,26 @@
-"""Moves tensors between ranks: over NCCL on GPUs, and over gloo on CPUs."""
+"""Moves tensors between ranks: over NCCL on GPUs, and over ZeroMQ on CPUs."""
 
-import pickle
-from datetime import timedelta
 from typing import Any, Protocol
 
+import numpy as np
 import torch
+import zmq
 from torch import Tensor
 
 from rayllm.engine.ops.elementwise.ordered_sum import ordered_sum
 from rayllm.errors import SetupError
+from rayllm.sockets import connect, listen, new_socket
 
 GATHERED_BYTES = 256 << 10  # a longer message is summed in slices, which takes two rounds but moves less
-PATIENCE = timedelta(hours=1)  # a hang is for the replica to find
+
+
+class Store(Protocol):
+    """Values that all ranks share, and nobody else can read."""
+
+    def set(self, key: str, value: Any) -> None: ...
+
+    def get(self, key: str) -> Any:
+        """Waits until some rank has set it."""
 
 
 class Transport(Protocol):
@@ -60,47 +69,62 @@ class TensorGroup:
         return self.transport.gather(x).movedim(0, -2).flatten(-2)
 
 
-class Gloo:
-    def __init__(self, store: Any, name: str, rank: int, size: int, host: str) -> None:
-        distributed: Any = torch.distributed
-        options = distributed.ProcessGroupGloo._Options()  # the one way to name the address without a variable
-        options._devices = [distributed.ProcessGroupGloo.create_device(host)]
-        options._timeout = PATIENCE
-        self.group = distributed.ProcessGroupGloo(distributed.PrefixStore(name, store), rank, size, options)
+class SocketMesh:
+    """A connection each way between each pair of ranks. gloo would take any peer that finds its port."""
+
+    def __init__(self, store: Store, name: str, rank: int, size: int, host: str) -> None:
         self.rank = rank
         self.size = size
+        self.others = [other for other in range(size) if other != rank]
+        self.incoming = {other: new_socket(zmq.PULL) for other in self.others}
+        self.outgoing = {other: new_socket(zmq.PUSH) for other in self.others}
+        store.set(f"{name}/{rank}", {other: listen(socket, host) for other, socket in self.incoming.items()})
+        for other, socket in self.outgoing.items():
+            connect(socket, store.get(f"{name}/{other}")[rank])
 
     def add(self, x: Tensor) -> None:
-        self.group.allreduce([x]).wait()
+        torch.sum(self.gather(x), 0, out=x)
 
     def gather(self, x: Tensor) -> Tensor:
-        out = x.new_empty(self.size, *x.shape)
-        self.group.allgather([list(out)], [x]).wait()
-        return out
+        return self.all_to_all(x.expand(self.size, *x.shape))
 
     def all_to_all(self, x: Tensor) -> Tensor:
-        out = torch.empty_like(x)
-        self.group.alltoall_base(out, x, [], []).wait()
+        out = x.new_empty(x.shape)
+        for other in self.others:
+            self.send(x[other], other)
+        out[self.rank] = x[self.rank]
+        for other in self.others:
+            self.receive(out[other], other)
         return out
 
     def broadcast(self, x: Tensor) -> None:
-        self.group.broadcast(x, 0).wait()
+        if self.rank:
+            self.receive(x, 0)
+        for other in () if self.rank else self.others:
+            self.send(x, other)
 
     def send(self, x: Tensor, rank: int) -> None:
-        self.group.send([x], rank, 0).wait()
+        self.outgoing[rank].send(as_bytes(x).data)
 
     def receive(self, x: Tensor, rank: int) -> None:
-        self.group.recv([x], rank, 0).wait()
+        as_bytes(x)[:] = np.frombuffer(self.incoming[rank].recv(), np.uint8)
+
+
+def as_bytes(x: Tensor) -> np.ndarray:
+    return x.view(-1).view(torch.uint8).numpy()
 
 
 class Nccl:
-    """Every call goes on torch's current stream, so a CUDA graph captures it."""
+    """Every call goes on torch's current stream, so a CUDA graph captures it.
 
-    def __init__(self, store: Any, name: str, rank: int, size: int) -> None:
+    NCCL's sockets accept only peers that know the random number in the unique id.
+    """
+
+    def __init__(self, store: Store, name: str, rank: int, size: int) -> None:
         self.nccl = nccl = load_nccl()
         if rank == 0:
-            store.set(name, pickle.dumps(nccl.get_unique_id()))
-        self.communicator = nccl.NcclCommunicator(size, pickle.loads(store.get(name)), rank)
+            store.set(name, nccl.get_unique_id())
+        self.communicator = nccl.NcclCommunicator(size, store.get(name), rank)
         self.rank = rank
         self.size = size
 

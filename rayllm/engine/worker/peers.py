@@ -5,10 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from rayllm.config import EngineConfig
 from rayllm.engine.layers.ranks import ALONE, Ranks
-from rayllm.engine.worker.collectives import Gloo, Nccl, TensorGroup, Transport
+from rayllm.engine.worker.collectives import Nccl, SocketMesh, Store, TensorGroup, Transport
 from rayllm.engine.worker.device import choose_device
+from rayllm.errors import SetupError
 
 
 @dataclass(frozen=True)
@@ -17,42 +20,49 @@ class Peers:
 
     ranks: Ranks
     pipe: Transport | None = None
-    store: Any = None  # a `torch.distributed.Store` that all share
+    store: Any = None  # a `Store`, if there are several ranks
     index: int = 0
     count: int = 1
     loading_at_once: int = 1
 
     @property
     def is_driver(self) -> bool:
-        """The leader schedules and samples. It is in the last stage, where the logits are."""
+        """The driver schedules and samples. It is in the last stage, where the logits are."""
         return self.ranks.is_last_stage and self.ranks.tensor.rank == 0
 
     def least(self, name: str, value: int) -> int:
         if self.count == 1:
             return value
-        self.store.set(f"{name}/{self.index}", str(value))
-        return min(int(self.store.get(f"{name}/{index}")) for index in range(self.count))
+        self.store.set(f"{name}/{self.index}", value)
+        return min(self.store.get(f"{name}/{index}") for index in range(self.count))
 
     @contextmanager
     def turn_to_load(self) -> Iterator[None]:
         if self.index >= self.loading_at_once:
-            self.store.wait([f"loaded/{self.index - self.loading_at_once}"])
+            self.store.get(f"loaded/{self.index - self.loading_at_once}")
         yield
         if self.store:
-            self.store.set(f"loaded/{self.index}", "")
+            self.store.set(f"loaded/{self.index}", True)
 
 
 SOLO = Peers(Ranks())
 
 
-def meet_peers(store: Any, index: int, host: str, settings: EngineConfig) -> Peers:
+def meet_peers(store: Store, index: int, host: str, settings: EngineConfig) -> Peers:
     """Every rank calls this. `host` is the address at which the others reach this one."""
     size, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
     stage, rank = divmod(index, size)
 
     def connect(name: str, rank: int, size: int) -> Transport:
-        on_gpu = choose_device(settings).type == "cuda"
-        return Nccl(store, name, rank, size) if on_gpu else Gloo(store, name, rank, size, host)
+        device = choose_device(settings)
+        on_gpu = device.type == "cuda"
+        transport = Nccl(store, name, rank, size) if on_gpu else SocketMesh(store, name, rank, size, host)
+        # A broken link shows only in a collective, so run one before minutes go into loading.
+        ones = torch.ones(1, device=device)
+        transport.add(ones)
+        if ones.item() != size:
+            raise SetupError(f"A sum over {size} ranks came out wrong. On GPUs, try NCCL_P2P_DISABLE=1.")
+        return transport
 
     tensor = TensorGroup(connect(f"stage {stage}", rank, size)) if size > 1 else ALONE
     pipe = connect(f"pipe {rank}", stage, stages) if stages > 1 else None

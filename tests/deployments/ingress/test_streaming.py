@@ -4,7 +4,6 @@ import asyncio
 import pickle
 from collections import defaultdict
 from contextlib import aclosing
-from threading import Thread
 from types import SimpleNamespace
 
 import httpx
@@ -17,14 +16,14 @@ from rayllm.api.metrics import Metrics
 from rayllm.deployments.ingress import remote_model
 from rayllm.deployments.ingress.pacing import Inbox, Pacer
 from rayllm.deployments.ingress.receiver import Receiver
-from rayllm.deployments.messages import Address, StreamFrame
-from rayllm.deployments.replica.sender import IngressConnection, Sender
+from rayllm.deployments.messages import GenerateCall, StreamFrame
+from rayllm.deployments.replica.sender import Sender
 from rayllm.deployments.settings import ModelSettings
 from rayllm.engine.outputs.processor import OutputProcessor
 from rayllm.engine.request import Delta, SequenceUpdate
 from rayllm.errors import EngineError
 from tests.checkpoints import make_checkpoint
-from tests.servers import free_port, serve_run, wait_until, write_config
+from tests.servers import serve_run, wait_until, write_config
 
 LENGTH = 40
 PROMPTS = {"a": [1], "b": [1, 2, 3]}
@@ -38,7 +37,7 @@ class Replica:
 
     def __init__(self, model):
         self.sequences = {}
-        self.sender = Sender(OutputProcessor(self, model.input_processor.checkpoint, None), fingerprint=1)
+        self.sender = Sender(OutputProcessor(self, model.input_processor.checkpoint, None), lambda: None, fingerprint=1)
         self.task = asyncio.create_task(self.step())
 
     def add(self, request):
@@ -99,7 +98,7 @@ def test_over_the_budget_only_the_first_and_the_last_chunk_go(folder):
     async def main():
         model, replica = connect(folder, chunks_per_second=1e-4)
         tokens, chunks = await read(model)
-        assert tokens == WHOLE and chunks <= 2 and not replica.sender.jobs
+        assert tokens == WHOLE and chunks <= 2 and not replica.sender.calls
 
     asyncio.run(main())
 
@@ -122,7 +121,7 @@ def test_held_tokens_go_when_they_are_due_though_no_more_come():
 def test_a_lost_message_loses_no_token(folder, little_patience, lost):
     async def main():
         model, replica = connect(folder)
-        connection = replica.sender.line_to(model.receiver.address)
+        connection = replica.sender.connection_to(model.receiver.address)
         messages, socket = [], connection.socket
 
         def send(message, flags):
@@ -130,7 +129,7 @@ def test_a_lost_message_loses_no_token(folder, little_patience, lost):
                 socket.send(message, flags)
             messages.append(message)
 
-        connection.socket = SimpleNamespace(send=send)
+        connection.socket = SimpleNamespace(send=send, disable_monitor=socket.disable_monitor, close=socket.close)
         assert (await read(model))[0] == WHOLE
         assert len(messages) > LENGTH + 1 and not replica.sequences
 
@@ -160,27 +159,32 @@ def test_a_replica_without_the_key_is_not_heard(folder, little_patience):
         model.receiver.address = replace(model.receiver.address, key=zmq.curve_keypair()[0])
         with pytest.raises(EngineError, match="could not reach the ingress's port"):
             await anext(ask(model))
-        replica.sender.lines[model.receiver.address].socket.close(0)
+        assert not replica.sender.connections and not replica.sequences
 
     asyncio.run(main())
 
 
-def test_a_line_whose_port_another_service_has_taken_does_not_block():
-    url = f"tcp://127.0.0.1:{free_port()}"
-    # The line comes first: ZeroMQ leaves it open if it is refused before `connect` has returned.
-    connection = IngressConnection(Address(url, zmq.curve_keypair()[0]))
-    with zmq.Context.instance().socket(zmq.PULL) as stranger:
-        stranger.bind(url)
-        wait_until(lambda: not connection.socket.poll(0, zmq.POLLOUT))
-        connection.frames.append(StreamFrame(0, 0, 1, None, last=False))
-        flushing = Thread(target=connection.flush, daemon=True)
-        flushing.start()
-        flushing.join(30)
-        assert not connection.frames
-        connection.socket.close(0)
+@pytest.mark.parametrize("was_connected", [True, False])
+def test_the_work_of_an_ingress_that_is_gone_is_freed(folder, was_connected):
+    async def main():
+        model, replica = connect(folder)
+        replica.task.cancel()
+        requests = model.input_processor.make_requests(PROMPTS, SamplingParams(detokenize=False))
+        with model.receiver.open_inbox() as (number, inbox):
+            call = asyncio.create_task(
+                replica.answer(GenerateCall(requests, "", None, model.receiver.address, number), False)
+            )
+            if was_connected:
+                await inbox.wait()
+                assert replica.sequences
+            model.receiver.socket.close()
+            await asyncio.wait_for(call, 30)
+        assert not replica.sequences and not replica.sender.connections
+
+    asyncio.run(main())
 
 
-def test_a_hang_up_frees_the_work_and_a_new_ingress_the_old_line(folder):
+def test_a_hang_up_frees_the_work_and_each_ingress_keeps_its_connection(folder):
     async def main():
         model, replica = connect(folder)
         async with aclosing(ask(model)) as chunks:
@@ -191,11 +195,11 @@ def test_a_hang_up_frees_the_work_and_a_new_ingress_the_old_line(folder):
             replica.sender.deliver([SequenceUpdate(next(iter(replica.sequences)), [1])])
             await waiting
         await asyncio.sleep(0)
-        assert not replica.sequences and not replica.sender.jobs and not model.receiver.inboxes
+        assert not replica.sequences and not replica.sender.calls and not model.receiver.inboxes
         replica.task = asyncio.create_task(replica.step())
         newer, _ = connect(folder, replica)
         assert (await read(newer))[0] == WHOLE
-        assert list(replica.sender.lines) == [newer.receiver.address]
+        assert list(replica.sender.connections) == [model.receiver.address, newer.receiver.address]
 
     asyncio.run(main())
 
