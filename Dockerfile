@@ -8,7 +8,7 @@ RUN pip wheel --no-deps --wheel-dir /wheels /source
 FROM python:3.12-slim
 RUN apt-get update && apt-get install --yes --no-install-recommends wget curl libsodium23 && rm -r /var/lib/apt/lists
 COPY --from=build /wheels /wheels
-RUN pip install --no-cache-dir "$(echo /wheels/*.whl)[cuda13,tensorizer,tokenizers]"
+RUN pip install --no-cache-dir "$(echo /wheels/*.whl)[buckets,cuda13,tensorizer,tokenizers]"
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_worker_niceness=0
 EXPOSE 8000
 CMD ["rayllm", "serve", "HuggingFaceTB/SmolLM2-135M-Instruct", "--host", "0.0.0.0"]

@@ -1,14 +1,17 @@
 """The engine's settings: one model for YAML and Python."""
 
+import os
 from difflib import get_close_matches
-from typing import Any, Literal, Self, get_args
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
 from rayllm.errors import SetupError
 
 DEFAULT_MAX_NUM_SEQS = {"cuda": 1024, "cpu": 64}
+
+MaybePath = Annotated[str, AfterValidator(os.path.expanduser)]  # no shell has expanded a `~` in YAML or Python
 
 
 class Settings(BaseModel):
@@ -50,9 +53,9 @@ def key_paths(annotation: Any) -> list[list[str]]:
 class TensorizerSettings(Settings):
     """Where tensorizer's file is."""
 
-    tensorizer_uri: str | None = None
+    tensorizer_uri: MaybePath | None = None
     """A file, or `s3://bucket/key`. Default: `model.tensors` in the model's folder."""
-    encryption_keyfile: str | None = None
+    encryption_keyfile: MaybePath | None = None
     """The file that holds the key of encrypted weights."""
     s3_endpoint: str | None = None
     """Default: `AWS_ENDPOINT_URL`, or AWS. The credentials come from AWS's usual variables."""
@@ -62,13 +65,15 @@ class EngineConfig(Settings):
     """The keys under `engine` in YAML, the keywords of `LLM`, and the flags of `rayllm serve`."""
 
     tokenizer: str | None = None
-    """Hub name or folder of the tokenizer. Default: the model's."""
+    """Hub name, folder or URI of the tokenizer. Default: the model's."""
     revision: str | None = None
     """Branch, tag or commit of the model on the hub."""
     tokenizer_revision: str | None = None
     """The same for the tokenizer. Default: `revision`."""
     download_dir: str | None = None
     """Where downloads go. Default: the hub's cache."""
+    hf_token: SecretStr | None = None
+    """For a gated or private model, in Python. A server takes `HF_TOKEN`, since Ray logs its config."""
     load_format: Literal["auto", "safetensors", "pt", "tensorizer", "dummy"] = "auto"
     """How to read the weights. `dummy` draws random ones."""
     model_loader_extra_config: TensorizerSettings = TensorizerSettings()
@@ -101,7 +106,7 @@ class EngineConfig(Settings):
     """Most alternatives that a request may ask for at each position."""
     skip_tokenizer_init: bool = False
     """Whether to load no tokenizer, and serve token ids alone."""
-    chat_template: str | None = None
+    chat_template: MaybePath | None = None
     """A Jinja chat template, or the path of a file that holds one. Default: the tokenizer's."""
     disable_log_stats: bool = False
     """Whether a server's replicas leave out their periodic line on throughput."""
@@ -121,7 +126,7 @@ class EngineConfig(Settings):
     """`fp8` converts an ordinary checkpoint as it loads. A quantized checkpoint needs no setting."""
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
     """`auto` is `dtype`. `fp8` holds twice the tokens."""
-    quantization_param_path: str | None = None
+    quantization_param_path: MaybePath | None = None
     """A `kv_cache_scales.json` for the FP8 cache. Default: the checkpoint's scales, or 1."""
 
     speculative_model: str | None = None

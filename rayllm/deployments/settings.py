@@ -40,7 +40,7 @@ class ModelSettings(Settings):
     """One model, which is one deployment."""
 
     model: str = Field(min_length=1)
-    """Hub name or folder."""
+    """Hub name, folder, `s3://` or `gs://` URI, or `modelscope://org/name`."""
     name: str | None = Field(default=None, min_length=1)
     """What clients ask for. Default: `model`."""
     engine: EngineConfig = EngineConfig.parse({})
@@ -97,6 +97,8 @@ class AppSettings(Settings):
     def check_names(self) -> Self:
         names = set()
         for index, model in enumerate(self.models):
+            if model.engine.hf_token:
+                raise ValueError(f"models[{index}] has hf_token, which Ray would log. Set HF_TOKEN in the environment")
             for name in (model.served_name, *model.adapters):
                 if name in names:
                     raise ValueError(f"models[{index}] repeats the name {name!r}. Give it a `name` of its own")

@@ -6,6 +6,7 @@ from functools import cache, lru_cache
 from pathlib import Path
 
 from rayllm.engine.download import fetch
+from rayllm.engine.files import refuse_lfs_pointer
 from rayllm.engine.step import Adapter
 from rayllm.errors import RequestError, SetupError
 
@@ -14,7 +15,7 @@ FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
 @dataclass(frozen=True)
 class LoRARequest:
-    """An adapter in PEFT's layout, as a folder or a hub name. Its files identify it; the id is not used."""
+    """An adapter in PEFT's layout, as a folder, a URI or a hub name. Its files identify it; the id is not used."""
 
     lora_name: str
     lora_int_id: int
@@ -45,6 +46,6 @@ def hash_files(folder: Path, version: object) -> str:
     """`version` only keys the cache: it changes when a file does."""
     digest = hashlib.sha256()
     for name in FILES:
-        with (folder / name).open("rb") as file:
+        with refuse_lfs_pointer(folder / name).open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha256").digest())
     return digest.hexdigest()

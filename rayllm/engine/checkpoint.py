@@ -7,6 +7,7 @@ from typing import Any
 
 from rayllm.config import EngineConfig
 from rayllm.engine.download import fetch
+from rayllm.engine.files import read_text
 from rayllm.errors import SetupError
 
 # Families name their context differently. Where a config has several, the first is the one it was trained to.
@@ -27,7 +28,7 @@ class Checkpoint:
 
 
 def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
-    folder = fetch(model, SMALL_FILES, settings.revision, settings.download_dir)
+    folder = fetch(model, SMALL_FILES, settings.revision, settings.download_dir, settings.hf_token)
     if not (folder / "config.json").exists():
         raise SetupError(f"{model} has no config.json. `model` must name a checkpoint in transformers' layout.")
     config = read_json(folder / "config.json")
@@ -54,9 +55,11 @@ def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
 
 def read_json(path: Path) -> dict[str, Any]:
     try:
-        values = json.loads(path.read_bytes())  # from bytes, so that a byte-order mark is understood
+        values = json.loads(read_text(path))
+    except SetupError:
+        raise
     except (OSError, ValueError) as error:
-        raise SetupError(f"{path} cannot be read as JSON: {error}") from error
+        raise SetupError(f"{path.absolute()} cannot be read as JSON: {error}") from error
     if not isinstance(values, dict):
         raise SetupError(f"{path} must hold a JSON object.")
     return values

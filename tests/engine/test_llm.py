@@ -231,9 +231,7 @@ def test_bad_settings(tiny, settings, message):
         LLM(tiny, **settings)
 
 
-def test_a_missing_model_and_an_unknown_one(tmp_path):
-    with pytest.raises(SetupError, match="neither a folder nor"):
-        LLM(tmp_path / "absent")
+def test_an_unknown_architecture(tmp_path):
     edit_config(make_checkpoint(tmp_path), architectures=["MambaForCausalLM"])
     with pytest.raises(SetupError, match=r"MambaForCausalLM. It knows: .*LlamaForCausalLM"):
         LLM(tmp_path)

@@ -10,7 +10,6 @@ import pytest
 import sentencepiece
 import tiktoken
 
-from rayllm import SetupError
 from rayllm.config import EngineConfig
 from rayllm.engine.inputs.tokenizer import load_tokenizer
 from rayllm.engine.inputs.tokenizer_conversion import QWEN_PATTERN
@@ -83,15 +82,10 @@ def chat_after_saving(folder, name, encoding):
     return templater.apply_chat_template([{"role": "user", "content": "a"}], tools=[], tokenize=False)
 
 
-@pytest.mark.parametrize("name", ["chat_template.jinja", "additional_chat_templates/tool_use.jinja"])
-def test_a_templates_byte_order_mark_stays_out_of_the_prompt(tmp_path, name):
-    assert chat_after_saving(tmp_path, name, "utf-8-sig") == chat_after_saving(tmp_path, name, "utf-8")
-
-
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 @pytest.mark.parametrize(
-    ("name", "encoding"),
-    [("tokenizer.json", "utf-8-sig"), ("tokenizer_config.json", "utf-8-sig"), ("chat_template.jinja", "utf-16")],
+    "name",
+    ["tokenizer.json", "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates/tool_use.jinja"],
 )
-def test_an_encoding_that_transformers_cannot_read_is_named(tmp_path, name, encoding):
-    with pytest.raises(SetupError, match="in UTF-8 with no byte-order mark"):
-        chat_after_saving(tmp_path, name, encoding)
+def test_a_byte_order_mark_changes_no_prompt(tmp_path, name, encoding):
+    assert chat_after_saving(tmp_path, name, encoding) == "<|user|>a</s>"

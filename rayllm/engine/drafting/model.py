@@ -66,7 +66,7 @@ class ModelDrafter:
 def open_draft_model(name: str, target: Checkpoint, settings: EngineConfig) -> tuple[Checkpoint, EngineConfig]:
     """The draft model, with the settings that it loads by."""
     dummy = {"load_format": "dummy"} if settings.load_format == "dummy" else {}
-    own = EngineConfig.parse({"download_dir": settings.download_dir, **dummy})
+    own = EngineConfig.parse({"download_dir": settings.download_dir, "hf_token": settings.hf_token, **dummy})
     own = own.model_copy(update={"max_model_len": min(open_checkpoint(name, own).max_model_len, target.max_model_len)})
     draft = open_checkpoint(name, own)
     vocabularies = read_vocabulary(name, own), read_vocabulary(target.name, settings)
@@ -79,5 +79,6 @@ def open_draft_model(name: str, target: Checkpoint, settings: EngineConfig) -> t
 
 
 def read_vocabulary(name: str, settings: EngineConfig) -> Any:
-    path = fetch(name, ["tokenizer.json"], settings.revision, settings.download_dir) / "tokenizer.json"
+    folder = fetch(name, ["tokenizer.json"], settings.revision, settings.download_dir, settings.hf_token)
+    path = folder / "tokenizer.json"
     return read_json(path).get("model", {}).get("vocab") if path.exists() else None

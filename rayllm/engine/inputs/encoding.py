@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rayllm.engine.checkpoint import Checkpoint
+from rayllm.engine.files import read_text
 from rayllm.engine.inputs.tokenizer import Tokenizer
 from rayllm.errors import RequestError, SetupError
 from rayllm.validation import check_text, is_list, require
@@ -93,6 +94,6 @@ def read_template(template: str | None) -> str | None:
     if template is None or "{{" in template or "{%" in template:
         return template
     try:
-        return Path(template).read_text(encoding="utf-8-sig")
+        return read_text(Path(template).absolute())
     except (OSError, ValueError) as error:
         raise SetupError(f"chat_template is neither a template nor a file that can be read: {error}") from None

@@ -1,20 +1,24 @@
 """A model's tokenizer, as `tokenizer.json` defines it."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, cached_property
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import tokenizers
 
 from rayllm.config import EngineConfig
-from rayllm.engine.checkpoint import Checkpoint, read_json
+from rayllm.engine.checkpoint import Checkpoint, checked, read_json
 from rayllm.engine.download import fetch
+from rayllm.engine.files import read_text, refuse_lfs_pointer
 from rayllm.engine.inputs.tokenizer_conversion import from_qwen_tiktoken, from_sentencepiece
 from rayllm.errors import SetupError
 
 FILES = ["config.json", "*token*.json", "tokenizer.model", "*.tiktoken", "vocab.*", "merges.txt", "*chat_template*"]
+TEXT_FILES = ["config.json", "*token*.json", "chat_template.*", "additional_chat_templates/*.jinja"]
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
 # Byte-level vocabularies spell a visible byte as itself, and number the other bytes from U+0100.
@@ -27,6 +31,7 @@ class Tokenizer:
         self.folder = folder
         config = folder / "tokenizer_config.json"
         self.config = read_json(config) if config.exists() else {}
+        checked(self.config.get("model_max_length") or 1, "model_max_length", int | float, least=-1)
         self.backend = read_backend(folder, self.config)
         self.backend.no_padding()
         self.backend.no_truncation()
@@ -39,24 +44,23 @@ class Tokenizer:
     def templater(self) -> Any:
         """The same tokenizer in transformers, which renders chat templates. The import takes seconds."""
         try:
-            templater = self.read_templater()
+            return self.read_templater()
         except ValueError as error:
-            raise SetupError(
-                f"The tokenizer's files in {self.folder} must be valid, and in UTF-8 with no byte-order mark: {error}"
-            ) from error
-        templater.chat_template = without_mark(templater.chat_template)
-        return templater
+            raise SetupError(f"The tokenizer's files in {self.folder} cannot be read: {error}") from error
 
     def read_templater(self) -> Any:
         from transformers import PreTrainedTokenizerFast
 
         # AutoTokenizer rebuilds the pipeline from a class, and can disagree with the file.
         if (self.folder / "tokenizer.json").exists():
-            return PreTrainedTokenizerFast.from_pretrained(self.folder)
+            with plain_utf8_copy(self.folder) as copy:
+                templater = PreTrainedTokenizerFast.from_pretrained(copy)
+            templater.name_or_path = str(self.folder)
+            return templater
         template = self.folder / "chat_template.jinja"
         return PreTrainedTokenizerFast(
             tokenizer_object=self.backend,
-            chat_template=template.read_text("utf-8") if template.exists() else self.config.get("chat_template"),
+            chat_template=read_text(template) if template.exists() else self.config.get("chat_template"),
             **{name: self.special_token(name) for name in ("bos_token", "eos_token", "pad_token", "unk_token")},
         )
 
@@ -100,9 +104,11 @@ def load_tokenizer(model: str, settings: EngineConfig) -> Tokenizer | None:
         return None
     name = settings.tokenizer or model
     revision = settings.tokenizer_revision or (None if settings.tokenizer else settings.revision)
-    folder = fetch(name, FILES, revision, settings.download_dir)
+    folder = fetch(name, FILES, revision, settings.download_dir, settings.hf_token)
     try:
         return Tokenizer(folder)
+    except SetupError:
+        raise
     except ImportError as error:
         raise SetupError(f"The tokenizer of {name} must be converted. Run: pip install 'rayllm[tokenizers]'") from error
     except Exception as error:  # `tokenizers` raises no narrower class
@@ -114,11 +120,11 @@ def load_tokenizer(model: str, settings: EngineConfig) -> Tokenizer | None:
 
 def read_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
     if (folder / "tokenizer.json").exists():
-        return tokenizers.Tokenizer.from_str((folder / "tokenizer.json").read_text("utf-8-sig"))
+        return tokenizers.Tokenizer.from_str(read_text(folder / "tokenizer.json"))
     if (folder / "tokenizer.model").exists():
-        return from_sentencepiece(folder / "tokenizer.model", config)
+        return from_sentencepiece(refuse_lfs_pointer(folder / "tokenizer.model"), config)
     if (folder / "qwen.tiktoken").exists():
-        return from_qwen_tiktoken(folder / "qwen.tiktoken")
+        return from_qwen_tiktoken(refuse_lfs_pointer(folder / "qwen.tiktoken"))
     if not (folder / "vocab.json").exists():
         raise FileNotFoundError(f"there is no tokenizer.json in {folder}")
     from transformers import AutoTokenizer
@@ -126,11 +132,15 @@ def read_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
     return AutoTokenizer.from_pretrained(folder, trust_remote_code=False).backend_tokenizer
 
 
-def without_mark(template: Any) -> Any:
-    """Takes one template or several by name. transformers would put a file's byte-order mark into each prompt."""
-    if isinstance(template, dict):
-        return {name: without_mark(text) for name, text in template.items()}
-    return template and template.removeprefix("\N{BYTE ORDER MARK}")
+@contextmanager
+def plain_utf8_copy(folder: Path) -> Iterator[Path]:
+    """For transformers, which refuses a byte-order mark in JSON, and puts a template's into every prompt."""
+    with TemporaryDirectory() as scratch:
+        for path in (path for pattern in TEXT_FILES for path in folder.glob(pattern)):
+            copy = scratch / path.relative_to(folder)
+            copy.parent.mkdir(exist_ok=True)
+            copy.write_bytes(read_text(path).encode())
+        yield Path(scratch)
 
 
 def end_of_text_ids(checkpoint: Checkpoint, tokenizer: Tokenizer | None) -> tuple[int, ...]:

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 
 from rayllm.config import TensorizerSettings
+from rayllm.engine.download import is_uri
+from rayllm.engine.files import refuse_lfs_pointer
 from rayllm.engine.weights.source import Source
 from rayllm.errors import SetupError
 
@@ -20,8 +22,12 @@ class Tensorized(Source):
         tensorizer = import_tensorizer()
         self.uri = uri
         self.key_error = tensorizer.CryptographyError
+        keyfile = settings.encryption_keyfile
+        for path in map(Path, filter(None, [None if is_uri(uri) else uri, keyfile])):
+            if not path.is_file():
+                raise SetupError(f"There is no file {path.absolute()}. Check model_loader_extra_config.")
+            refuse_lfs_pointer(path)
         try:
-            keyfile = settings.encryption_keyfile
             key = tensorizer.DecryptionParams.from_key(Path(keyfile).read_bytes()) if keyfile else None
             self.file: Any = tensorizer.TensorDeserializer(
                 open_stream(uri, "rb", settings), device="cpu", encryption=key

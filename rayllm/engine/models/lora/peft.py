@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from rayllm.engine.checkpoint import read_json
+from rayllm.engine.checkpoint import checked, read_json
 from rayllm.errors import SetupError
 
 TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
@@ -63,6 +63,6 @@ def pair_up(path: str, pair: dict[str, Tensor], config: dict[str, Any]) -> LowRa
         raise SetupError(f"Its lora_A and lora_B for {path} do not make a pair.")
     patterns = (config.get("alpha_pattern") or {}).items()
     alphas = [alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", path)]
-    alpha = [*alphas, config.get("lora_alpha", 8)][0]
+    alpha = checked([*alphas, config.get("lora_alpha", 8)][0], "lora_alpha", int | float, least=0)
     # The tensors tell the rank, so `rank_pattern` is not needed.
     return LowRank(down, up.float() * (alpha / len(down) ** (0.5 if config.get("use_rslora") else 1)))

@@ -1,0 +1,172 @@
+"""Mirrors files from S3, Google Cloud Storage or ModelScope to a local folder, once for each node. No torch."""
+
+import glob
+import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from datetime import timedelta
+from fnmatch import fnmatch
+from hashlib import sha256
+from pathlib import Path
+from typing import Any, Protocol
+
+from filelock import FileLock, Timeout
+from huggingface_hub.constants import HF_HOME
+
+from rayllm.engine.progress import ProgressBar
+from rayllm.errors import SetupError
+
+PART_BYTES = 16 << 20
+THREADS = 16  # one connection to a bucket gives well under a tenth of a node's bandwidth
+GCS_RETRY_S = 30  # its client's own limit is 15 minutes
+
+Progress = Callable[[int], object]  # takes a number of new bytes
+
+
+@dataclass(frozen=True)
+class RemoteFile:
+    name: str
+    size: int
+    version: str  # changes with the content
+
+
+class Storage(Protocol):
+    def list_files(self, wanted: Callable[[str], bool]) -> list[RemoteFile]:
+        """Only the top level: a training run's folder may hold many checkpoints beneath it."""
+
+    def download(self, file: RemoteFile, target: Path, progress: Progress) -> None: ...
+
+
+def mirror(uri: str, patterns: list[str], revision: str | None, download_dir: str | None) -> Path:
+    """Returns a folder in which the matching files are as they are at the URI now."""
+    uri = uri.rstrip("/")
+    scheme, _, path = uri.partition("://")
+    if scheme not in ("s3", "gs", "modelscope"):
+        raise SetupError(f"{uri} must begin with s3://, gs:// or modelscope://, or be a hub name such as org/name.")
+    digest = sha256(f"{uri} {revision}".encode()).hexdigest()[:16]
+    folder = Path(download_dir or HF_HOME).expanduser().absolute() / "rayllm" / f"{scheme}-{Path(path).name}-{digest}"
+    try:
+        storage = ModelScope(path, revision) if scheme == "modelscope" else Bucket(scheme, path)
+        sync(storage, folder, lambda name: any(fnmatch(name, pattern) for pattern in patterns))
+    except ImportError as error:
+        extra = "modelscope" if scheme == "modelscope" else "buckets"
+        raise SetupError(f"{uri} needs {error.name}. Run: pip install 'rayllm[{extra}]'") from error
+    except Exception as error:  # each client has kinds of its own
+        raise SetupError(f"{uri} cannot be downloaded: {error!s:.300}") from error
+    return folder
+
+
+def sync(storage: Storage, folder: Path, wanted: Callable[[str], bool]) -> None:
+    files = storage.list_files(wanted)
+    versions = folder / ".versions"
+    versions.mkdir(parents=True, exist_ok=True)
+    for path in folder.iterdir():  # a file that has left must not be loaded in place of those that came
+        if path.is_file() and wanted(path.name) and all(file.name != path.name for file in files):
+            path.unlink(missing_ok=True)
+
+    def is_current(file: RemoteFile) -> bool:
+        stamp = versions / file.name
+        return (folder / file.name).exists() and stamp.exists() and stamp.read_text() == file.version
+
+    missing = [file for file in files if not is_current(file)]
+    with ProgressBar(total=sum(file.size for file in missing), desc="Downloading", unit="B", unit_scale=True) as bar:
+        for file in missing:
+            with wait_for(FileLock(versions / f"{file.name}.lock"), bar):
+                if not is_current(file):  # another rank or replica may have been first
+                    partial = versions / f"{file.name}.partial"
+                    storage.download(file, partial, bar.update)
+                    (versions / file.name).unlink(missing_ok=True)
+                    partial.replace(folder / file.name)  # whoever has mapped the old file keeps it
+                    (versions / file.name).write_text(file.version)
+
+
+def wait_for(lock: FileLock, bar: ProgressBar) -> Any:
+    """Keeps the bar alive, or a rank that waits for another's download would be taken to hang."""
+    while True:
+        try:
+            return lock.acquire(timeout=1)
+        except Timeout:
+            bar.update(0)
+
+
+class Bucket:
+    """Credentials come from wherever the cloud's own tools find them."""
+
+    def __init__(self, scheme: str, path: str) -> None:
+        from pyarrow import fs
+
+        self.path = path
+        if scheme == "gs":
+            self.client = fs.GcsFileSystem(**gcs_options())
+        elif endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
+            self.client = fs.S3FileSystem(endpoint_override=endpoint)
+        else:
+            self.client, _ = fs.FileSystem.from_uri(f"s3://{path.partition('/')[0]}")  # finds the bucket's region
+
+    def list_files(self, wanted: Callable[[str], bool]) -> list[RemoteFile]:
+        from pyarrow import fs
+
+        entries = self.client.get_file_info(fs.FileSelector(self.path))
+        return [self.describe(entry.base_name) for entry in entries if entry.is_file and wanted(entry.base_name)]
+
+    def describe(self, name: str) -> RemoteFile:
+        with self.client.open_input_file(f"{self.path}/{name}") as source:
+            metadata = source.metadata()
+            return RemoteFile(name, source.size(), (metadata.get("ETag") or metadata["generation"]).decode())
+
+    def download(self, file: RemoteFile, target: Path, progress: Progress) -> None:
+        with self.client.open_input_file(f"{self.path}/{file.name}") as source, target.open("wb") as out:
+
+            def copy(start: int) -> int:
+                return os.pwrite(out.fileno(), source.read_at(min(PART_BYTES, file.size - start), start), start)
+
+            written = 0
+            with ThreadPoolExecutor(THREADS) as threads:
+                for size in threads.map(copy, range(0, file.size, PART_BYTES)):
+                    written += size
+                    progress(size)
+        if self.describe(file.name) != file:
+            raise OSError(f"{file.name} changed during its download")
+        if written != file.size:
+            raise OSError(f"only {written} of the {file.size} bytes of {file.name} could be written")
+
+
+def gcs_options() -> dict[str, Any]:
+    options: dict[str, Any] = {"retry_time_limit": timedelta(seconds=GCS_RETRY_S)}
+    if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):  # as Google's clients heed it
+        scheme, _, host = emulator.rpartition("://")
+        options |= {"anonymous": True, "scheme": scheme or "http", "endpoint_override": host}
+    return options
+
+
+class ModelScope:
+    """Not its client's cache, which hashes all the weights again at every start."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        from modelscope_hub import HubApi
+
+        self.api = HubApi()
+        self.name = name
+        self.revision = revision or "master"
+
+    def list_files(self, wanted: Callable[[str], bool]) -> list[RemoteFile]:
+        entries = self.api.list_repo_files(self.name, "model", revision=self.revision)
+        files = (entry for entry in entries if not entry.is_dir and "/" not in entry.path and wanted(entry.path))
+        return [RemoteFile(entry.path, entry.size, entry.sha256 or str(entry.last_modified)) for entry in files]
+
+    def download(self, file: RemoteFile, target: Path, progress: Progress) -> None:
+        from modelscope_hub import ProgressCallback
+
+        class Callback(ProgressCallback):
+            def update(self, size: int) -> None:
+                progress(size)
+
+        self.api.download_repo(
+            self.name,
+            "model",
+            revision=self.revision,
+            local_dir=target.parent / "staging",
+            allow_patterns=[glob.escape(file.name)],
+            progress_callbacks=[Callback],
+        ).joinpath(file.name).replace(target)

@@ -1,0 +1,247 @@
+"""Where a model's files come from, and what is said when they do not come. Every server here is a local stand-in."""
+
+import json
+import multiprocessing
+import os
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from hashlib import sha256
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import parse_qsl, unquote, urlsplit
+
+import boto3
+import pytest
+from huggingface_hub import constants
+from moto.server import ThreadedMotoServer
+
+from rayllm import LLM, LoRARequest, RequestError, SamplingParams, SetupError
+from rayllm.engine import storage
+from rayllm.engine.download import fetch
+from tests.checkpoints import CHAT_TEMPLATE, edit_config
+from tests.servers import free_port
+
+POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1234567\n"
+SMALL = {"device": "cpu", "num_gpu_blocks_override": 16}
+
+
+@contextmanager
+def serving(answer):
+    """`answer(path, query, headers)` gives a status, more headers, and bytes or JSON."""
+
+    class Handler(BaseHTTPRequestHandler):
+        def do_GET(self):
+            url = urlsplit(self.path)
+            status, headers, body = answer(unquote(url.path), dict(parse_qsl(url.query)), self.headers)
+            body = body if isinstance(body, bytes) else json.dumps(body).encode()
+            self.send_response(status)
+            for name, value in (headers | {"Content-Length": len(body)}).items():
+                self.send_header(name, str(value))
+            self.end_headers()
+            with suppress(ConnectionError):
+                self.wfile.write(body if self.command == "GET" else b"")
+
+        do_HEAD = do_GET
+
+        def log_message(self, *arguments):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+        # Not in a thread: pyarrow holds the GIL while it opens an object of Google's.
+        process = multiprocessing.get_context("fork").Process(target=server.serve_forever)
+        process.start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}"
+        finally:
+            process.kill()
+            process.join()
+
+
+def tokens(llm, **options):
+    return llm.generate("Hello", SamplingParams(seed=0, max_tokens=6), **options)[0].outputs[0].token_ids
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "message"),
+    [
+        (404, {"X-Error-Code": "RepoNotFound"}, "HTTP 404 for org/model at revision v2. There is no such model"),
+        (404, {"X-Error-Code": "RevisionNotFound"}, "HTTP 404 for org/model at revision v2. It has no such revision"),
+        (403, {"X-Error-Code": "GatedRepo"}, "HTTP 403 for org/model at revision v2. It is gated"),
+        (403, {"X-Error-Message": "Not mirrored"}, r"HTTP 403 \(Not mirrored\) for org/model.*gated or private"),
+        (404, {}, "HTTP 404 for org/model at revision v2. Check the name and the revision"),
+    ],
+)
+def test_a_refusal_by_the_hub_has_its_status_and_the_revision(tmp_path, monkeypatch, status, headers, message):
+    def answer(path, query, given):
+        return status if given["Authorization"] == "Bearer hf_mine" else 400, headers, b""
+
+    monkeypatch.chdir(tmp_path)
+    with serving(answer) as url:
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        with pytest.raises(SetupError, match=f"There is no folder {tmp_path}/org/model, and .*{message}"):
+            LLM("org/model", revision="v2", download_dir=tmp_path, hf_token="hf_mine")
+
+
+def test_a_name_that_is_nowhere_says_where_it_was_looked_for(tiny, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    for model, settings, message in [
+        ("models/mine", {}, f"no folder {tmp_path}/models/mine, and the cache lacks .* HF_HUB_OFFLINE"),
+        ("./a/b/c", {}, f"no folder {tmp_path}/a/b/c, and './a/b/c' cannot be the name"),
+        (tiny / "model.safetensors", {}, "model.safetensors is a file. Name the folder"),
+        ("https://example.invalid/org/model", {}, "must begin with s3://"),
+        (tiny, {"chat_template": "t.jinja"}, f"{tmp_path}/t.jinja"),
+        (tiny, {"load_format": "tensorizer", "model_loader_extra_config": {"tensorizer_uri": "w"}}, f"{tmp_path}/w"),
+    ]:
+        with pytest.raises(SetupError, match=message):
+            LLM(model, **SMALL, **settings)
+
+
+def test_paths_may_begin_with_a_tilde(tiny, tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    (tmp_path / "model").symlink_to(tiny)
+    (tmp_path / "t.jinja").write_text("Hear: " + CHAT_TEMPLATE)
+    scales = {"kv_cache": {"dtype": "float8_e4m3fn", "scaling_factor": {"0": {"0": 1.0, "1": 1.0}}}}
+    (tmp_path / "scales.json").write_text(json.dumps(scales))
+    paths = {"tokenizer": "~/model", "chat_template": "~/t.jinja", "quantization_param_path": "~/scales.json"}
+    llm = LLM("~/model", kv_cache_dtype="fp8", **paths, **SMALL)
+    assert llm.chat([{"role": "user", "content": "a"}])[0].prompt.startswith("Hear: ")
+
+
+@pytest.mark.parametrize(
+    ("name", "load_format"),
+    [
+        ("model.safetensors", "auto"),
+        ("pytorch_model.bin", "pt"),
+        ("model.tensors", "tensorizer"),
+        ("tokenizer.json", "auto"),
+    ],
+)
+def test_a_git_lfs_pointer_is_called_that(tiny, tmp_path, name, load_format):
+    (shutil.copytree(tiny, tmp_path / "model") / name).write_text(POINTER)
+    with pytest.raises(SetupError, match=f"{name} is a Git LFS pointer.*git lfs pull"):
+        LLM(tmp_path / "model", load_format=load_format, **SMALL)
+
+
+def test_a_number_in_quotes_is_named(tiny, tmp_path):
+    edit_config(shutil.copytree(tiny, tmp_path / "model"), file="tokenizer_config.json", model_max_length="256")
+    with pytest.raises(SetupError, match=r"`model_max_length` is '256'.*without quotes"):
+        LLM(tmp_path / "model", **SMALL)
+
+
+def test_a_git_lfs_pointer_as_an_adapter(cpu_llm, tmp_path):
+    (tmp_path / "adapter_config.json").write_text("{}")
+    (tmp_path / "adapter_model.safetensors").write_text(POINTER)
+    with pytest.raises(RequestError, match="Git LFS pointer"):
+        tokens(cpu_llm, lora_request=LoRARequest("a", 1, tmp_path))
+
+
+def read_all(folder):
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@contextmanager
+def s3(folder, monkeypatch):
+    """Each stand-in serves the folder as org/tiny, and gives a function to call after the folder has changed."""
+    server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
+    server.start()
+    for name in "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY":
+        monkeypatch.setenv(name, "made-up")
+    monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+    monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
+    monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+    bucket = boto3.resource("s3", endpoint_url=f"http://127.0.0.1:{port}").create_bucket(Bucket="org")
+
+    def publish():
+        bucket.objects.delete()
+        for name, data in read_all(folder).items():
+            bucket.put_object(Key=f"tiny/{name}", Body=data)
+
+    try:
+        yield publish
+    finally:
+        server.stop()
+
+
+@contextmanager
+def gs(folder, monkeypatch):
+    """The part of Google's JSON API that reads."""
+
+    def describe(key, data):
+        generation = int.from_bytes(sha256(data).digest()[:6])
+        return {"bucket": "org", "name": key, "size": str(len(data)), "generation": str(generation)}
+
+    def answer(path, query, headers):
+        objects = {f"tiny/{name}": data for name, data in read_all(folder).items()}
+        if path == "/storage/v1/b/org/o":
+            listed = (key for key in objects if key.startswith(query["prefix"]))
+            items = [describe(key, objects[key]) for key in listed if "delimiter" not in query or key.count("/") == 1]
+            return 200, {}, {"items": items}
+        if (key := path.removeprefix("/storage/v1/b/org/o/")) not in objects:
+            return 404, {}, {"error": {"code": 404, "message": "Not Found"}}
+        if query.get("alt") != "media":
+            return 200, {}, describe(key, objects[key])
+        first, _, last = headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
+        return 206, {}, objects[key][int(first) : int(last) + 1 if last else None]
+
+    with serving(answer) as url:
+        monkeypatch.setenv("STORAGE_EMULATOR_HOST", url)
+        yield lambda: None
+
+
+@contextmanager
+def modelscope(folder, monkeypatch):
+    """The two routes that ModelScope's client downloads by."""
+
+    def answer(path, query, headers):
+        if path == "/api/v1/models/org/tiny/repo/files":
+            entries = [
+                {"Path": name, "Type": "blob", "Size": len(data), "Sha256": sha256(data).hexdigest()}
+                for name, data in read_all(folder).items()
+            ]
+            return 200, {}, {"Code": 200, "Data": {"Files": entries}}
+        if path == "/api/v1/models/org/tiny/repo":
+            return 200, {}, (folder / query["FilePath"]).read_bytes()
+        return 404, {}, {"Code": 404, "Message": "Not Found"}
+
+    with serving(answer) as url:
+        monkeypatch.setenv("MODELSCOPE_ENDPOINT", url)
+        yield lambda: None
+
+
+@pytest.mark.parametrize("stand_in", [s3, gs, modelscope])
+def test_a_model_in_storage(stand_in, tiny, cpu_llm, tmp_path, monkeypatch):
+    uri, downloads = f"{stand_in.__name__}://org/tiny", []
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setattr(storage, "PART_BYTES", 400_000)
+    for kind in storage.Bucket, storage.ModelScope:
+
+        def download(self, file, *rest, original=kind.download):
+            downloads.append(file.name)
+            original(self, file, *rest)
+
+        monkeypatch.setattr(kind, "download", download)
+
+    def weights(_=None):
+        return fetch(uri, ["*.safetensors"], None, str(tmp_path))
+
+    remote = shutil.copytree(tiny, tmp_path / "remote")
+    shutil.copytree(tiny, remote / "checkpoint-9")
+    (remote / "optimizer.bin").write_text("not wanted")
+    with stand_in(remote, monkeypatch) as publish:
+        publish()
+        with ThreadPoolExecutor(3) as ranks:
+            (folder,) = set(ranks.map(weights, range(3)))
+        assert downloads == ["model.safetensors"]
+        assert tokens(LLM(uri + "/", download_dir=tmp_path, **SMALL)) == tokens(cpu_llm)
+        assert sorted(downloads) == sorted(os.listdir(tiny))
+
+        (remote / "model.safetensors").unlink()
+        for content in b"first", b"other":  # of one size, and within one second
+            (remote / "new.safetensors").write_bytes(content)
+            publish()
+            assert [path.read_bytes() for path in weights().glob("*.safetensors")] == [content]
+        assert folder.is_relative_to(tmp_path)
+        with pytest.raises(SetupError, match=f"{stand_in.__name__}://org/absent"):
+            LLM(uri.replace("tiny", "absent"), download_dir=tmp_path)
