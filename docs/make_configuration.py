@@ -6,7 +6,7 @@ from typing import Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from rayllm.config import EngineConfig, TensorizerSettings
+from rayllm.config import EngineConfig, GenerationOverrides, SpeculativeConfig, TensorizerSettings
 from rayllm.deployments.settings import AppSettings, Autoscaling, ModelSettings, Resources
 
 INTRODUCTION = """# Configuration
@@ -23,6 +23,8 @@ SECTIONS = {
     "Each of `models`": ModelSettings,
     "`engine`": EngineConfig,
     "`engine.model_loader_extra_config`": TensorizerSettings,
+    "`engine.override_generation_config`": GenerationOverrides,
+    "`engine.speculative_config`": SpeculativeConfig,
     "`resources`": Resources,
     "`autoscaling`": Autoscaling,
 }

@@ -2,7 +2,7 @@
 
 import asyncio
 import os
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from secrets import token_hex
 from typing import Any, Self
@@ -10,13 +10,26 @@ from typing import Any, Self
 from rayllm.engine.adapters import LoRARequest
 from rayllm.engine.core import Stats
 from rayllm.engine.inputs.grammar import constraints_of, prepare_in_thread
-from rayllm.engine.params import SamplingParams
+from rayllm.engine.params import RequestOutputKind, SamplingParams
 from rayllm.engine.request import Request
+from rayllm.engine_args import EngineArgs
 from rayllm.errors import EngineError, RequestError
 from rayllm.llm_engine import LLMEngine, Prompt
 from rayllm.outputs import RequestOutput
 
-Mailbox = asyncio.Queue[RequestOutput | Exception | None]  # None ends a stream that was aborted
+Message = RequestOutput | Exception | None  # None ends a stream that was aborted
+
+
+class Mailbox(asyncio.Queue[Message]):
+    def __init__(self, kind: RequestOutputKind) -> None:
+        super().__init__()
+        self.kind = kind
+
+    def post(self, message: Message) -> None:
+        """A cumulative output replaces what a slow reader has not taken yet, since it holds all before it."""
+        if self.kind != RequestOutputKind.DELTA and not self.empty():
+            self.get_nowait()
+        self.put_nowait(message)
 
 
 class AsyncLLM:
@@ -28,18 +41,23 @@ class AsyncLLM:
         self.mailboxes: dict[str, Mailbox] = {}
         self.stepping: asyncio.Task[None] | None = None
 
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs, **unused: Any) -> Self:
+        return cls(**vars(engine_args))
+
     async def generate(
         self,
         prompt: Prompt,
         sampling_params: SamplingParams | None = None,
         request_id: str | None = None,
         lora_request: LoRARequest | None = None,
+        priority: int = 0,
     ) -> AsyncGenerator[RequestOutput, None]:
-        """Yields all of the reply so far, whenever it has grown. Closing or cancelling this aborts it."""
+        """Yields an output of the `output_kind` whenever the reply has grown. Closing or cancelling this aborts it."""
         request_id = request_id or token_hex(8)
         constrained = bool(sampling_params and constraints_of(sampling_params))
         prepared = await prepare_in_thread(
-            self.engine.prepare, request_id, prompt, sampling_params, lora_request, constrained=constrained
+            self.engine.prepare, request_id, prompt, sampling_params, lora_request, priority, constrained=constrained
         )
         mailbox = self.open_mailbox(prepared[0])
         try:
@@ -59,11 +77,13 @@ class AsyncLLM:
     def open_mailbox(self, request: Request) -> Mailbox:
         if request.id in self.mailboxes:
             raise RequestError(f"A request with the id {request.id!r} is already running.", "request_id")
-        return self.mailboxes.setdefault(request.id, asyncio.Queue(maxsize=1))
+        return self.mailboxes.setdefault(request.id, Mailbox(request.params.output_kind))
 
-    async def abort(self, request_id: str) -> None:
-        await asyncio.wrap_future(self.thread.submit(self.engine.abort_request, request_id))
-        self.post(request_id, None)
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        request_ids = [request_id] if isinstance(request_id, str) else list(request_id)
+        await asyncio.wrap_future(self.thread.submit(self.engine.abort_request, request_ids))
+        for one in request_ids:
+            self.post(one, None)
 
     async def keep_stepping(self) -> None:
         try:
@@ -73,16 +93,16 @@ class AsyncLLM:
         except Exception as error:
             self.fail_all(error)
 
-    def post(self, request_id: str, message: RequestOutput | Exception | None) -> None:
-        """Replaces what a slow reader has not taken yet, since an output holds all before it."""
+    def post(self, request_id: str, message: Message) -> None:
         if mailbox := self.mailboxes.get(request_id):
-            if mailbox.full():
-                mailbox.get_nowait()
-            mailbox.put_nowait(message)
+            mailbox.post(message)
 
     def fail_all(self, error: Exception) -> None:
         for request_id in self.mailboxes:
             self.post(request_id, error)
+
+    def get_tokenizer(self) -> Any:
+        return self.engine.get_tokenizer()
 
     def stats(self) -> Stats:
         return self.thread.submit(self.engine.stats).result()
@@ -91,8 +111,13 @@ class AsyncLLM:
         self.thread.submit(self.engine.close).result()
         self.fail_all(EngineError("The engine has been closed."))
 
+    shutdown = close  # vLLM's name
+
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *error: object) -> None:
         self.close()
+
+
+AsyncLLMEngine = AsyncLLM  # vLLM's older name

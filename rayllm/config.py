@@ -1,17 +1,48 @@
 """The engine's settings: one model for YAML and Python."""
 
+import logging
 import os
+import re
+from collections.abc import Iterable
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import AfterValidator, BaseModel, ConfigDict, Field, SecretStr, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
 from pydantic_core import ErrorDetails
 
+from rayllm.compat import NEEDLESS, NEEDLESS_LOAD_FORMATS, RENAMED
 from rayllm.errors import SetupError
+
+logger = logging.getLogger("rayllm")
 
 DEFAULT_MAX_NUM_SEQS = {"cuda": 1024, "cpu": 64}
 
 MaybePath = Annotated[str, AfterValidator(os.path.expanduser)]  # no shell has expanded a `~` in YAML or Python
+
+
+def read_count(value: Any) -> Any:
+    """As in vLLM, 32k is 32,000 and 32K is 32,768. -1 and `auto` ask for the default."""
+    if isinstance(value, str) and (match := re.fullmatch(r"(\d+(?:\.\d+)?)([kKmM])", value)):
+        return round(float(match[1]) * {"k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}[match[2]])
+    return None if value in (-1, "-1", "auto") else value
+
+
+TokenCount = Annotated[Annotated[int, Field(ge=1)] | None, BeforeValidator(read_count)]
+
+
+def closest(name: str, known: Iterable[str]) -> str | None:
+    """Only a likely typo: a hint at a setting that means something else does harm."""
+    return next(iter(get_close_matches(name, list(known), n=1, cutoff=0.8)), None)
 
 
 class Settings(BaseModel):
@@ -37,8 +68,10 @@ class Settings(BaseModel):
         siblings = [place[-1] for place in known if place[:-1] == parents]
         if elsewhere := [".".join(place) for place in known if place[-1] == key]:
             return f"Unknown key {path}. It belongs at {' or '.join(elsewhere)}."
-        if near := get_close_matches(key, siblings, n=1):
-            return f"Unknown key {path}. Did you mean {near[0]}?"
+        if key in RENAMED:
+            return f"Unknown key {path}. In rayllm that is {RENAMED[key]}."
+        if near := closest(key, siblings):
+            return f"Unknown key {path}. Did you mean {near}?"
         return f"Unknown key {path}. The keys there are {', '.join(siblings)}."
 
 
@@ -61,6 +94,61 @@ class TensorizerSettings(Settings):
     """Default: `AWS_ENDPOINT_URL`, or AWS. The credentials come from AWS's usual variables."""
 
 
+class GenerationOverrides(Settings):
+    """The defaults of requests that do not set these, in place of the model's."""
+
+    temperature: float | None = Field(None, ge=0)
+    """0 is greedy."""
+    top_k: int | None = Field(None, ge=-1)
+    """0 keeps all tokens."""
+    top_p: float | None = Field(None, gt=0, le=1)
+    """1 keeps all tokens."""
+    min_p: float | None = Field(None, ge=0, le=1)
+    """0 keeps all tokens."""
+    repetition_penalty: float | None = Field(None, gt=0)
+    """1 is none."""
+    max_new_tokens: int | None = Field(None, ge=1)
+    """Not a default but a cap on every reply."""
+
+
+class SpeculativeConfig(Settings):
+    """Speculative decoding, as vLLM spells it. It sets `speculative_model` and its neighbours."""
+
+    method: Literal["ngram", "draft_model"] = "draft_model"
+    """Where drafts come from."""
+    model: str | None = None
+    """The draft model."""
+    num_speculative_tokens: int | None = Field(None, ge=1, le=32)
+    """Most drafts that one step checks for a sequence. Default: 4."""
+    max_model_len: int | None = Field(None, ge=2)
+    """A longer sequence gets no drafts. Default: the context of the draft model."""
+    prompt_lookup_min: int | None = Field(None, ge=1)
+    """The shortest n-gram that `ngram` looks for. Default: 1."""
+    prompt_lookup_max: int | None = Field(None, ge=1, le=64)
+    """The longest. Default: 4, or `prompt_lookup_min` if that is more."""
+    draft_tensor_parallel_size: int | None = None
+    """Ignored. The draft model runs whole on one rank."""
+
+    @model_validator(mode="after")
+    def check_model(self) -> Self:
+        if self.method == "ngram" and self.model not in (None, "ngram", "[ngram]"):
+            raise ValueError("the method ngram takes no `model`")
+        if self.method != "ngram" and not self.model:
+            raise ValueError("give a draft `model`, or `method: ngram`")
+        return self
+
+    def as_engine_keys(self) -> dict[str, Any]:
+        keys = {
+            "speculative_model": self.model or "ngram",
+            "num_speculative_tokens": self.num_speculative_tokens,
+            "speculative_max_model_len": self.max_model_len,
+            "ngram_prompt_lookup_min": self.prompt_lookup_min,
+            "ngram_prompt_lookup_max": self.prompt_lookup_max
+            or (self.prompt_lookup_min and max(self.prompt_lookup_min, 4)),
+        }
+        return {key: value for key, value in keys.items() if value is not None}
+
+
 class EngineConfig(Settings):
     """The keys under `engine` in YAML, the keywords of `LLM`, and the flags of `rayllm serve`."""
 
@@ -78,17 +166,23 @@ class EngineConfig(Settings):
     """How to read the weights. `dummy` draws random ones."""
     model_loader_extra_config: TensorizerSettings = TensorizerSettings()
     """For `load_format: tensorizer`."""
+    hf_overrides: dict[str, Any] = Field(default_factory=dict)
+    """Keys that replace those of the model's config.json, such as `rope_parameters` to turn on YaRN."""
+    generation_config: str = "auto"
+    """Whose generation_config.json gives the sampling defaults: `auto` is the model's, `vllm` none; or a folder."""
+    override_generation_config: GenerationOverrides = GenerationOverrides.parse({})
+    """Sampling defaults that win over that file's."""
     dtype: Literal["auto", "bfloat16", "float16", "half", "float32", "float"] = "auto"
     """`auto` is the checkpoint's half type on a GPU, and float32 on a CPU."""
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """`auto` takes a GPU if there is one."""
     seed: int | None = None
     """Seeds the seeds that requests without one are given."""
-    max_model_len: int | None = Field(None, ge=2)
-    """Most tokens in a sequence, prompt and reply together. Default: the model's context."""
+    max_model_len: TokenCount = None
+    """Most tokens in a sequence, prompt and reply together, such as 4096 or `32k`. Default: the model's context."""
     max_num_seqs: int | None = Field(None, ge=1)
     """Most sequences that run at once. Default: 1,024 on a GPU and 64 on a CPU."""
-    max_num_batched_tokens: int | None = Field(None, ge=1)
+    max_num_batched_tokens: TokenCount = None
     """Most positions in one step. Default: on a GPU, 2,048 in a server and 8,192 in Python; on a CPU, 512."""
     block_size: int = Field(16, ge=1)
     """Positions in a cache block. The CUDA kernels take 8, 16, 32, 64 or 128."""
@@ -102,8 +196,8 @@ class EngineConfig(Settings):
     """Whether requests share the blocks of a common prefix."""
     enforce_eager: bool = False
     """Whether to do without CUDA graphs."""
-    max_logprobs: int = Field(20, ge=0)
-    """Most alternatives that a request may ask for at each position."""
+    max_logprobs: int = Field(20, ge=-1)
+    """Most alternatives that a request may ask for at each position. -1 allows the whole vocabulary."""
     skip_tokenizer_init: bool = False
     """Whether to load no tokenizer, and serve token ids alone."""
     chat_template: MaybePath | None = None
@@ -129,6 +223,8 @@ class EngineConfig(Settings):
     quantization_param_path: MaybePath | None = None
     """A `kv_cache_scales.json` for the FP8 cache. Default: the checkpoint's scales, or 1."""
 
+    speculative_config: SpeculativeConfig | None = None
+    """The next five as one mapping."""
     speculative_model: str | None = None
     """Where drafts come from: `ngram` for the prompt, or a smaller model with the same tokenizer."""
     num_speculative_tokens: int = Field(4, ge=1, le=32)
@@ -144,21 +240,42 @@ class EngineConfig(Settings):
     """Whether requests may name an adapter."""
     max_loras: int = Field(8, ge=1, le=256)
     """Adapters on the device at once. More wait in host memory."""
+    max_cpu_loras: int = Field(32, ge=0)
+    """Adapters that host memory keeps, beyond those in use."""
     max_lora_rank: int = Field(16, ge=1, le=512)
     """The greatest rank of an adapter."""
 
-    # Accepted so that scripts written for vLLM run. They change nothing.
-    trust_remote_code: bool = False
-    """Ignored. No code from a checkpoint ever runs."""
-    tokenizer_mode: str = "auto"
-    """Ignored. There is one kind of tokenizer."""
-    enable_chunked_prefill: bool | None = None
-    """Ignored. Chunking is always on."""
-    worker_use_ray: bool = False
-    """Ignored. Ray is used when there are several ranks."""
+    @model_validator(mode="before")
+    @classmethod
+    def drop_needless(cls, values: Any) -> Any:
+        if not isinstance(values, dict):
+            return values
+        kept = dict(values)
+        for key in (key for key in values if key in NEEDLESS and key not in cls.model_fields):
+            logger.warning("%s is ignored: %s.", key, NEEDLESS[key].reason)
+            del kept[key]
+        if kept.get("load_format") in NEEDLESS_LOAD_FORMATS:
+            logger.warning("load_format %s is ignored: transformers' files are read.", kept.pop("load_format"))
+        return kept
+
+    @field_validator("dtype", mode="before")
+    @classmethod
+    def name_torch_dtype(cls, dtype: Any) -> str:
+        return str(dtype).removeprefix("torch.")
+
+    @field_validator("hf_token", mode="before")
+    @classmethod
+    def read_true_as_the_saved_token(cls, token: Any) -> Any:
+        return None if token is True else token
 
     @model_validator(mode="after")
     def check_combinations(self) -> Self:
+        for key, value in self.speculative_config.as_engine_keys().items() if self.speculative_config else ():
+            if key in self.model_fields_set and getattr(self, key) != value:
+                raise ValueError(f"{key} contradicts speculative_config. Set only one")
+            self.__dict__[key] = value
+        if self.max_model_len == 1:
+            raise ValueError("max_model_len must be at least 2")
         if self.ngram_prompt_lookup_min > self.ngram_prompt_lookup_max:
             raise ValueError("ngram_prompt_lookup_min must be at most ngram_prompt_lookup_max")
         if self.quantization_param_path and self.kv_cache_dtype == "auto":

@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from rayllm.engine.adapters import LoRARequest
 from rayllm.engine.core import Stats
-from rayllm.engine.params import DEFAULT_MAX_TOKENS, BeamSearchParams, SamplingParams
+from rayllm.engine.params import DEFAULT_MAX_TOKENS, BeamSearchParams, RequestOutputKind, SamplingParams
 from rayllm.errors import RequestError, some_of
 from rayllm.llm_engine import LLMEngine, Prompt
 from rayllm.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, RequestOutput
@@ -34,6 +34,7 @@ class BatchItem(NamedTuple):
     prompt: Prompt
     params: SamplingParams | None
     adapter: LoRARequest | None
+    priority: int
 
     @property
     def longest_reply(self) -> float:
@@ -54,7 +55,7 @@ def few_full_collections() -> Iterator[None]:
 
 
 class LLM:
-    """`model` is a hub name or a folder. The keywords are those of `EngineConfig`."""
+    """`model` is a hub name, a folder or a URI. The keywords are those of `EngineConfig`."""
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self.llm_engine = LLMEngine(model, **settings)
@@ -69,8 +70,9 @@ class LLM:
         prompt_token_ids: Sequence[int] | Sequence[Sequence[int]] | None = None,
         use_tqdm: bool = True,
         lora_request: Adapters = None,
+        priority: int | Sequence[int] | None = None,
     ) -> list[RequestOutput]:
-        """Gives an output for each prompt, in order. Parameters and adapters are one for all, or one each.
+        """Gives an output for each prompt, in order. Parameters, adapters and priorities are one for all, or one each.
 
         An invalid prompt raises at once. One that fails while it runs has the reason in its output's `error`,
         and raises only if no other reply would be lost.
@@ -79,14 +81,15 @@ class LLM:
         listed = as_prompts(prompt_token_ids if prompts is None else prompts)
         params = for_each(sampling_params, len(listed), "sampling_params")
         adapters = for_each(lora_request, len(listed), "lora_request")
+        priorities = for_each(priority or 0, len(listed), "priority")
         order = list(islice(self.request_ids, len(listed)))
-        items = list(map(BatchItem, count(), order, listed, params, adapters))
+        items = list(map(BatchItem, count(), order, listed, params, adapters, priorities))
         outputs = {}
         try:
             with tqdm(total=len(order), desc="Generating", unit="prompt", disable=not use_tqdm) as progress:
                 for output in run_batch(self.llm_engine, items):
                     outputs[output.request_id] = output
-                    progress.update(output.finished)
+                    progress.update()
         finally:
             self.llm_engine.abort_request(order)
         return report_failures([outputs[request_id] for request_id in order])
@@ -136,7 +139,10 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """The tokenizer, as transformers has it."""
-        return self.llm_engine.input_processor.need_tokenizer("get_tokenizer").templater
+        return self.llm_engine.get_tokenizer()
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        return self.llm_engine.get_default_sampling_params()
 
     def stats(self) -> Stats:
         return self.llm_engine.stats()
@@ -155,10 +161,10 @@ def run_batch(engine: LLMEngine, items: list[BatchItem]) -> Iterator[RequestOutp
     """The longest replies go first, so that the others can fill their steps."""
     for number, item in enumerate(sorted(items, key=lambda item: -item.longest_reply), 1):
         try:
-            request, text = engine.prepare(item.request_id, item.prompt, item.params, item.adapter)
+            request, text = engine.prepare(item.request_id, item.prompt, item.params, item.adapter, item.priority)
         except RequestError as error:
             raise RequestError(at_index(item.position, len(items), str(error)), error.field, error.code) from None
-        request.stream = False
+        request.stream, request.params.output_kind = False, RequestOutputKind.FINAL_ONLY
         request.offline_batch = True
         engine.start(request, text)
         if number == HEAD_START:

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterable, Mapping
 from contextlib import ExitStack, closing
-from typing import Any, Protocol, Self
+from typing import Any, NotRequired, Protocol, Self, TypedDict
 
 from msgspec.structs import replace
 
@@ -16,13 +16,25 @@ from rayllm.engine.inputs.tokenizer import load_tokenizer
 from rayllm.engine.inputs.vocabulary import Vocabulary
 from rayllm.engine.outputs.processor import OutputProcessor
 from rayllm.engine.outputs.sequence_group import Engine
-from rayllm.engine.params import DEFAULT_MAX_TOKENS, SamplingParams
+from rayllm.engine.params import DEFAULT_MAX_TOKENS, INT32_MAX, RequestOutputKind, SamplingParams
 from rayllm.engine.request import Delta, Request, SequenceUpdate
-from rayllm.errors import EngineError
-from rayllm.outputs import RequestOutput, begin_output, extend_output
-from rayllm.validation import require
+from rayllm.engine_args import EngineArgs
+from rayllm.errors import EngineError, SetupError
+from rayllm.outputs import RequestOutput, begin_output, extend_output, take_new
+from rayllm.validation import check_number, require
 
-Prompt = str | list[int] | Mapping[str, Any]  # a mapping has `prompt` or `prompt_token_ids`
+Prompt = str | list[int] | Mapping[str, Any]  # a mapping is a `TextPrompt` or a `TokensPrompt`
+
+
+class TextPrompt(TypedDict):
+    prompt: str
+    cache_salt: NotRequired[str]
+
+
+class TokensPrompt(TypedDict):
+    prompt_token_ids: list[int]
+    prompt: NotRequired[str]  # only for the output
+    cache_salt: NotRequired[str]
 
 
 class EngineCoreLike(Engine, Protocol):
@@ -37,6 +49,9 @@ class LLMEngine:
     """Takes the keywords of `EngineConfig`. One thread at a time may use it."""
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
+        if not model:
+            raise SetupError("`model` is needed: a hub name, a folder or a URI.")
+        settings.pop("served_model_name", None)  # only a server's clients ask by name
         given = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
         self.settings = EngineConfig.parse({key: value for key, value in given.items() if value is not None})
         checkpoint = open_checkpoint(os.fspath(model), self.settings)
@@ -55,7 +70,12 @@ class LLMEngine:
             self.core = self.resources.enter_context(start_ranks(checkpoint.name, self.settings))
         self.output_processor = OutputProcessor(self.core, checkpoint, self.tokenizer)
         self.outputs: dict[str, RequestOutput] = {}
+        self.output_kinds: dict[str, RequestOutputKind] = {}
         self.closed = False
+
+    @classmethod
+    def from_engine_args(cls, engine_args: EngineArgs, **unused: Any) -> Self:
+        return cls(**vars(engine_args))
 
     def add_request(
         self,
@@ -63,14 +83,20 @@ class LLMEngine:
         prompt: Prompt,
         params: SamplingParams | None = None,
         lora_request: LoRARequest | None = None,
+        priority: int = 0,
     ) -> None:
-        self.start(*self.prepare(request_id, prompt, params, lora_request))
+        self.start(*self.prepare(request_id, prompt, params, lora_request, priority))
 
     def prepare(
-        self, request_id: str, prompt: Prompt, params: SamplingParams | None, lora: LoRARequest | None
+        self,
+        request_id: str,
+        prompt: Prompt,
+        params: SamplingParams | None,
+        lora: LoRARequest | None,
+        priority: int = 0,
     ) -> tuple[Request, str | None]:
         """Checks a request, and gives it with its prompt's text. Any thread may call this."""
-        params = params or self.input_processor.make_params(max_tokens=DEFAULT_MAX_TOKENS)
+        params = params or self.get_default_sampling_params()
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
         unknown = prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}
@@ -83,18 +109,31 @@ class LLMEngine:
             require(text, "prompt", "must not be empty")
             token_ids = self.input_processor.encode(prompt["prompt"])
         adapter = open_adapter(lora.lora_name, lora.lora_path, self.settings.download_dir) if lora else None
-        return self.input_processor.make_requests({request_id: token_ids}, params, adapter)[0], text
+        (request,) = self.input_processor.make_requests({request_id: token_ids}, params, adapter)
+        request.priority = check_number(priority, "priority", int, -INT32_MAX, INT32_MAX)
+        request.stream = params.output_kind != RequestOutputKind.FINAL_ONLY
+        return request, text
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """What a request without parameters gets: the model's own defaults."""
+        return self.input_processor.make_params(max_tokens=DEFAULT_MAX_TOKENS)
+
+    def get_tokenizer(self) -> Any:
+        """The tokenizer, as transformers has it."""
+        return self.input_processor.need_tokenizer("get_tokenizer").templater
 
     def start(self, request: Request, text: str | None) -> None:
         if self.closed:
             raise EngineError("The engine has been closed.")
         self.output_processor.add(request)
         self.outputs[request.id] = begin_output(request, text)
+        self.output_kinds[request.id] = request.params.output_kind
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         for request_id in [request_ids] if isinstance(request_ids, str) else request_ids:
             self.output_processor.abort(request_id)
             self.outputs.pop(request_id, None)
+            self.output_kinds.pop(request_id, None)
 
     def has_unfinished_requests(self) -> bool:
         return bool(self.outputs)
@@ -103,7 +142,7 @@ class LLMEngine:
         return len(self.outputs)
 
     def step(self) -> list[RequestOutput]:
-        """Runs one step, and gives all that there is so far of each request that it advanced."""
+        """Runs one step, and gives an output, of its `output_kind`, for each request that it advanced."""
         deltas = self.next_deltas()
         advanced = {delta.request_id: self.outputs[delta.request_id] for delta in deltas}
         for delta in deltas:
@@ -113,7 +152,13 @@ class LLMEngine:
             output.finished = True
             # A constraint may leave a beam search with fewer than `n` ways to go.
             output.outputs = [choice for choice in output.outputs if choice.finished()]
-        return [replace(output) for output in advanced.values()]
+        return [snapshot for output in advanced.values() if (snapshot := self.snapshot(output))]
+
+    def snapshot(self, output: RequestOutput) -> RequestOutput | None:
+        kind = self.output_kinds.pop(output.request_id) if output.finished else self.output_kinds[output.request_id]
+        if kind == RequestOutputKind.DELTA:
+            return take_new(output)
+        return replace(output) if output.finished or kind == RequestOutputKind.CUMULATIVE else None
 
     def next_deltas(self) -> list[Delta]:
         try:

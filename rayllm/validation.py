@@ -26,11 +26,11 @@ def nests_within(value: Any, depth: int) -> bool:
     return not level
 
 
-def check_number(value: Any, field: str, kind: type, least: float, most: float) -> Any:
-    family, noun = (Integral, "an integer") if kind is int else (Real, "a number")
-    is_number = isinstance(value, family) and not isinstance(value, bool)
+def check_number(value: Any, field: str, kind: type, low: float, high: float) -> Any:
+    abstract, noun = (Integral, "an integer") if kind is int else (Real, "a number")
+    is_number = isinstance(value, abstract) and not isinstance(value, bool)
     require(is_number, field, f"must be {noun}, not {type(value).__name__}")
-    require(least <= value <= most, field, f"must be from {least} to {most}")  # NaN fails this too
+    require(low <= value <= high, field, f"must be from {low} to {high}")  # NaN fails this too
     return kind(value)
 
 

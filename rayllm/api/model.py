@@ -56,13 +56,14 @@ class Target:
 class Catalog:
     def __init__(self, models: Sequence[Model], log_prompts: bool) -> None:
         self.models = models
+        self.aliases: dict[str, str] = {}  # more names for the targets
         self.targets = {
             name: Target(name, model, log_prompts) for model in models for name in (model.name, *model.adapters)
         }
 
     def find(self, name: str | None, priority: int = 0) -> Target:
         """A request that names no model gets the first."""
-        if target := self.targets.get(name or self.models[0].name):
+        if target := self.targets.get(self.aliases.get(name or "", name) or self.models[0].name):
             return replace(target, priority=priority)
         served = ", ".join(map(repr, self.targets))
         raise UnknownModelError(f"The model {name!r:.200} does not exist. Served here: {served}.", "model")

@@ -7,6 +7,7 @@ import typer
 from rayllm.cli.bench import bench
 from rayllm.cli.check import check
 from rayllm.cli.doctor import doctor
+from rayllm.cli.flags import EngineCommand
 from rayllm.cli.serve import serve
 from rayllm.cli.tensorize import tensorize
 from rayllm.errors import SetupError
@@ -18,7 +19,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode="markdown",
 )
-for command in serve, check, doctor, bench, tensorize:
+app.command(cls=EngineCommand)(serve)
+for command in check, doctor, bench, tensorize:
     app.command()(command)
 
 

@@ -1,67 +1,83 @@
 """`rayllm serve`."""
 
-import inspect
 import json
-from collections.abc import Callable
+import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, get_args, get_origin
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from rayllm.cli.config_file import read_config
-from rayllm.config import EngineConfig
+from rayllm.cli.flags import read_adapters, read_engine_flags, with_engine_flags
 from rayllm.deployments import IMPORT_PATH
 from rayllm.errors import SetupError
 
 
-def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives the command a flag for each of the engine's settings. The settings' own model checks them."""
-    own = [one for one in inspect.signature(command).parameters.values() if one.kind != one.VAR_KEYWORD]
-    for name, field in EngineConfig.model_fields.items():
-        kinds = (field.annotation, *get_args(field.annotation))
-        default = field.default
-        choices = "|".join(kinds[1:]) if get_origin(field.annotation) is Literal else None  # type: ignore[arg-type]
-        shown = str(default) if isinstance(default, str | int | float) else False
-        flag = Option(None, help=field.description, metavar=choices, show_default=shown, rich_help_panel="Engine")
-        kind = next((kind for kind in (bool, int, float) if kind in kinds), str)
-        own.append(inspect.Parameter(name, inspect.Parameter.KEYWORD_ONLY, default=flag, annotation=kind | None))
-        command.__annotations__[name] = kind | None
-    command.__signature__ = inspect.Signature(own)  # type: ignore[attr-defined]
-    return command
-
-
 @with_engine_flags
 def serve(
-    model: Annotated[str, Argument(metavar="MODEL|FILE", help="A hub name, a folder, or a Ray Serve YAML file.")],
-    name: Annotated[str | None, Option("--name", "--served-model-name", help="What clients ask for.")] = None,
+    model: Annotated[
+        str | None, Argument(metavar="MODEL|FILE", help="A hub name, a folder, a URI, or a Ray Serve YAML file.")
+    ] = None,
+    model_flag: Annotated[str | None, Option("--model", hidden=True)] = None,
+    names: Annotated[
+        list[str] | None, Option("--served-model-name", "--name", help="What clients ask for. One or more.")
+    ] = None,
+    replicas: Annotated[int | None, Option("--data-parallel-size", "-dp", "--replicas", min=1)] = None,
+    lora_modules: Annotated[list[str] | None, Option(metavar="NAME=PATH", help="Adapters. One or more.")] = None,
     host: Annotated[str | None, Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, Option(show_default="8000")] = None,
+    root_path: Annotated[str | None, Option(help="The prefix that a reverse proxy in front strips.")] = None,
+    allowed_origins: Annotated[str | None, Option(metavar="JSON", help="A list of origins, for CORS.")] = None,
+    api_key: Annotated[list[str] | None, Option(help="One or more. Other users can see a command line.")] = None,
     api_keys_env: Annotated[str | None, Option(help="An environment variable that holds the API keys.")] = None,
     ssl_certfile: Annotated[str | None, Option(help="With --ssl-keyfile, serves HTTPS.")] = None,
     ssl_keyfile: str | None = None,
     **flags: Any,
 ) -> None:
     """Serve a model or a config file. Joins the Ray that runs here, or else starts a private one."""
-    engine = {key: value for key, value in flags.items() if value is not None}
-    if extra := engine.get("model_loader_extra_config"):
-        try:
-            engine["model_loader_extra_config"] = json.loads(extra)
-        except ValueError as error:
-            raise SetupError(f"--model-loader-extra-config must be JSON: {error}") from None
-    if Path(model).is_file() or model.endswith((".yaml", ".yml")):
-        if engine or name or api_keys_env:
+    if not (source := model or model_flag) or (model and model_flag):
+        raise SetupError("Name one model or config file: rayllm serve MODEL.")
+    engine = read_engine_flags(flags)
+    if token := engine.pop("hf_token", None):  # Ray would log it in a config
+        os.environ["HF_TOKEN"] = token
+    entry = given(
+        name=names and names[0],
+        aliases=names and names[1:],
+        engine=engine,
+        adapters=read_adapters(lora_modules),
+        autoscaling=replicas and {"min_replicas": replicas, "max_replicas": replicas},
+    )
+    args = given(api_keys=api_key, api_keys_env=api_keys_env, cors_origins=read_origins(allowed_origins))
+    if Path(source).is_file() or source.endswith((".yaml", ".yml")):
+        if entry or args:
             raise SetupError("With a config file, the model's settings go in the file, not in flags.")
-        config = read_config(Path(model))
+        config = read_config(Path(source))
     else:
-        args = {"api_keys_env": api_keys_env, "models": [{"model": model, "name": name, "engine": engine}]}
-        application = {"name": "llm", "import_path": IMPORT_PATH, "args": args}
+        application = {
+            "name": "llm",
+            "import_path": IMPORT_PATH,
+            "args": args | {"models": [{"model": source, **entry}]},
+        }
         config = {"logging_config": {"enable_access_log": False}, "applications": [application]}
-    http = {"host": host, "port": port, "ssl_certfile": ssl_certfile, "ssl_keyfile": ssl_keyfile}
-    given = {key: value for key, value in http.items() if value is not None}
+    http = given(host=host, port=port, root_path=root_path, ssl_certfile=ssl_certfile, ssl_keyfile=ssl_keyfile)
     if not isinstance(own := config.get("http_options") or {}, dict):
         raise SetupError("http_options must be a mapping, such as {host: 127.0.0.1, port: 8000}.")
-    config["http_options"] = {"host": "127.0.0.1", "port": 8000} | own | given
+    config["http_options"] = {"host": "127.0.0.1", "port": 8000} | own | http
 
     from rayllm.cli.server import run_server
 
     run_server(config)
+
+
+def given(**values: Any) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value}
+
+
+def read_origins(text: str | None) -> list[str]:
+    """A JSON list, or one origin."""
+    if not (text and text.lstrip().startswith("[")):
+        return [text] if text else []
+    try:
+        return json.loads(text)
+    except ValueError as error:
+        raise SetupError(f"--allowed-origins must be a JSON list: {error}") from None

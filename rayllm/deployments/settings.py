@@ -43,6 +43,8 @@ class ModelSettings(Settings):
     """Hub name, folder, `s3://` or `gs://` URI, or `modelscope://org/name`."""
     name: str | None = Field(default=None, min_length=1)
     """What clients ask for. Default: `model`."""
+    aliases: list[str] = Field(default_factory=list)
+    """More names that it answers to."""
     engine: EngineConfig = EngineConfig.parse({})
     """How each replica runs the model."""
     resources: Resources = Resources()
@@ -99,11 +101,15 @@ class AppSettings(Settings):
         for index, model in enumerate(self.models):
             if model.engine.hf_token:
                 raise ValueError(f"models[{index}] has hf_token, which Ray would log. Set HF_TOKEN in the environment")
-            for name in (model.served_name, *model.adapters):
+            for name in (model.served_name, *model.aliases, *model.adapters):
                 if name in names:
                     raise ValueError(f"models[{index}] repeats the name {name!r}. Give it a `name` of its own")
                 names.add(name)
         return self
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        return {alias: model.served_name for model in self.models for alias in model.aliases}
 
     def read_api_keys(self) -> list[str]:
         if self.api_keys_env is None:

@@ -8,6 +8,7 @@ from typing import Any
 from rayllm.config import EngineConfig
 from rayllm.engine.download import fetch
 from rayllm.engine.files import read_text
+from rayllm.engine.overrides import apply_overrides
 from rayllm.errors import SetupError
 
 # Families name their context differently. Where a config has several, the first is the one it was trained to.
@@ -31,11 +32,10 @@ def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
     folder = fetch(model, SMALL_FILES, settings.revision, settings.download_dir, settings.hf_token)
     if not (folder / "config.json").exists():
         raise SetupError(f"{model} has no config.json. `model` must name a checkpoint in transformers' layout.")
-    config = read_json(folder / "config.json")
+    config = apply_overrides(read_json(folder / "config.json"), settings.hf_overrides)
     if config.get("model_type") == "gemma3":  # the text model, whose section leaves out what is usual
         config = {"vocab_size": 262208, "max_position_embeddings": 131072, **config, **config["text_config"]}
-    defaults = folder / "generation_config.json"
-    generation_config = read_json(defaults) if defaults.exists() else {}
+    generation_config = read_generation_config(folder, settings)
     vocab_size = config.get("padded_vocab_size") or config.get("vocab_size")
     if vocab_size is None:
         raise SetupError(f"The config.json of {model} has no `vocab_size`. Is it a language model?")
@@ -51,6 +51,16 @@ def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
         max_model_len=choose_context(config, settings.max_model_len),
         eos_token_ids=tuple(checked(token, "eos_token_id", least=-1) for token in eos),
     )
+
+
+def read_generation_config(folder: Path, settings: EngineConfig) -> dict[str, Any]:
+    """Whoever gives the sampling defaults, the model's own EOS ids still hold."""
+    name, source = "generation_config.json", settings.generation_config
+    values = read_json(folder / name) if (folder / name).exists() else {}
+    if source != "auto":
+        other = {} if source == "vllm" else read_json(fetch(source, [name], None, settings.download_dir) / name)
+        values = {"eos_token_id": values.get("eos_token_id")} | other
+    return values | settings.override_generation_config.model_dump(exclude_none=True)
 
 
 def read_json(path: Path) -> dict[str, Any]:

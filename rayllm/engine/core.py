@@ -32,7 +32,7 @@ class EngineCore:
         self.executor = executor
         self.depth = executor.capacity.stages + 1
         self.scheduler = Scheduler(executor.capacity, settings.enable_prefix_caching, Totals())
-        self.pending = PendingRequests(executor)
+        self.pending = PendingRequests(executor, settings.max_cpu_loras)
         self.in_flight: deque[ScheduledStep] = deque()
 
     def add(self, request: SequenceRequest) -> None:

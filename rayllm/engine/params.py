@@ -1,5 +1,7 @@
 """How one request is sampled. Every value is checked here, so none can harm a worker."""
 
+from copy import copy
+from enum import IntEnum
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -29,11 +31,19 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "max_tokens": (int, 0, 2**63 - 1),
     "min_tokens": (int, 0, INT32_MAX),
     "truncate_prompt_tokens": (int, -1, INT32_MAX),
-    "logprobs": (int, 0, INT32_MAX),
-    "prompt_logprobs": (int, 0, INT32_MAX),
+    "logprobs": (int, -1, INT32_MAX),
+    "prompt_logprobs": (int, -1, INT32_MAX),
 }
 OPTIONAL = {"best_of", "seed", "max_tokens", "truncate_prompt_tokens", "logprobs", "prompt_logprobs"}
 FLAGS = ("ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens", "use_beam_search")
+
+
+class RequestOutputKind(IntEnum):
+    """What each output of `AsyncLLM` and `LLMEngine` holds."""
+
+    CUMULATIVE = 0  # the whole reply so far
+    DELTA = 1  # what is new since the last
+    FINAL_ONLY = 2  # the whole reply, once
 
 
 class StructuredOutputsParams(Struct, kw_only=True, omit_defaults=True):
@@ -90,16 +100,18 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True):
     include_stop_str_in_output: bool = False
     truncate_prompt_tokens: int | None = None
     cache_salt: str | None = None
+    output_kind: RequestOutputKind = RequestOutputKind.CUMULATIVE
 
     def __post_init__(self) -> None:
-        for field, (kind, least, most) in RANGES.items():
+        for field, (kind, low, high) in RANGES.items():
             value = getattr(self, field)
             is_plain = type(value) is kind
-            if (is_plain and least <= value <= most) or (value is None and field in OPTIONAL):
+            if (is_plain and low <= value <= high) or (value is None and field in OPTIONAL):
                 continue
-            setattr(self, field, check_number(value, field, kind, least, most))
+            setattr(self, field, check_number(value, field, kind, low, high))
         for field in FLAGS:
             require(isinstance(getattr(self, field), bool), field, "must be true or false")
+        require(isinstance(self.output_kind, RequestOutputKind), "output_kind", "must be a RequestOutputKind")
         self.check_collections()
         self.check_combinations()
 
@@ -117,6 +129,12 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True):
             require(valid, "logits_processors", "must be a list of functions")
         if self.cache_salt is not None:
             check_text(self.cache_salt, "cache_salt")
+        for field in ("structured_outputs", "guided_decoding"):
+            if (given := getattr(self, field)) is not None and not isinstance(given, StructuredOutputsParams):
+                keys = StructuredOutputsParams.__struct_fields__
+                valid = isinstance(given, dict) and given.keys() <= set(keys)
+                require(valid, field, f"must be a StructuredOutputsParams, or a dict with one of {', '.join(keys)}")
+                setattr(self, field, StructuredOutputsParams(**given))
 
     def check_combinations(self) -> None:
         valid = isinstance(self.early_stopping, bool) or self.early_stopping == "never"
@@ -128,13 +146,17 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True):
         require(self.max_tokens != 0 or not self.use_beam_search, "max_tokens", "must be positive for beams")
         require(self.detokenize or not self.stop, "stop", "needs text, which detokenize=False turns off")
 
+    def clone(self) -> "SamplingParams":
+        """A copy with lists of its own. The logits processors themselves are shared, since they may be large."""
+        return SamplingParams(**{field: copy(getattr(self, field)) for field in self.__struct_fields__})
+
     @property
     def stop_strings(self) -> list[str]:
         return [self.stop] if isinstance(self.stop, str) else [] if self.stop is None else self.stop
 
     @property
     def candidates(self) -> int:
-        """How many sequences are drawn, or how many beams are kept, to give `n` choices."""
+        """How many sequences are sampled, or how many beams are kept, to give `n` choices."""
         return self.best_of or self.n
 
 
@@ -144,7 +166,7 @@ class BeamSearchParams(Struct):
     beam_width: int
     max_tokens: int
     ignore_eos: bool = False
-    temperature: float = 0.0  # accepted; beams are chosen, not drawn
+    temperature: float = 0.0  # accepted; beams are chosen, not sampled
     length_penalty: float = 1.0
     include_stop_str_in_output: bool = False
 
@@ -153,8 +175,8 @@ class BeamSearchParams(Struct):
         return SamplingParams(n=self.beam_width, use_beam_search=True, logprobs=0, **shared)
 
 
-def check_phrases(phrases: Any, field: str, most: int) -> list[str]:
-    require(is_list(phrases) and len(phrases) <= most, field, f"must be a list of at most {most} strings")
+def check_phrases(phrases: Any, field: str, limit: int) -> list[str]:
+    require(is_list(phrases) and len(phrases) <= limit, field, f"must be a list of at most {limit} strings")
     for phrase in phrases:
         fits = 0 < len(check_text(phrase, field)) <= MAX_PHRASE_CHARACTERS
         require(fits, field, f"takes strings of 1 to {MAX_PHRASE_CHARACTERS} characters")

@@ -50,6 +50,7 @@ class Delta(Struct, array_like=True, gc=False):
     prompt_logprobs: list[TokenLogprobs] | None = None  # in a request's first delta; from the second token on
     error: str | None = None  # why the request failed; the reason is then "abort"
     queued_s: float = 0.0  # how long the request waited in the engine before it ran
+    first_token_ts: float = 0.0  # by `time.monotonic`, where the text was decoded
 
     def extend(self, later: "Delta") -> None:
         """Takes in the next delta of the same choice."""

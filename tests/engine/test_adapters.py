@@ -81,9 +81,8 @@ def test_the_cache_tells_adapters_apart_by_their_files(tiny, adapters, tmp_path)
     assert found[0] != found[1] != found[2]
 
 
-def test_host_memory_keeps_the_most_recently_used(tiny, adapters, monkeypatch):
-    monkeypatch.setattr("rayllm.engine.scheduling.pending.IDLE_ADAPTERS", 1)
-    llm = LLM(tiny, device="cpu", max_loras=1, **SETTINGS)
+def test_host_memory_keeps_the_most_recently_used(tiny, adapters):
+    llm = LLM(tiny, device="cpu", max_loras=1, max_cpu_loras=1, **SETTINGS)
     for adapter in adapters * 2:
         check(llm, [adapter])
         assert len(llm.llm_engine.core.executor.state.adapters.loaded) <= 2

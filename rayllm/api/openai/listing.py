@@ -15,7 +15,8 @@ router = APIRouter()
 
 @router.get("/v1/models")
 async def list_models(models: Models) -> Response:
-    return JsonResponse({"object": "list", "data": [*map(card, models.targets.values())]})
+    cards = [card(models.find(name)) | {"id": name} for name in (*models.targets, *models.aliases)]
+    return JsonResponse({"object": "list", "data": cards})
 
 
 @router.get("/v1/models/{name:path}")

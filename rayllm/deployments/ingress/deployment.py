@@ -36,6 +36,7 @@ class Ingress:
             settings.cors_origins,
             settings.log_prompts,
         )
+        self.api.state.catalog.aliases = settings.aliases
         gc.freeze()  # a full collection over transformers' objects would halt every stream
         gc.set_threshold(10_000)  # Python's 700 spends a tenth of the time on objects that only wait for a chunk
 

@@ -23,7 +23,9 @@ MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 class InputProcessor(Encoder):
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, settings: EngineConfig) -> None:
         super().__init__(checkpoint, tokenizer, settings.chat_template)
-        self.max_logprobs = min(settings.max_logprobs, checkpoint.vocab_size)
+        vocab_size = checkpoint.vocab_size
+        self.max_logprobs = vocab_size if settings.max_logprobs == -1 else min(settings.max_logprobs, vocab_size)
+        self.max_new_tokens = settings.override_generation_config.max_new_tokens or checkpoint.max_model_len
         self.download_dir = settings.download_dir
         self.takes_adapters = settings.enable_lora
         self.seeds = random.Random(settings.seed)
@@ -51,6 +53,8 @@ class InputProcessor(Encoder):
         fitted = {request_id: self.fit_prompt(prompt, params) for request_id, prompt in prompts.items()}
         params.top_k = max(params.top_k, 0)
         for field in ("logprobs", "prompt_logprobs"):
+            if getattr(params, field) == -1:
+                setattr(params, field, self.checkpoint.vocab_size)
             if (getattr(params, field) or 0) > self.max_logprobs:
                 raise RequestError(f"{field} must be at most {self.max_logprobs} (max_logprobs).", field)
         if params.stop:
@@ -64,7 +68,7 @@ class InputProcessor(Encoder):
 
     def params_for(self, prompt: list[int], params: SamplingParams) -> SamplingParams:
         own = copy(params)
-        room = self.checkpoint.max_model_len - len(prompt)
+        room = min(self.checkpoint.max_model_len - len(prompt), self.max_new_tokens)
         own.max_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
         own.min_tokens = min(params.min_tokens, own.max_tokens)
         if own.seed is None:

@@ -1,5 +1,6 @@
 """The sequences that serve one request."""
 
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -47,7 +48,7 @@ class SequenceGroup(ABC, Generic[Member]):
         eos = () if params.ignore_eos and not request.grammar else registry.eos_token_ids
         self.end_token_ids = [*(params.stop_token_ids or ()), *eos]
         self.cached_tokens: int | None = None
-        self.queued_s = 0.0
+        self.queued_s = self.first_token_ts = 0.0
         self.prompt_logprobs: list[TokenLogprobs] | None = None  # until a delta takes them
 
     @abstractmethod
@@ -95,13 +96,13 @@ class SequenceGroup(ABC, Generic[Member]):
         """Keeps the counts of the first sequence to run: later ones find the prompt cached by their sibling."""
         if self.cached_tokens is None:
             self.cached_tokens = update.cached_tokens
-            self.queued_s = update.queued_s
+            self.queued_s, self.first_token_ts = update.queued_s, time.monotonic()
         if update.prompt_logprobs is not None:
             self.prompt_logprobs = update.prompt_logprobs
 
     def take(self, choice: Choice) -> Delta:
         delta = choice.take(self.cached_tokens or 0)
-        delta.queued_s = self.queued_s
+        delta.queued_s, delta.first_token_ts = self.queued_s, self.first_token_ts
         delta.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
         return delta
 

@@ -11,12 +11,12 @@ from rayllm.errors import RequestError
 
 logger = logging.getLogger("rayllm")
 
-IDLE_ADAPTERS = 32  # kept in host memory, beyond those in use
 GRAMMAR_THREADS = 4
 
 
 class PendingRequests:
-    def __init__(self, executor: Executor) -> None:
+    def __init__(self, executor: Executor, max_idle_adapters: int) -> None:
+        self.max_idle_adapters = max_idle_adapters
         self.executor = executor
         self.waiting: dict[int, tuple[SequenceRequest, list[Future[None]]]] = {}
         self.loads: OrderedDict[str, Future[None]] = OrderedDict()  # by digest, least recently used first
@@ -41,7 +41,8 @@ class PendingRequests:
 
     def drop_idle_adapters(self, in_use: set[str]) -> None:
         used = in_use | {one.adapter.digest for one, _ in self.waiting.values() if one.adapter}
-        for digest in [digest for digest in self.loads if digest not in used][:-IDLE_ADAPTERS]:
+        idle = [digest for digest in self.loads if digest not in used]
+        for digest in idle[: max(len(idle) - self.max_idle_adapters, 0)]:
             del self.loads[digest]
             self.loader.submit(self.executor.drop_adapter, digest)
 
