@@ -66,7 +66,7 @@ def test_the_model_may_come_last_or_as_a_flag(serve):
     ("line", "message"),
     [
         (
-            "m --max-model-length 5 --lora-magic",
+            "m --max-model-length 5 --lora-x",
             r"length\. Did you mean --max-model-len\? Unknown flag --lora-x\.$",
         ),
         ("m --block-size 0 --dtype int8", r"^--dtype: .*bfloat16.* --block-size: .*greater than"),
