@@ -37,6 +37,8 @@ class AsyncLLM:
 
     def __init__(self, model: str | os.PathLike[str], **settings: Any) -> None:
         self.engine = LLMEngine(model, **settings)
+        if self.engine.vocabulary:
+            self.engine.vocabulary.build_ahead()
         self.thread = ThreadPoolExecutor(1, "engine")  # every use of the engine queues here
         self.mailboxes: dict[str, Mailbox] = {}
         self.stepping: asyncio.Task[None] | None = None

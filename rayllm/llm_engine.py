@@ -59,10 +59,11 @@ class LLMEngine:
         self.input_processor = InputProcessor(checkpoint, self.tokenizer, self.settings)
         self.resources = ExitStack()
         self.core: EngineCoreLike
-        if self.settings.ranks == 1:
+        self.vocabulary = Vocabulary(checkpoint, self.settings) if self.settings.ranks == 1 else None
+        if self.vocabulary:
             from rayllm.engine.worker.worker import Worker
 
-            worker = Worker(checkpoint, self.settings, Vocabulary(checkpoint, self.settings))
+            worker = Worker(checkpoint, self.settings, self.vocabulary)
             self.core = EngineCore(self.resources.enter_context(closing(worker)), self.settings)
         else:
             from rayllm.deployments.executor.offline import start_ranks

@@ -8,7 +8,7 @@ from rayllm.config import EngineConfig
 from rayllm.engine.request import SequenceRequest, SequenceUpdate
 from rayllm.engine.scheduling.pending import PendingRequests
 from rayllm.engine.scheduling.scheduler import ScheduledStep, Scheduler, Totals
-from rayllm.engine.step import Executor
+from rayllm.engine.step import LATE_MASK, Executor, StepResult
 
 IDLE_WAIT_S = 0.01
 
@@ -43,7 +43,7 @@ class EngineCore:
 
     def abort(self, sequence_id: int) -> None:
         """Ends a sequence with no further update. An id that is not known is ignored."""
-        self.pending.waiting.pop(sequence_id, None)
+        self.pending.forget(sequence_id)
         self.scheduler.abort(sequence_id)
 
     @property
@@ -57,18 +57,38 @@ class EngineCore:
             self.executor.submit(plan.step)
             self.in_flight.append(plan)
         if self.in_flight:
-            updates += self.scheduler.confirm(self.in_flight.popleft(), self.executor.collect())
+            updates += self.confirm(self.in_flight.popleft(), self.executor.collect())
         return updates
+
+    def confirm(self, scheduled: ScheduledStep, result: StepResult) -> list[SequenceUpdate]:
+        """A sequence whose mask came too late leaves the batch until it has one, and loses no token by that."""
+        late = {slot for slot, error in result.errors.items() if error == LATE_MASK}
+        for slot in late:
+            del result.errors[slot]
+        updates = self.scheduler.confirm(scheduled, result)
+        for update in updates if self.pending.grammars.entries else ():
+            if update.finish_reason:
+                self.pending.forget(update.id)
+        if not late:
+            return updates
+        for seq, _ in scheduled.sampling:
+            if seq.slot in late and not seq.ended:
+                self.scheduler.end(seq)
+                self.pending.suspend(seq.sequence)
+        return [update for update in updates if update.tokens or update.finish_reason]
 
     def admit_pending(self) -> list[SequenceUpdate]:
         """Passes on the sequences that are ready, and gives the last update of those that failed."""
         idle = not (self.in_flight or self.scheduler.running or self.scheduler.waiting)
         failed = []
-        for request, error in self.pending.release(IDLE_WAIT_S if idle else 0):
-            if error:
-                failed.append(SequenceUpdate(request.id, [], "abort", error=error))
+        for pending in self.pending.release(IDLE_WAIT_S if idle else 0):
+            if error := pending.failure:
+                self.pending.forget(pending.request.id)
+                failed.append(SequenceUpdate(pending.request.id, [], "abort", error=error))
+            elif pending.suspended:
+                self.scheduler.requeue(pending.suspended)
             else:
-                self.scheduler.add(request)
+                self.scheduler.add(pending.request)
         return failed
 
     def adapters_in_use(self) -> set[str]:
@@ -80,7 +100,7 @@ class EngineCore:
         """Drops every sequence, and the cache: a step that was cut short has published unwritten blocks."""
         self.executor.drain()
         self.in_flight.clear()
-        self.pending.waiting.clear()
+        self.pending.clear()
         old = self.scheduler
         self.scheduler = Scheduler(old.capacity, old.prefix_caching, old.totals)
 

@@ -3,7 +3,7 @@
 A request is one prompt. Each of its choices is a sequence, which is all that the core knows.
 """
 
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -77,6 +77,7 @@ class SequenceRequest(Struct):
     adapter: Adapter | None = None
     offline_batch: bool = False
     priority: int = 0
+    matcher: Any = None  # the grammar's `Matcher`, which the core adds
 
 
 class SequenceUpdate(Struct, array_like=True, gc=False):

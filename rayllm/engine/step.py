@@ -3,13 +3,14 @@
 The host decides who runs and for how many positions. The device knows which tokens, and where.
 """
 
-from typing import Protocol
+from typing import Any, Protocol
 
 from msgspec import Struct
 
 from rayllm.engine.params import SamplingParams
 
 NO_ADAPTER = -1
+LATE_MASK = "late mask"  # in `StepResult.errors`, yet no failure: the sequence goes on once its matcher is prepared
 
 
 class Capacity(Struct, frozen=True):
@@ -43,7 +44,7 @@ class Admission(Struct):
     num_computed_tokens: int  # positions that the cache already holds; fewer than len(tokens)
     params: SamplingParams
     end_token_ids: list[int]
-    grammar: str | None = None
+    matcher: Any = None  # a `Matcher`; only the rank that samples gets it
     adapter_slot: int = NO_ADAPTER
 
 
@@ -84,6 +85,16 @@ class StepResult(Struct):
     errors: dict[int, str] = {}  # why the sequence cannot go on after its tokens
 
 
+class Matcher(Protocol):
+    """One sequence's place in its grammar."""
+
+    def prepare(self, generated: list[int]) -> None:
+        """Computes the mask after these tokens, before an admission. It may be slow, or raise `RequestError`."""
+
+    def close(self) -> None:
+        """Frees its memory."""
+
+
 class Executor(Protocol):
     """Runs steps in the order of their submission."""
 
@@ -100,7 +111,7 @@ class Executor(Protocol):
 
     # These three are slow, so another thread calls them while steps go on. They may raise `RequestError`.
 
-    def compile_grammar(self, grammar: str) -> None: ...
+    def compile_grammar(self, grammar: str) -> Matcher: ...
 
     def load_adapter(self, adapter: Adapter) -> None:
         """Brings an adapter to host memory."""

@@ -1,11 +1,19 @@
 import json
 import re
+import threading
+import weakref
+from functools import partial
 from uuid import uuid4
 
 import jsonschema
 import pytest
+from llguidance import LLParserLimits
 
-from rayllm import LLM, RequestError, SamplingParams, StructuredOutputsParams
+from rayllm import LLM, AsyncLLM, RequestError, SamplingParams, StructuredOutputsParams
+from rayllm.engine.inputs import grammar as checks
+from rayllm.engine.sampling import grammars
+from rayllm.engine.scheduling import grammar_queue
+from tests.checkpoints import make_checkpoint
 from tests.servers import SMOLLM2
 
 
@@ -132,3 +140,123 @@ def test_a_grammar_that_would_crash_or_hang_llguidance_is_refused(llm, constrain
         choices(llm, **constraint)
     unseen = uuid4().hex  # so that it is tried, and not remembered
     assert choices(llm, 1, guided_choice=[unseen])[0].text == unseen
+
+
+def run(engine, until=lambda outputs: False):
+    """Steps until the engine is idle or the condition holds. Gives the last output of each request."""
+    outputs = {}
+    while engine.has_unfinished_requests() and not until(outputs):
+        outputs |= {output.request_id: output for output in engine.step()}
+    return outputs
+
+
+def test_a_result_does_not_depend_on_earlier_requests(cpu_llm, monkeypatch):
+    """Lexers are given room for a few replies, where llguidance's own limit takes hundreds to reach."""
+    limits = LLParserLimits(max_lexer_states=1500)
+    monkeypatch.setattr(grammars, "LLMatcher", partial(grammars.LLMatcher, limits=limits))
+    params = SamplingParams(n=16, seed=0, max_tokens=20, guided_regex=".{0,200}e.{0,200}", logit_bias={68: 4})
+    first, second = (cpu_llm.generate("a", params)[0].outputs for _ in range(2))
+    assert first == second and len(first) == 16
+
+
+@pytest.mark.parametrize(
+    "constraint", [{"guided_regex": "a{300000}"}, {"guided_json": {"const": "a" * 20_000}}], ids=list
+)
+def test_a_grammar_that_forces_a_long_text(cpu_llm, constraint):
+    for _ in range(3):
+        (output,) = cpu_llm.generate("a", SamplingParams(max_tokens=8, **constraint))
+        assert output.outputs[0].text in ("aaaaaaaa", '"aaaaaaa')
+
+
+def test_no_matcher_outlives_its_sequence_and_few_are_compiled_ahead(cpu_llm, monkeypatch):
+    queue, alive, peaks = cpu_llm.llm_engine.core.pending.grammars, weakref.WeakSet(), []
+
+    def compile_grammar(text, original=queue.compile_grammar):
+        alive.add(matcher := original(text))
+        peaks.append(sum(one.base is not None for one in list(alive)))
+        return matcher
+
+    monkeypatch.setattr(queue, "compile_grammar", compile_grammar)
+    monkeypatch.setattr(grammar_queue, "MAX_BYTES", 3.5 * grammar_queue.estimate_bytes("a" * 100))
+    params = [SamplingParams(n=2, max_tokens=2, guided_regex=f"a{{{length}}}") for length in range(10, 16)]
+    assert [output.outputs[1].text for output in cpu_llm.generate(["a"] * 6, params)] == ["aa"] * 6
+    assert len(peaks) == 12 and max(peaks) <= 3
+    assert not any(one.base or one.cursor for one in alive) and queue.total_bytes == 0
+
+
+def test_few_large_grammars_are_remembered():
+    checks.try_large.cache_clear()
+    small = checks.try_small.cache_info().currsize
+    for number in range(20):
+        checks.try_grammar("grammar", f'start: "{number}" //' + "a" * checks.SMALL_GRAMMAR_CHARACTERS)
+    assert (checks.try_large.cache_info().currsize, checks.try_small.cache_info().currsize) == (16, small)
+
+
+@pytest.mark.parametrize("settings", [{}, {"speculative_model": "ngram"}], ids=str)
+def test_a_slow_mask_holds_up_only_its_own_sequence_and_changes_no_token(tiny, monkeypatch, settings):
+    engine = LLM(tiny, device="cpu", num_gpu_blocks_override=64, **settings).llm_engine
+    seeded = {"seed": 1, "max_tokens": 12, "logprobs": 0, "prompt_logprobs": 0, "ignore_eos": True}
+    requests = {"slow": {"guided_regex": "[ab]{20}"}, "guided": {"guided_regex": "[cd]{20}"}, "plain": {}}
+
+    def add_all():
+        for name, constraint in requests.items():
+            engine.add_request(name, "abab", SamplingParams(**seeded, **constraint))
+
+    add_all()
+    expected, prompt_tokens = run(engine), engine.stats().prompt_tokens
+    others_are_done, threads, next_masks = threading.Event(), set(), grammars.next_masks
+
+    def slow_masks(matcher, drafts):
+        threads.add(threading.current_thread())
+        if 0 < matcher.validate_tokens([64] * 18) < 18:  # only the first grammar, from its third token
+            assert others_are_done.wait(60)
+        return next_masks(matcher, drafts)
+
+    monkeypatch.setattr(grammars, "next_masks", slow_masks)
+    add_all()
+    outputs = run(engine, until=lambda outputs: sum(output.finished for output in outputs.values()) == 2)
+    assert not outputs["slow"].finished
+    others_are_done.set()
+    outputs |= run(engine)
+    for name, output in outputs.items():
+        assert output.outputs[0].token_ids == expected[name].outputs[0].token_ids and len(output.prompt_logprobs) == 4
+    assert threading.current_thread() not in threads and engine.stats().prompt_tokens == 2 * prompt_tokens
+
+
+def test_replies_are_the_same_if_every_mask_is_late(tiny, cpu_llm, monkeypatch):
+    params = SamplingParams(n=3, seed=0, max_tokens=20, guided_json=SCHEMAS[12], min_tokens=4, stop="9")
+    expected = cpu_llm.generate("a", params)[0].outputs
+    monkeypatch.setattr(grammars, "MASK_WAIT_S", -1)
+    starved = {"num_gpu_blocks_override": 8, "block_size": 4, "max_model_len": 32, "speculative_model": "ngram"}
+    for llm in cpu_llm, LLM(tiny, device="cpu", **starved):
+        assert llm.generate("a", params)[0].outputs == expected and llm.stats().cache_usage == 0
+
+
+def test_many_sequences_of_a_slow_grammar_hold_up_no_other_grammar(cpu_llm, monkeypatch):
+    engine, compiled = cpu_llm.llm_engine, []
+    queue, may_go_on = engine.core.pending.grammars, threading.Event()
+
+    def compile_grammar(text, original=queue.compile_grammar):
+        assert may_go_on.wait(60)
+        compiled.append(text)
+        return original(text)
+
+    monkeypatch.setattr(queue, "compile_grammar", compile_grammar)
+    engine.add_request("many", "a", SamplingParams(n=32, max_tokens=1, guided_regex="many"))
+    engine.step()
+    engine.add_request("one", "a", SamplingParams(max_tokens=1, guided_regex="one"))
+    engine.step()
+    may_go_on.set()
+    run(engine)
+    assert any("one" in text for text in compiled[: 4 * grammar_queue.THREADS])
+
+
+def test_an_engine_that_streams_indexes_its_vocabulary_before_the_first_request(tiny):
+    llm = AsyncLLM(tiny, device="cpu", num_gpu_blocks_override=16)
+    assert llm.engine.vocabulary.built
+    llm.close()
+
+
+def test_a_vocabulary_that_fills_the_last_word_of_a_mask(tmp_path):
+    llm = LLM(make_checkpoint(tmp_path, vocab_size=288), device="cpu", num_gpu_blocks_override=16)
+    assert choices(llm, 1, guided_choice=["yes"])[0].text == "yes"

@@ -39,7 +39,7 @@ class DistributedExecutor:
     def submit(self, step: Step) -> None:
         # The others do not sample, so of the parameters they need only this one.
         admissions = [
-            replace(one, params=SamplingParams(prompt_logprobs=one.params.prompt_logprobs), grammar=None)
+            replace(one, params=SamplingParams(prompt_logprobs=one.params.prompt_logprobs), matcher=None)
             for one in step.admissions
         ]
         self.socket.send(self.encode(replace(step, admissions=admissions)))

@@ -78,7 +78,10 @@ class WorkerActor:
 
         self.use_device()
         checkpoint = open_checkpoint(model, self.settings)
-        self.worker = Worker(checkpoint, self.settings, Vocabulary(checkpoint, self.settings), self.peers)
+        vocabulary = Vocabulary(checkpoint, self.settings)
+        self.worker = Worker(checkpoint, self.settings, vocabulary, self.peers)
+        if self.peers.is_driver:
+            vocabulary.build_ahead()
 
     def start_core(self, followers: list[Any]) -> tuple[Address, Address]:
         """For the driver. Gives the addresses of its commands and of its outputs."""

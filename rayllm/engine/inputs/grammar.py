@@ -14,12 +14,19 @@ from rayllm.errors import RequestError
 from rayllm.validation import check_text, is_list, require
 
 MAX_GRAMMAR_CHARACTERS = 2**18
+SMALL_GRAMMAR_CHARACTERS = 2**13
 KINDS = ("json", "regex", "choice", "grammar")
 
 Prepared = TypeVar("Prepared")
 
-try_grammar = lru_cache(256)(GrammarSandbox().run)
+sandbox = GrammarSandbox()
+try_small, try_large = lru_cache(1024)(sandbox.run), lru_cache(16)(sandbox.run)
 grammar_threads = ThreadPoolExecutor(thread_name_prefix="grammar")
+
+
+def try_grammar(kind: str, text: str) -> str:
+    """Remembers many small grammars and few large ones, which bounds the bytes."""
+    return (try_small if len(text) <= SMALL_GRAMMAR_CHARACTERS else try_large)(kind, text)
 
 
 async def prepare_in_thread(prepare: Callable[..., Prepared], *arguments: Any, constrained: bool) -> Prepared:

@@ -16,6 +16,7 @@ CHILDREN = 4
 CPU_SECONDS = 2
 MEMORY_BYTES = 1 << 30
 STACK_BYTES = 1 << 20  # half of what any thread has that meets the grammar later
+MAX_FORCED_BYTES = 4096
 SPECIAL_TOKEN = re.compile(r"<[^<>\s]+>")
 
 
@@ -63,8 +64,8 @@ def answer_parent() -> None:
 
     tokenizer = LLTokenizer("byte")
     limits = {resource.RLIMIT_STACK: STACK_BYTES, resource.RLIMIT_DATA: MEMORY_BYTES, resource.RLIMIT_CORE: 0}
-    for name, most in limits.items():
-        resource.setrlimit(name, (most, most))
+    for name, limit in limits.items():
+        resource.setrlimit(name, (limit, limit))
     for line in sys.stdin:
         signal.setitimer(signal.ITIMER_PROF, CPU_SECONDS)  # its signal ends the process
         try:
@@ -73,8 +74,21 @@ def answer_parent() -> None:
         except (ValueError, RecursionError) as error:
             grammar, problem = "", str(error)
         if not problem:  # run it only to see what it costs, with a token that this tokenizer has
-            LLMatcher(tokenizer, SPECIAL_TOKEN.sub("<[0]>", grammar), log_level=0).compute_bitmask()
+            matcher = LLMatcher(tokenizer, SPECIAL_TOKEN.sub("<[0]>", grammar), log_level=0)
+            if len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+                grammar = without_forcing(grammar)
+            else:
+                matcher.compute_bitmask()
+            del matcher
         print(json.dumps([grammar, problem[:500]]), flush=True)
+
+
+def without_forcing(grammar: str) -> str:
+    """llguidance tokenizes all the text that a grammar forces, anew for each mask, and keeps states for all of it."""
+    if grammar.lstrip().startswith("{"):
+        (only,) = json.loads(grammar)["grammars"]
+        grammar = only.get("lark_grammar") or f"start: %json {json.dumps(only['json_schema'])}"
+    return f'%llguidance {{"no_forcing": true}}\n{grammar}'
 
 
 if __name__ == "__main__":

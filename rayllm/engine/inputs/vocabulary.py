@@ -1,6 +1,7 @@
 """The tokenizer as llguidance needs it, to turn a grammar into masks."""
 
 import threading
+from contextlib import suppress
 
 from llguidance import LLTokenizer
 
@@ -10,11 +11,11 @@ from rayllm.engine.inputs.tokenizer import end_of_text_ids, load_tokenizer
 from rayllm.errors import RequestError
 
 # Sets of tokens that llguidance allows at one stroke. The short ones serve the end of a bounded string.
-SLICES = [r"[ \n\r\t]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{most}}}' for most in (2, 3, 4, 6, 10, 30, ""))]
+SLICES = [r"[ \n\r\t]+", *(rf'[^"\\\x00-\x1F\x7F]{{1,{limit}}}' for limit in (2, 3, 4, 6, 10, 30, ""))]
 
 
 class Vocabulary:
-    """The first call builds it, which takes seconds."""
+    """The first call builds it, which holds the GIL for up to seconds."""
 
     def __init__(self, checkpoint: Checkpoint, settings: EngineConfig) -> None:
         self.checkpoint = checkpoint
@@ -26,6 +27,12 @@ class Vocabulary:
         with self.lock:
             self.built = self.built or self.build()
         return self.built
+
+    def build_ahead(self) -> None:
+        """For an engine that streams, where the first grammar would otherwise stall every other request."""
+        if not self.settings.skip_tokenizer_init:
+            with suppress(RequestError):  # a request that needs it is told
+                self()
 
     def build(self) -> LLTokenizer:
         tokenizer = load_tokenizer(self.checkpoint.name, self.settings)

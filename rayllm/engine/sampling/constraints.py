@@ -4,57 +4,31 @@ They are worked out while the forward pass runs. A mask has a bit for each token
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable
-from functools import cached_property, lru_cache
+from collections.abc import Iterable
 from inspect import signature
+from itertools import takewhile
 
 import numpy as np
-from llguidance import LLExecutor, LLMatcher, LLTokenizer
-from llguidance.numpy import fill_next_token_bitmask_par
 from torch import Tensor
 
 from rayllm.engine.ops.common.transfer import upload
 from rayllm.engine.ops.sampling.penalties import mask_tokens
 from rayllm.engine.rounding import ceil_div, round_up
+from rayllm.engine.sampling.grammars import GrammarMatcher, Grammars, MaskJob, Masks
 from rayllm.engine.sampling.metadata import SamplingMetadata
-from rayllm.engine.step import Admission
-from rayllm.errors import RequestError
-
-REMEMBERED_GRAMMARS = 256
-
-
-class Grammars:
-    def __init__(self, vocabulary: Callable[[], LLTokenizer]) -> None:
-        self.vocabulary = vocabulary
-        self.compiled = lru_cache(REMEMBERED_GRAMMARS)(self.compile)
-
-    def compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self.vocabulary(), grammar, log_level=0)
-        if matcher.is_error():
-            raise RequestError(failure_of(matcher))
-        return matcher
-
-    @cached_property
-    def threads(self) -> LLExecutor:
-        return LLExecutor()
-
-    def fill(self, matchers: list[tuple[LLMatcher, int]], masks: np.ndarray) -> None:
-        if matchers:
-            fill_next_token_bitmask_par(self.threads, matchers, masks)
-
-
-def failure_of(matcher: LLMatcher) -> str:
-    return f"The grammar cannot be enforced: {matcher.get_error().partition('<state>')[0][:500]}"
+from rayllm.engine.step import LATE_MASK, Admission
 
 
 class Constraint:
-    """Of one stay. `depth` counts the drafts that a draw takes as given."""
+    """Of one admission. `depth` counts the drafts that a sampled position takes as given."""
 
-    def __init__(self, admission: Admission, matcher: LLMatcher | None, vocab_size: int) -> None:
+    def __init__(self, admission: Admission, vocab_size: int) -> None:
         params = self.params = admission.params
-        self.prompt_length = admission.prompt_length
-        self.tokens = admission.tokens[: self.prompt_length]
-        self.matcher = matcher
+        self.prompt = admission.tokens[: admission.prompt_length]
+        self.generated = admission.tokens[admission.prompt_length :]
+        self.drafts: list[int] = []
+        self.failure: tuple[int, str] | None = None  # the first depth that has no valid token, and why
+        self.matcher: GrammarMatcher | None = admission.matcher
         self.end_token_ids = admission.end_token_ids
         self.allowed = to_mask(params.allowed_token_ids, vocab_size)
         self.bad_words = defaultdict(list)  # by the token before their last
@@ -63,46 +37,51 @@ class Constraint:
                 forbid(self.allowed, word)
             else:
                 self.bad_words[word[-2]].append(word)
-        self.advance(admission.tokens[self.prompt_length :], [])
+        self.bad_word_length = max(map(len, params.bad_words_token_ids or ()), default=0)
 
     def advance(self, tokens: list[int], drafts: list[int]) -> None:
-        self.tokens += tokens
+        if self.failure and self.failure[0] < len(tokens):  # the steps still in flight are void too
+            self.failure = 0, self.failure[1]
+            self.matcher = None
+        else:
+            self.failure = None
+        self.generated += tokens
         self.drafts = drafts
-        self.failure: tuple[int, str] | None = None  # the first depth that has no valid draw, and why
-        if self.matcher:
-            self.matcher.consume_tokens(tokens)
+
+    def mask_job(self, count: int) -> MaskJob | None:
+        """For so many positions, of which none after an end token matters."""
+        drafts = list(takewhile(lambda token: token not in self.end_token_ids, self.drafts[: count - 1]))
+        return MaskJob(self.matcher, self.generated, len(self.generated), drafts) if self.matcher else None
+
+    def fill(self, masks: np.ndarray, grammar: Masks | None) -> None:
+        """Takes a row of ones for each depth. Those that the drafts cannot reach stay so."""
+        if grammar and grammar.error:
+            self.fail(len(grammar.bits), grammar.error)
+        for depth in range(len(grammar.bits) if grammar else len(masks)):
+            if grammar:
+                masks[depth] = np.frombuffer(grammar.bits[depth], np.int32, masks.shape[1])  # it may have a spare word
+            self.restrict(masks[depth], depth)
 
     def restrict(self, mask: np.ndarray, depth: int) -> None:
-        """Narrows the grammar's mask."""
-        if self.matcher and self.matcher.is_error():
-            return self.fail(depth, failure_of(self.matcher))
         mask[: len(self.allowed)] &= self.allowed
         if self.bad_words:
-            tokens = self.tokens + self.drafts[:depth]
+            recent = slice(-self.bad_word_length, None)
+            tokens = self.prompt[recent] + self.generated[recent] + self.drafts[:depth]
             begun = (word for word in self.bad_words.get(tokens[-1], ()) if tokens[1 - len(word) :] == word[:-1])
             forbid(mask, (word[-1] for word in begun))
         if not mask.any():
             return self.fail(depth, "The request's constraints allow no token at all.")
-        if len(self.tokens) + depth - self.prompt_length < self.params.min_tokens:
+        if len(self.generated) + depth < self.params.min_tokens:
             longer = mask.copy()
             forbid(longer, self.end_token_ids)
             if longer.any():  # a grammar that is complete must still end
                 mask[:] = longer
 
-    def take_draft(self, depth: int) -> bool:
-        """Moves the grammar past a draft. False if no draw can follow that draft."""
-        draft = self.drafts[depth]
-        if self.failure or draft in self.end_token_ids:
-            return False
-        return not self.matcher or self.matcher.try_consume_tokens([draft]) == 1
-
     def run_processors(self, logits: Tensor, depth: int) -> None:
-        prompt = self.tokens[: self.prompt_length]
-        generated = self.tokens[self.prompt_length :]
         try:
             for processor in self.params.logits_processors or ():
-                leading = [prompt.copy()] if len(signature(processor).parameters) == 3 else []
-                logits.copy_(processor(*leading, generated + self.drafts[:depth], logits))
+                leading = [self.prompt.copy()] if len(signature(processor).parameters) == 3 else []
+                logits.copy_(processor(*leading, self.generated + self.drafts[:depth], logits))
         except Exception as error:  # the user's code fails only the user's request
             self.fail(depth, f"One of the logits_processors failed: {error!r}")
 
@@ -117,45 +96,36 @@ class Constraints:
         self.by_slot: dict[int, Constraint] = {}
 
     def admit(self, admission: Admission) -> None:
-        params, grammar = admission.params, admission.grammar
+        params = admission.params
         self.by_slot.pop(admission.slot, None)
         masked = params.allowed_token_ids or params.bad_words_token_ids or params.min_tokens
-        if grammar or masked or params.logits_processors:
-            matcher = self.grammars.compiled(grammar).deep_copy() if grammar else None
-            self.by_slot[admission.slot] = Constraint(admission, matcher, self.vocab_size)
+        if admission.matcher or masked or params.logits_processors:
+            self.by_slot[admission.slot] = Constraint(admission, self.vocab_size)
 
-    def of(self, draws: SamplingMetadata) -> dict[int, Constraint]:
+    def of(self, sampling: SamplingMetadata) -> dict[int, Constraint]:
         """By row."""
-        slots = draws.slots.tolist() if self.by_slot else ()
+        slots = sampling.slots.tolist() if self.by_slot else ()
         return {row: self.by_slot[slot] for row, slot in enumerate(slots) if slot in self.by_slot}
 
-    def apply(self, logits: Tensor, draws: SamplingMetadata, constrained: dict[int, Constraint]) -> None:
-        spans = [(constraint, draws.of_row(row)) for row, constraint in constrained.items()]
+    def apply(self, logits: Tensor, sampling: SamplingMetadata, constrained: dict[int, Constraint]) -> None:
+        spans = [(constraint, sampling.of_row(row)) for row, constraint in constrained.items()]
         for constraint, span in spans:
             for depth in range(span.stop - span.start if constraint.params.logits_processors else 0):
                 constraint.run_processors(logits[span.start + depth], depth)
-        rows = [draw for _, span in spans for draw in range(span.start, span.stop)]
+        rows = [index for _, span in spans for index in range(span.start, span.stop)]
         masks = self.make_masks([(constraint, span.stop - span.start) for constraint, span in spans])
         mask_tokens(logits, upload(rows, np.int64, logits.device), upload(masks, np.int32, logits.device))
 
     def make_masks(self, constraints: list[tuple[Constraint, int]]) -> np.ndarray:
-        """A mask for each of so many draws of each constraint. The grammars of one depth run in parallel."""
-        ends = np.cumsum([count for _, count in constraints]).tolist()
-        has_grammar = any(constraint.matcher for constraint, _ in constraints)
-        size = self.grammars.vocabulary().vocab_size if has_grammar else self.vocab_size
-        masks = np.full((ends[-1], ceil_div(size, 32)), -1, np.int32)
-        walking = [(one, end - count, end) for (one, count), end in zip(constraints, ends, strict=True)]
-        depth = 0
-        while walking:
-            self.grammars.fill([(one.matcher, first + depth) for one, first, _ in walking if one.matcher], masks)
-            going_on = []
-            for constraint, first, end in walking:
-                constraint.restrict(masks[first + depth], depth)
-                if first + depth + 1 < end and constraint.take_draft(depth):
-                    going_on.append((constraint, first, end))
-                elif constraint.matcher and depth:
-                    constraint.matcher.rollback(depth)
-            walking, depth = going_on, depth + 1
+        """A mask for each of so many positions of each constraint."""
+        jobs = [constraint.mask_job(count) for constraint, count in constraints]
+        self.grammars.compute([job for job in jobs if job])
+        size = self.grammars.vocabulary().vocab_size if any(jobs) else self.vocab_size
+        masks = np.full((sum(count for _, count in constraints), ceil_div(size, 32)), -1, np.int32)
+        start = 0
+        for (constraint, count), job in zip(constraints, jobs, strict=True):
+            constraint.fill(masks[start : start + count], (job.masks or Masks([], LATE_MASK)) if job else None)
+            start += count
         return masks
 
 

@@ -10,7 +10,8 @@ from rayllm.engine.ops.cache.batch import SlotTables
 from rayllm.engine.ops.common.transfer import upload
 from rayllm.engine.ops.sampling.penalties import penalize
 from rayllm.engine.ops.sampling.sample import SamplingTables, sample
-from rayllm.engine.sampling.constraints import Constraint, Constraints, Grammars
+from rayllm.engine.sampling.constraints import Constraint, Constraints
+from rayllm.engine.sampling.grammars import Grammars
 from rayllm.engine.sampling.logprobs import PendingLogprobs, score
 from rayllm.engine.sampling.metadata import SamplingMetadata
 from rayllm.engine.step import Admission

@@ -1,66 +1,93 @@
-"""Where a sequence waits while its adapter loads and its grammar compiles, so that no step has to."""
+"""Where a sequence waits for its adapter to load, its grammar to compile or a slow mask, so that no step has to."""
 
 import logging
 from collections import OrderedDict
-from collections.abc import Callable
-from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
 
 from rayllm.engine.request import SequenceRequest
+from rayllm.engine.scheduling.grammar_queue import GrammarQueue
+from rayllm.engine.scheduling.sequence import Sequence
 from rayllm.engine.step import Adapter, Executor
 from rayllm.errors import RequestError
 
 logger = logging.getLogger("rayllm")
 
-GRAMMAR_THREADS = 4
+
+@dataclass(slots=True)
+class Pending:
+    request: SequenceRequest
+    jobs: list[Future[None]]
+    suspended: Sequence | None = None  # if it has run before
+
+    @property
+    def failure(self) -> str | None:
+        error = next(filter(None, (job.exception() for job in self.jobs)), None)
+        if error is None or isinstance(error, RequestError):
+            return str(error) if error else None
+        # Whatever a file or a library raises, the work was for this request alone.
+        logger.error("An adapter or a grammar failed to load", exc_info=error)
+        return f"The request's adapter or grammar failed to load: {error!r}"
 
 
 class PendingRequests:
     def __init__(self, executor: Executor, max_idle_adapters: int) -> None:
-        self.max_idle_adapters = max_idle_adapters
         self.executor = executor
-        self.waiting: dict[int, tuple[SequenceRequest, list[Future[None]]]] = {}
+        self.max_idle_adapters = max_idle_adapters
+        self.waiting: dict[int, Pending] = {}
+        self.woken: SimpleQueue[int] = SimpleQueue()  # the ids of those that have had a job end
         self.loads: OrderedDict[str, Future[None]] = OrderedDict()  # by digest, least recently used first
         self.loader = ThreadPoolExecutor(1, "adapters")  # one, so that loads and drops keep their order
-        self.compiler = ThreadPoolExecutor(GRAMMAR_THREADS, "grammars")
+        self.grammars = GrammarQueue(lambda text: executor.compile_grammar(text), executor.capacity.slots)
 
     def enter(self, request: SequenceRequest, adapters_in_use: Callable[[], set[str]]) -> None:
-        jobs: list[Future[None]] = []
-        self.waiting[request.id] = request, jobs
-        if request.adapter:
-            jobs.append(self.load(request.adapter, adapters_in_use))
-        if request.grammar:
-            jobs.append(self.compiler.submit(self.executor.compile_grammar, request.grammar))
+        jobs = [self.load(request.adapter, adapters_in_use)] if request.adapter else []
+        self.hold(Pending(request, [*jobs, self.grammars.add(request)] if request.grammar else jobs))
+
+    def suspend(self, sequence: Sequence) -> None:
+        self.hold(Pending(sequence.request, [self.grammars.prepare(sequence.request, sequence.tokens)], sequence))
+
+    def hold(self, pending: Pending) -> None:
+        sequence_id, woken = pending.request.id, self.woken
+        self.waiting[sequence_id] = pending
+        for job in pending.jobs:
+            job.add_done_callback(lambda _: woken.put(sequence_id))
+
+    def forget(self, sequence_id: int) -> None:
+        """For a sequence that has ended, here or in the scheduler."""
+        self.waiting.pop(sequence_id, None)
+        self.grammars.release(sequence_id)
+
+    def clear(self) -> None:
+        for sequence_id in [*self.waiting, *self.grammars.entries]:
+            self.forget(sequence_id)
 
     def load(self, adapter: Adapter, adapters_in_use: Callable[[], set[str]]) -> Future[None]:
         job = self.loads.get(adapter.digest)
         if job is None or (job.done() and job.exception()):
-            self.drop_idle_adapters(adapters_in_use())
+            self.drop_idle_adapters(adapters_in_use() | {adapter.digest})
             job = self.loads[adapter.digest] = self.loader.submit(self.executor.load_adapter, adapter)
         self.loads.move_to_end(adapter.digest)
         return job
 
     def drop_idle_adapters(self, in_use: set[str]) -> None:
-        used = in_use | {one.adapter.digest for one, _ in self.waiting.values() if one.adapter}
+        used = in_use | {one.request.adapter.digest for one in self.waiting.values() if one.request.adapter}
         idle = [digest for digest in self.loads if digest not in used]
         for digest in idle[: max(len(idle) - self.max_idle_adapters, 0)]:
             del self.loads[digest]
             self.loader.submit(self.executor.drop_adapter, digest)
 
-    def release(self, patience_s: float) -> list[tuple[SequenceRequest, str | None]]:
-        """Gives the sequences whose wait is over, each with the reason if it has failed."""
-        if patience_s:
-            pending = [job for _, jobs in self.waiting.values() for job in jobs]
-            wait(pending, patience_s, FIRST_COMPLETED)
-        ready = [entry for entry in self.waiting.values() if all(job.done() for job in entry[1])]
-        for request, _ in ready:
-            del self.waiting[request.id]
-        return [(request, failure(jobs)) for request, jobs in ready]
-
-
-def failure(jobs: list[Future[None]]) -> str | None:
-    error = next(filter(None, (job.exception() for job in jobs)), None)
-    if error is None or isinstance(error, RequestError):
-        return str(error) if error else None
-    # Whatever a file or a library raises, the work was for this request alone.
-    logger.error("An adapter or a grammar failed to load", exc_info=error)
-    return f"The request's adapter or grammar failed to load: {error!r}"
+    def release(self, timeout_s: float) -> Iterator[Pending]:
+        """Gives the sequences whose wait is over. If there are none, it waits so long for one."""
+        self.grammars.start_jobs()
+        woken = []
+        with suppress(Empty):
+            woken.append(self.woken.get(timeout=timeout_s))
+            while True:
+                woken.append(self.woken.get_nowait())
+        for sequence_id in sorted(woken):
+            if (pending := self.waiting.get(sequence_id)) and all(job.done() for job in pending.jobs):
+                yield self.waiting.pop(sequence_id)

@@ -224,9 +224,13 @@ class Scheduler:
 
     def preempt(self, seq: RunningSequence) -> None:
         self.end(seq)
-        self.waiting[seq.sequence.id] = seq.sequence
-        self.waiting.move_to_end(seq.sequence.id, last=False)
+        self.requeue(seq.sequence)
         self.totals.preemptions += 1
+
+    def requeue(self, sequence: Sequence) -> None:
+        """Has a sequence that ran before wait ahead of the newer ones."""
+        self.waiting[sequence.id] = sequence
+        self.waiting.move_to_end(sequence.id, last=False)
 
     def end(self, seq: RunningSequence) -> None:
         """Frees the slot and the blocks at once: steps run in order, so one in flight harms no later use."""

@@ -60,7 +60,7 @@ class Sequence:
             num_computed_tokens=num_computed_tokens,
             params=params,
             end_token_ids=request.end_token_ids,
-            grammar=request.grammar,
+            matcher=request.matcher,
             adapter_slot=adapter_slot,
         )
 

@@ -13,7 +13,7 @@ from rayllm.engine.drafting.ngram import NgramDrafter
 from rayllm.engine.models.loader import load_model
 from rayllm.engine.models.lora.store import AdapterStore
 from rayllm.engine.rounding import ceil_div
-from rayllm.engine.sampling.constraints import Grammars
+from rayllm.engine.sampling.grammars import Grammars
 from rayllm.engine.sampling.sampler import Sampler
 from rayllm.engine.step import Capacity
 from rayllm.engine.worker.cache import GIB, HostCache, count_blocks

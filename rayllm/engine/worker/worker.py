@@ -11,9 +11,9 @@ from torch import Tensor
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.ops.common.transfer import upload
-from rayllm.engine.sampling.constraints import Grammars
+from rayllm.engine.sampling.grammars import Grammars
 from rayllm.engine.sampling.logprobs import score
-from rayllm.engine.step import Adapter, Step, StepResult
+from rayllm.engine.step import Adapter, Matcher, Step, StepResult
 from rayllm.engine.worker.peers import SOLO, Peers
 from rayllm.engine.worker.results import InFlight
 from rayllm.engine.worker.slots import Work
@@ -129,8 +129,8 @@ class Worker:
     def drain(self) -> None:
         self.in_flight.clear()
 
-    def compile_grammar(self, grammar: str) -> None:
-        self.grammars.compiled(grammar)
+    def compile_grammar(self, grammar: str) -> Matcher:
+        return self.grammars.compile(grammar)
 
     def load_adapter(self, adapter: Adapter) -> None:
         self.state.adapters.load(adapter)
