@@ -11,6 +11,9 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from tqdm import tqdm
 
+from rayllm.chat.messages import read_conversation
+from rayllm.chat.parts import as_message
+from rayllm.chat.request import ChatRequest
 from rayllm.engine.adapters import LoRARequest
 from rayllm.engine.core import Stats
 from rayllm.engine.params import DEFAULT_MAX_TOKENS, BeamSearchParams, RequestOutputKind, SamplingParams
@@ -101,19 +104,32 @@ class LLM:
         *,
         use_tqdm: bool = True,
         lora_request: Adapters = None,
-        **template_options: Any,
+        **options: Any,
     ) -> list[RequestOutput]:
         """Replies to one conversation or several.
 
-        The options are `tools`, `chat_template`, `add_generation_prompt`, `continue_final_message`
-        and `chat_template_kwargs`.
+        The options are `tools`, `tool_choice`, `parallel_tool_calls`, `reasoning_effort`, `chat_template`,
+        `add_generation_prompt`, `continue_final_message` and `chat_template_kwargs`. Each choice gets a `message`.
         """
         input_processor = self.llm_engine.input_processor
         conversations: Any = messages if messages and isinstance(messages[0], list) else [messages]
-        token_ids = [input_processor.encode_chat(one, **template_options) for one in conversations]
+        default = input_processor.make_params(max_tokens=DEFAULT_MAX_TOKENS)
+        requests = [
+            ChatRequest(input_processor, read_conversation(one, **options), params or default)
+            for one, params in zip(
+                conversations, for_each(sampling_params, len(conversations), "sampling_params"), strict=True
+            )
+        ]
         decode = input_processor.need_tokenizer("messages").decode
-        prompts = [{"prompt": decode(ids), "prompt_token_ids": ids} for ids in token_ids]
-        return self.generate(prompts, sampling_params, use_tqdm=use_tqdm, lora_request=lora_request)
+        prompts = [
+            {"prompt": decode(one.prompt.token_ids), "prompt_token_ids": one.prompt.token_ids} for one in requests
+        ]
+        outputs = self.generate(prompts, [one.params for one in requests], use_tqdm=use_tqdm, lora_request=lora_request)
+        for request, output in zip(requests, outputs, strict=True):
+            for choice in output.outputs:
+                parts = request.reader().feed(choice.text, choice.finish_reason)
+                choice.message = {"role": "assistant", **as_message(parts)}
+        return outputs
 
     def beam_search(
         self,

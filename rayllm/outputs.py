@@ -1,6 +1,7 @@
 """What `LLM` gives back. The names and shapes are vLLM's."""
 
 import time
+from typing import Any
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -27,6 +28,7 @@ class CompletionOutput(Struct):
     logprobs: list[Logprobs] | None = None
     finish_reason: str | None = None
     stop_reason: str | int | None = None
+    message: dict[str, Any] | None = None  # from `LLM.chat`: the text, read as OpenAI's message
 
     def finished(self) -> bool:
         return self.finish_reason is not None

@@ -6,8 +6,9 @@ from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 
 from rayllm import __version__
-from rayllm.api import anthropic, errors, operations, vllm
+from rayllm.api import errors, operations, vllm
 from rayllm.api.access import RequireKey
+from rayllm.api.anthropic import messages
 from rayllm.api.metrics import Metrics
 from rayllm.api.model import Catalog, Model
 from rayllm.api.openai import chat, completions, listing, responses
@@ -24,7 +25,7 @@ def create_app(
     app = FastAPI(title="rayllm", version=__version__, docs_url=None, redoc_url=None)
     app.state.catalog = Catalog(models, log_prompts)
     app.state.metrics = metrics
-    for routes in completions, chat, responses, listing, anthropic, vllm, operations:
+    for routes in completions, chat, responses, listing, messages, vllm, operations:
         app.include_router(routes.router)
     for kind in (*errors.EXPECTED, Exception):
         app.add_exception_handler(kind, handle_error)

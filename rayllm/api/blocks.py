@@ -19,13 +19,23 @@ class BlockEvents(Protocol):
 
     def grow(self, index: int, part: Part) -> bytes: ...
 
-    def close(self, index: int, block: Part) -> bytes: ...
+    def close(self, index: int, block: Part, last: Delta | None) -> bytes:
+        """`last` comes with the block that ends the reply."""
 
     def end(self, blocks: list[Part], last: Delta) -> bytes: ...
 
 
 async def stream_blocks(reply: ChatReply, events: BlockEvents) -> AsyncGenerator[bytes, None]:
     blocks: list[Part] = []
+    texts: list[str] = []  # of the open block
+
+    def close(last: Delta | None = None) -> bytes:
+        if not blocks:
+            return b""
+        blocks[-1].text = "".join(texts)
+        texts.clear()
+        return events.close(len(blocks) - 1, blocks[-1], last)
+
     begun = False
     async with aclosing(reply.deltas()) as batches:
         async for (delta,) in batches:
@@ -33,11 +43,11 @@ async def stream_blocks(reply: ChatReply, events: BlockEvents) -> AsyncGenerator
             begun = True
             for part in reply.read(delta):
                 if not (blocks and continues(blocks[-1], part)):
-                    out += [events.close(len(blocks) - 1, blocks[-1])] if blocks else []
+                    out.append(close())
                     blocks.append(replace(part, text=""))
                     out.append(events.open(len(blocks) - 1, blocks[-1]))
-                blocks[-1].text += part.text
+                texts.append(part.text)
                 out.append(events.grow(len(blocks) - 1, part))
             if out:
                 yield b"".join(out)
-    yield (events.close(len(blocks) - 1, blocks[-1]) if blocks else b"") + events.end(blocks, delta)
+    yield close(delta) + events.end(blocks, delta)

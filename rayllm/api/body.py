@@ -1,50 +1,24 @@
 """The fields that the dialects share, and their translation to sampling parameters."""
 
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BeforeValidator, Field
 
+from rayllm.chat.messages import Fields, Many
+from rayllm.chat.parts import Json
 from rayllm.engine.inputs.grammar import KINDS
 from rayllm.engine.inputs.processor import InputProcessor
 from rayllm.engine.params import SamplingParams, StructuredOutputsParams
 from rayllm.validation import require
 
-Json = dict[str, Any]
-Item = TypeVar("Item")
-Many = Annotated[list[Item], Field(fail_fast=True)]  # a million bad items make one error, not a million
-
 GRAMMAR_FIELDS = {
     *(f"guided_{kind}" for kind in KINDS),
-    *("structured_outputs", "response_format", "text", "output_config", "tool_choice"),
+    *("structured_outputs", "response_format", "text", "output_config", "output_format", "tools"),
 }
-
-
-class Fields(BaseModel):
-    """Clients send fields of other servers, and null for what they leave unset. Both are ignored."""
-
-    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def drop_nulls(cls, data: Any) -> Any:
-        if not isinstance(data, dict):
-            return data
-        return {name: value for name, value in data.items() if value is not None}
 
 
 def as_list(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
-
-
-def join_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
-    return "\n".join(part["text"] for part in content)
-
-
-Text = Annotated[str, BeforeValidator(join_parts, str | list[Json])]
 
 
 class Format(Fields):

@@ -46,7 +46,7 @@ class Reply:
         self.first_index = {request.id: number * params.n for number, request in enumerate(self.requests)}
         self.choices = len(prompts) * params.n
         self.prompt_tokens = sum(len(request.prompt_token_ids) for request in self.requests)
-        self.completion_tokens = 0
+        self.completion_tokens = self.reasoning_tokens = 0
         self.cached_by_request: dict[str, int] = {}
         self.first_token_at: float | None = None
         self.prompt_logprobs: dict[str, list[TokenLogprobs]] = {}  # by request
@@ -97,6 +97,7 @@ class Reply:
                 raise RequestError(delta.error)
             delta.index += self.first_index[delta.request_id]
             self.completion_tokens += len(delta.token_ids)
+            self.reasoning_tokens += delta.reasoning_tokens
             if delta.index not in self.begun:
                 prompt_items += self.begin_choice(delta)
         new_logprobs = (self.completion_tokens - before) * self.logprobs_per_token

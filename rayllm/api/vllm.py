@@ -9,9 +9,10 @@ from pydantic import Field
 from rayllm.api.body import ChoicesBody, Fields, Many
 from rayllm.api.errors import describe, openai_error
 from rayllm.api.model import Models
-from rayllm.api.openai.chat import Message, Messages
+from rayllm.api.openai.chat import ChatFields
 from rayllm.api.reply import Reply
 from rayllm.api.wire import EventStream, JsonResponse, JsonRoute, json_line
+from rayllm.chat.messages import Message
 from rayllm.engine.inputs.grammar import prepare_in_thread
 from rayllm.validation import check_token_ids, require
 
@@ -22,7 +23,7 @@ STREAM_BYTES, STREAM_BYTES_PER_TOKEN = 16 << 20, 256
 router = APIRouter(route_class=JsonRoute)
 
 
-class TokenizeBody(Messages):
+class TokenizeBody(ChatFields):
     model: str | None = None
     prompt: str | None = None
     messages: Many[Message] = Field(default_factory=list)
@@ -45,7 +46,7 @@ def tokenize(body: TokenizeBody, models: Models) -> Response:
     input_processor = models.find(body.model).input_processor
     require((body.prompt is None) == bool(body.messages), "prompt", "or messages is needed, and not both")
     tokens = (
-        body.conversation().encode(input_processor)[0]
+        body.conversation().encode(input_processor).token_ids
         if body.prompt is None
         else input_processor.encode(body.prompt, body.add_special_tokens)
     )
@@ -65,8 +66,8 @@ def tokenize(body: TokenizeBody, models: Models) -> Response:
 @router.post("/detokenize")
 def detokenize(body: DetokenizeBody, models: Models) -> Response:
     input_processor = models.find(body.model).input_processor
-    most = input_processor.max_text_tokens
-    require(len(body.tokens) <= most, "tokens", f"must be at most {most}")
+    limit = input_processor.max_text_tokens
+    require(len(body.tokens) <= limit, "tokens", f"must be at most {limit}")
     tokens = check_token_ids(body.tokens, "tokens", input_processor.checkpoint.vocab_size)
     # Unlike `decode`, this lets other threads run meanwhile.
     (text,) = input_processor.need_tokenizer("tokens").backend.decode_batch([tokens], skip_special_tokens=False)

@@ -5,6 +5,7 @@ thread, and in calls of a bounded size.
 """
 
 import asyncio
+import re
 from collections import Counter
 from collections.abc import AsyncGenerator, Callable, Coroutine, Iterable
 from contextlib import aclosing
@@ -25,6 +26,7 @@ MAX_DEPTH = 100
 MAX_ITEMS = {"arrays and objects": 50_000, "keys and strings": 150_000, "values": 1 << 20}
 INLINE_BYTES = 1 << 14  # a body up to this size is parsed sooner than a thread would start on it
 SCAN_BYTES = 1 << 16
+LONE_SURROGATE = re.compile(rb"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
 NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 
 # Ray's proxy takes whatever is sent and holds it for a client that does not read, so the total needs a bound.
@@ -71,7 +73,7 @@ class JsonRoute(APIRoute):
 def parse(body: bytes, model: TypeAdapter[Any]) -> Any:
     check_limits(body)
     try:
-        value = msgspec.json.decode(body)  # unlike the standard library, it refuses NaN and surrogates
+        value = decode(body)
     except ValueError as error:
         raise HTTPException(400, f"The body is not valid JSON: {error}") from None
     try:
@@ -79,6 +81,14 @@ def parse(body: bytes, model: TypeAdapter[Any]) -> Any:
     except ValidationError as error:
         problems = error.errors(include_url=False)
         raise RequestValidationError([one | {"loc": ("body", *one["loc"])} for one in problems]) from None
+
+
+def decode(body: bytes) -> Any:
+    """Unlike the standard library, it refuses NaN. A client that cuts text may leave half of a surrogate pair."""
+    try:
+        return msgspec.json.decode(body)
+    except ValueError:
+        return msgspec.json.decode(LONE_SURROGATE.sub(lambda match: rb"\ufffd" if match[1] else match[0], body))
 
 
 def check_limits(body: bytes) -> None:

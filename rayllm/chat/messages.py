@@ -1,59 +1,176 @@
-"""Fits a conversation's tools, calls and results to a chat template."""
+"""A conversation in OpenAI's chat shape, which the server and `LLM.chat` both take."""
 
-import hashlib
-import json
+from typing import Annotated, Any, Literal, TypeVar
 
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from rayllm.chat.conversation import Conversation
+from rayllm.chat.history import replayed_call
 from rayllm.chat.parts import Json
 from rayllm.chat.tools import Tool
+from rayllm.errors import RequestError
+from rayllm.validation import require
 
-GENERIC_PROMPT = """You can call these functions:
-{tools}
-To call one, write:
-<tool_call>
-{{"name": "the function's name", "arguments": {{"an argument's name": "its value"}}}}
-</tool_call>"""
-
-
-def replayed_call(call_id: str, name: str, arguments: object) -> Json:
-    """Templates want the arguments as an object. Clients send text, and for none, anything."""
-    if isinstance(arguments, str):
-        try:
-            arguments = json.loads(arguments)
-        except (ValueError, RecursionError):
-            arguments = None
-    function = {"name": name, "arguments": arguments if isinstance(arguments, dict) else {}}
-    return {"id": call_id, "type": "function", "function": function}
+Item = TypeVar("Item")
+Many = Annotated[list[Item], Field(fail_fast=True)]  # a million bad items make one error, not a million
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 
 
-def with_short_ids(message: Json) -> Json:
-    """Mistral's templates refuse any id but one of nine letters and digits."""
+class Fields(BaseModel):
+    """Clients send fields of other servers, and null for what they leave unset. Both are ignored."""
 
-    def short(call_id: object) -> str:
-        return hashlib.sha256(str(call_id).encode()).hexdigest()[:9]
+    model_config = ConfigDict(extra="allow", allow_inf_nan=False)
 
-    if "tool_calls" in message:
-        return message | {"tool_calls": [call | {"id": short(call["id"])} for call in message["tool_calls"]]}
-    return message | {"tool_call_id": short(message.get("tool_call_id"))} if message["role"] == "tool" else message
+    @model_validator(mode="before")
+    @classmethod
+    def drop_nulls(cls, data: Any) -> Any:
+        if not isinstance(data, dict):
+            return data
+        return {name: value for name, value in data.items() if value is not None}
 
 
-def as_plain_text(messages: list[Json], tools: list[Tool], has_system_role: bool) -> list[Json]:
-    """For a template with no place for tools: they are described in the first message, and used in words."""
-    plain: list[Json] = []
-    for before, message in zip([{}, *messages], messages, strict=False):
-        if message["role"] == "tool":
-            earlier = [plain.pop()["content"]] if before.get("role") == "tool" else []
-            result = f"<tool_response>\n{message['content']}\n</tool_response>"
-            plain.append({"role": "user", "content": "\n".join([*earlier, result])})
-        elif "tool_calls" in message:
-            calls = (json.dumps(call["function"], ensure_ascii=False) for call in message["tool_calls"])
-            parts = [message["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)]
-            plain.append({"role": message["role"], "content": "\n".join(filter(None, parts))})
-        else:
-            plain.append(message)
-    if not tools or not plain:
-        return plain
-    listed = "\n".join(json.dumps(tool.for_template()["function"], ensure_ascii=False) for tool in tools)
-    prompt, (first, *rest) = GENERIC_PROMPT.format(tools=listed), plain
-    if first["role"] != "system" and has_system_role:
-        return [{"role": "system", "content": prompt}, *plain]
-    return [first | {"content": f"{prompt}\n\n{first['content']}"}, *rest]
+def join_parts(content: Any) -> Any:
+    if not isinstance(content, list):
+        return content
+    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
+        raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
+    return "\n".join(part["text"] for part in content)
+
+
+Text = Annotated[str, BeforeValidator(join_parts, str | list[Json])]
+
+
+class Function(Fields):
+    name: str = Field(min_length=1)
+    description: str = ""
+    parameters: Json = Field(default_factory=dict)
+    strict: bool = False
+    format: Json = Field(default_factory=dict)  # of a custom tool
+    arguments: Any = None  # in a call that is replayed
+    input: str = ""  # likewise, of a custom tool
+
+
+class ToolEntry(Fields):
+    """A tool, a call of one, or the choice of one. A tool of another type is one that its provider runs."""
+
+    type: str = "function"
+    function: Function | None = None
+    custom: Function | None = None
+    id: str = ""
+
+    @model_validator(mode="after")
+    def has_its_part(self) -> "ToolEntry":
+        if self.type in ("function", "custom") and getattr(self, self.type) is None:
+            raise ValueError(f"needs `{self.type}`, with a name")
+        return self
+
+    def tool(self) -> Tool | None:
+        if self.custom:
+            return Tool.for_free_text(self.custom.name, self.custom.description, self.custom.format)
+        own = self.function
+        return Tool(own.name, own.description, own.parameters, own.strict) if own else None
+
+    def call(self) -> Json | None:
+        if self.custom:
+            return replayed_call(self.id, self.custom.name, {"input": self.custom.input})
+        return replayed_call(self.id, self.function.name, self.function.arguments) if self.function else None
+
+
+class AllowedTools(Fields):
+    mode: Literal["auto", "required"] = "auto"
+    tools: Many[ToolEntry]
+
+
+class ToolChoice(ToolEntry):
+    allowed_tools: AllowedTools | None = None
+
+
+class Message(Fields):
+    role: str
+    content: Text = ""
+    tool_calls: Many[ToolEntry] = Field(default_factory=list)
+    tool_call_id: str | None = None
+    reasoning_content: str | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def gather_reasoning(cls, data: Any) -> Any:
+        """It may also come as `reasoning`, as `thinking`, or in parts of the content."""
+        if not isinstance(data, dict):
+            return data
+        thoughts = [data.get(key) for key in ("reasoning_content", "reasoning", "thinking")]
+        if isinstance(parts := data.get("content"), list):
+            blocks = [part for part in parts if isinstance(part, dict) and isinstance(part.get("thinking"), str)]
+            thoughts.append("\n".join(block["thinking"] for block in blocks))
+            data = data | {"content": [part for part in parts if not (isinstance(part, dict) and "thinking" in part)]}
+        return data | {"reasoning_content": next((one for one in thoughts if one and isinstance(one, str)), None)}
+
+    def for_template(self) -> Json:
+        known = {
+            "tool_calls": [*filter(None, map(ToolEntry.call, self.tool_calls))],
+            "tool_call_id": self.tool_call_id,
+            "reasoning_content": self.reasoning_content,
+        }
+        role = "system" if self.role == "developer" else self.role
+        # A template asks whether a key is there, so `tool_calls: []` must not be.
+        given = {key: value for key, value in known.items() if value}
+        return {**(self.model_extra or {}), "role": role, "content": self.content, **given}
+
+
+class Messages(Fields):
+    """The fields that make a prompt."""
+
+    messages: Many[Message] = Field(min_length=1)
+    tools: Many[ToolEntry] = Field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    reasoning_effort: Effort | None = None
+    add_generation_prompt: bool = True
+    continue_final_message: bool = False
+    chat_template_kwargs: Json | None = None
+
+    def conversation(self, template_source: str | None = None) -> Conversation:
+        choice, allowed = self.tool_choice, None
+        if not isinstance(choice, str):
+            entries = choice.allowed_tools.tools if choice.allowed_tools else [choice]
+            allowed = [tool.name for entry in entries if (tool := entry.tool())]
+        is_named = not isinstance(choice, str) and not choice.allowed_tools
+        return Conversation(
+            messages=[message.for_template() for message in self.messages],
+            tools=[*filter(None, map(ToolEntry.tool, self.tools))],
+            tool_choice=choice
+            if isinstance(choice, str)
+            else choice.allowed_tools.mode
+            if choice.allowed_tools
+            else "required",
+            allowed_tools=allowed,
+            parallel_calls=self.parallel_tool_calls and not is_named,
+            effort=self.reasoning_effort,
+            add_generation_prompt=self.add_generation_prompt,
+            continue_final_message=self.continue_final_message,
+            template_variables=self.chat_template_kwargs or {},
+            template_source=template_source,
+        )
+
+
+def read_conversation(
+    messages: Any, tools: Any = None, chat_template: str | None = None, **options: Any
+) -> Conversation:
+    """From Python, where a tool may also be a function with type hints and a docstring, or lack its wrapping."""
+    unknown = options.keys() - Messages.model_fields.keys()
+    require(not unknown, "chat", f"takes no {', '.join(sorted(unknown))}")
+    try:
+        fields = Messages.model_validate({"messages": messages, "tools": [*map(wrapped, tools or ())], **options})
+    except ValidationError as error:
+        problem = error.errors()[0]
+        path = ".".join(map(str, problem["loc"]))
+        raise RequestError(f"{path}: {problem['msg'].removeprefix('Value error, ')}", path) from None
+    return fields.conversation(chat_template)
+
+
+def wrapped(tool: Any) -> Any:
+    if callable(tool):
+        from transformers.utils import get_json_schema
+
+        return get_json_schema(tool)
+    return {"function": tool} if isinstance(tool, dict) and "name" in tool else tool

@@ -1,14 +1,12 @@
-"""How each kind of model writes a tool call, and the grammar that forces one."""
+"""A tool that the model may call."""
 
-import json
 from dataclasses import dataclass, field
 
+from rayllm.chat.format import to_json
 from rayllm.chat.parts import Json
-from rayllm.engine.inputs.schema import enforceable_schema
-from rayllm.engine.inputs.tokenizer import Tokenizer
+from rayllm.chat.schemas import simplified
 
-MAX_TOOLS = 256
-MOST_FORCED_CALLS = 8  # or a small model may call until its context is full
+FREE_TEXT: Json = {"type": "object", "properties": {"input": {"type": "string"}}, "required": ["input"]}
 
 
 @dataclass(frozen=True)
@@ -16,64 +14,26 @@ class Tool:
     name: str
     description: str = ""
     parameters: Json = field(default_factory=dict)
+    strict: bool = False  # its schema binds even a call that is not forced
+    deferred: bool = False  # a message describes it, so the list of tools and its cached prefix stay as they were
+    custom: bool = False  # it takes free text, which the model writes as the one argument `input`
 
-    def for_template(self) -> Json:
+    @classmethod
+    def for_free_text(cls, name: str, description: str, text_format: Json) -> "Tool":
+        """OpenAI's custom tool. The model is shown its grammar, and is not held to it."""
+        grammar = text_format.get("grammar") or text_format
+        if isinstance(grammar, dict) and grammar.get("definition"):
+            description += f"\n\nThe input follows this grammar ({grammar.get('syntax')}):\n{grammar['definition']}"
+        return cls(name, description, FREE_TEXT, strict=True, custom=True)
+
+    def for_template(self, simplify: bool = False) -> Json:
         parameters = self.parameters or {"type": "object", "properties": {}}
-        return {
-            "type": "function",
-            "function": {"name": self.name, "description": self.description, "parameters": parameters},
-        }
+        parameters = simplified(parameters, parameters, depth=1) if simplify else parameters
+        function = {"name": self.name, "description": self.description, "parameters": parameters}
+        return {"type": "function", "function": function}
 
 
-@dataclass(frozen=True)
-class CallFormat:
-    """A call is a JSON object with a name and arguments. The texts around it are cut at their tags."""
-
-    tag: str  # announces calls
-    before: tuple[str, ...]
-    between: tuple[str, ...]
-    after: tuple[str, ...]
-    arguments_key: str = "arguments"
-    untagged: bool = False  # a reply may also just begin with a call
-
-
-HERMES = CallFormat(
-    "<tool_call>",
-    ("<tool_call>", "\n"),
-    ("\n", "</tool_call>", "\n", "<tool_call>", "\n"),
-    ("\n", "</tool_call>"),
-)
-MISTRAL = CallFormat("[TOOL_CALLS]", ("[TOOL_CALLS]", "["), (", ",), ("]",))
-LLAMA = CallFormat("<|python_tag|>", (), ("; ",), (), "parameters", untagged=True)
-
-
-def native_format(template: str) -> CallFormat | None:
-    """None where the template has no place for tools, or asks for calls that we cannot read."""
-    if "tools" not in template or "<function=" in template or "[ARGS]" in template:
-        return None
-    marks = {"<tool_call>": HERMES, "[TOOL_CALLS]": MISTRAL, "<|start_header_id|>": LLAMA}
-    return next((style for mark, style in marks.items() if mark in template), None)
-
-
-def forcing_grammar(tools: list[Tool], style: CallFormat, several: bool, tokenizer: Tokenizer) -> str:
-    """In Lark. It allows nothing but calls, whose arguments obey their tools' schemas."""
-    added = {token.content: number for number, token in tokenizer.backend.get_added_tokens_decoder().items()}
-
-    def spelt(texts: tuple[str, ...]) -> str:
-        return " ".join(f"<[{added[text]}]>" if text in added and text.strip() else json.dumps(text) for text in texts)
-
-    more = f"({spelt(style.between)} call){{0,{MOST_FORCED_CALLS - 1}}}" if several else ""
-    rules = [f"start: {spelt(style.before)} call {more} {spelt(style.after)}"]
-    calls = []
-    for number, tool in enumerate(tools):
-        head = f'{{"name": {json.dumps(tool.name)}, "{style.arguments_key}": '
-        calls.append(f'{json.dumps(head)} arguments{number} "}}"')
-        # JSON Schema allows any further property by default, which no tool wants.
-        closed = {} if tool.parameters.keys() & {"$ref", "anyOf", "oneOf", "allOf"} else {"additionalProperties": False}
-        schema = {
-            "type": "object",
-            **(closed if "properties" in tool.parameters or not tool.parameters else {}),
-            **tool.parameters,
-        }
-        rules.append(f"arguments{number}: %json {json.dumps(enforceable_schema(schema, 'tools'))}")
-    return "\n".join([*rules, f"call: {' | '.join(calls)}"])
+def describe_tools(tools: list[Tool]) -> str:
+    """For tools that become known within a conversation."""
+    described = (to_json(tool.for_template()["function"]) for tool in tools)
+    return "\n".join(["These functions can now be called:", *described])

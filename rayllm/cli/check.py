@@ -37,10 +37,12 @@ def check(
 
 
 def estimate(model: "ModelSettings", gpu_memory: float) -> list[str]:
+    from rayllm.chat.template import describe_tool_calling
     from rayllm.deployments.executor.placement import place
     from rayllm.engine.adapters import open_adapter
     from rayllm.engine.checkpoint import open_checkpoint
-    from rayllm.engine.inputs.encoding import read_template
+    from rayllm.engine.inputs.encoding import Encoder, read_template
+    from rayllm.engine.inputs.tokenizer import load_tokenizer
     from rayllm.engine.worker.estimate import estimate_memory
     from rayllm.errors import RequestError
 
@@ -48,8 +50,12 @@ def estimate(model: "ModelSettings", gpu_memory: float) -> list[str]:
     scaling = model.autoscaling
     engine = placement.engine
     gpus = sum(bundle.get("GPU", 0) for bundle in placement.bundles)
-    read_template(engine.chat_template)
     checkpoint = open_checkpoint(model.model, engine)
+    template = read_template(engine.chat_template)
+    try:
+        tools = describe_tool_calling(Encoder(checkpoint, load_tokenizer(model.model, engine), template))
+    except SetupError as error:  # a config.json alone is enough for the sizes
+        tools = f"unknown. {error}"
     weights, tokens = estimate_memory(checkpoint, engine, int(gpu_memory * GIB))
     where = f"GPUs of {gpu_memory:g} GiB" if gpus else "a CPU"
     if tokens < checkpoint.max_model_len:
@@ -67,4 +73,5 @@ def estimate(model: "ModelSettings", gpu_memory: float) -> list[str]:
         f"cache:   about {tokens:,} tokens on {where}, or {tokens // checkpoint.max_model_len:,} contexts",
         f"GPUs:    {gpus * scaling.min_replicas:g} to {gpus * scaling.max_replicas:g}, "
         f"for {scaling.min_replicas} to {scaling.max_replicas} replicas",
+        f"tools:   {tools}",
     ]

@@ -30,11 +30,15 @@ RANGES: dict[str, tuple[type, float, float]] = {
     "length_penalty": (float, -10, 10),
     "max_tokens": (int, 0, 2**63 - 1),
     "min_tokens": (int, 0, INT32_MAX),
+    "thinking_token_budget": (int, 0, INT32_MAX),
     "truncate_prompt_tokens": (int, -1, INT32_MAX),
     "logprobs": (int, -1, INT32_MAX),
     "prompt_logprobs": (int, -1, INT32_MAX),
 }
-OPTIONAL = {"best_of", "seed", "max_tokens", "truncate_prompt_tokens", "logprobs", "prompt_logprobs"}
+OPTIONAL = {
+    *("best_of", "seed", "max_tokens", "thinking_token_budget"),
+    *("truncate_prompt_tokens", "logprobs", "prompt_logprobs"),
+}
 FLAGS = ("ignore_eos", "include_stop_str_in_output", "detokenize", "skip_special_tokens", "use_beam_search")
 
 
@@ -54,6 +58,16 @@ class StructuredOutputsParams(Struct, kw_only=True, omit_defaults=True):
     choice: list[str] | None = None
     grammar: str | None = None
     json_object: bool = False
+
+
+class ReplyMarkers(Struct, frozen=True):
+    """What the engine must know of a chat reply's format. It comes from the template, never from a client."""
+
+    think_start: str
+    think_end: str
+    thinking: bool  # whether the prompt has opened the thought
+    closing_token_ids: list[int]  # end a thought that has used its budget
+    kept_token_ids: list[int]  # special tokens that the reply's reader needs, so they are never skipped
 
 
 class SamplingParams(Struct, kw_only=True, omit_defaults=True):
@@ -92,6 +106,8 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True):
     stop: str | list[str] | None = None
     stop_token_ids: list[int] | None = None
     ignore_eos: bool = False
+    thinking_token_budget: int | None = None
+    reply_markers: ReplyMarkers | None = None
 
     logprobs: int | None = None
     prompt_logprobs: int | None = None
@@ -144,6 +160,7 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True):
         valid = self.max_tokens is None or self.min_tokens <= self.max_tokens
         require(valid, "min_tokens", "must be at most max_tokens")
         require(self.max_tokens != 0 or not self.use_beam_search, "max_tokens", "must be positive for beams")
+        require(not (self.thinking_token_budget and self.use_beam_search), "thinking_token_budget", "is not for beams")
         require(self.detokenize or not self.stop, "stop", "needs text, which detokenize=False turns off")
 
     def clone(self) -> "SamplingParams":

@@ -51,6 +51,7 @@ class Delta(Struct, array_like=True, gc=False):
     error: str | None = None  # why the request failed; the reason is then "abort"
     queued_s: float = 0.0  # how long the request waited in the engine before it ran
     first_token_ts: float = 0.0  # by `time.monotonic`, where the text was decoded
+    reasoning_tokens: int = 0  # how many more of the choice's tokens are known to be its thought
 
     def extend(self, later: "Delta") -> None:
         """Takes in the next delta of the same choice."""
@@ -59,6 +60,7 @@ class Delta(Struct, array_like=True, gc=False):
         self.finish_reason = later.finish_reason
         self.stop_reason = later.stop_reason
         self.error = later.error
+        self.reasoning_tokens += later.reasoning_tokens
         if later.logprobs:
             self.logprobs = self.logprobs or []
             self.logprobs += later.logprobs

@@ -17,6 +17,7 @@ from rayllm.cli.config_file import read_config
 from rayllm.deployments.executor.placement import place
 from rayllm.deployments.serve_config import check_config
 from rayllm.deployments.settings import ModelSettings
+from tests.chat.templates import OTHERS, TEMPLATES, tokenizer_for
 from tests.servers import ROOT
 
 LLAMA3 = (ROOT / "configs/llama3.yaml").read_text()
@@ -140,3 +141,12 @@ def test_the_doctor_command_shows_no_secret(monkeypatch):
 
 def test_the_manual_lists_the_settings_as_they_are():
     assert (ROOT / "docs/configuration.md").read_text() == render(), "run: python -m docs.make_configuration"
+
+
+@pytest.mark.parametrize(("name", "line"), [("xml", "<function=NAME>"), ("unreadable", "warning: its chat template")])
+def test_the_check_command_reports_the_format_of_tool_calls(tmp_path, name, line):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    tokenizer_for((TEMPLATES | OTHERS)[name]).save_pretrained(tmp_path)
+    path = tmp_path / "config.yaml"
+    path.write_text(LLAMA3.replace("meta-llama/Llama-3.1-8B-Instruct", str(tmp_path)))
+    assert line in CliRunner().invoke(app, ["check", str(path)]).output.partition("tools:")[2]

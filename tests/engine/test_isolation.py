@@ -19,7 +19,7 @@ from rayllm.api import reply, vllm, wire
 from rayllm.api.app import create_app
 from rayllm.api.metrics import Metrics
 from rayllm.api.openai import chat, completions
-from rayllm.api.openai.logprobs import Speller
+from rayllm.api.openai.logprobs import LogprobFormatter
 from rayllm.batch.local_model import LocalModel
 from rayllm.engine.outputs.choice import Choice
 from rayllm.engine.outputs.processor import OutputProcessor
@@ -92,7 +92,7 @@ def test_an_invalid_prompt_is_named_before_any_work(cpu_llm):
 
 def test_a_reply_that_cannot_be_decoded_fails_alone(cpu_llm, monkeypatch):
     write = Choice.write
-    monkeypatch.setattr(Choice, "write", lambda self, text: 1 / 0 if self.params.stop else write(self, text))
+    monkeypatch.setattr(Choice, "write", lambda self, *text: 1 / 0 if self.params.stop else write(self, *text))
     failed, other = cpu_llm.generate(["a", "b"], [SamplingParams(stop="x"), SEEDED])
     assert "ZeroDivisionError" in failed.error and len(other.outputs[0].token_ids) == 6
     assert cpu_llm.stats().running == 0
@@ -130,7 +130,7 @@ def test_the_limits_of_a_body_see_through_strings_wherever_it_is_cut(monkeypatch
 
 @pytest.mark.parametrize("stream", [False, True])
 def test_many_logprobs_are_shaped_off_the_event_loop_and_encoded_in_parts(post, monkeypatch, stream):
-    shaping, lengths, encode = threads_of(monkeypatch, Speller, "by_text"), [], msgspec.json.encode
+    shaping, lengths, encode = threads_of(monkeypatch, LogprobFormatter, "by_text"), [], msgspec.json.encode
 
     def longest_list_of_objects(value):
         children = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()

@@ -8,7 +8,7 @@ from pydantic import BeforeValidator, SkipValidation
 from rayllm.api.body import Json
 from rayllm.api.errors import known_as
 from rayllm.api.model import Models, Target
-from rayllm.api.openai.logprobs import Speller
+from rayllm.api.openai.logprobs import LogprobFormatter
 from rayllm.api.openai.shapes import OpenAIBody, choice, envelope, streamed_response, whole_response
 from rayllm.api.reply import Reply
 from rayllm.api.wire import JsonRoute
@@ -53,25 +53,25 @@ class Shaper:
     def __init__(self, reply: Reply, body: CompletionBody) -> None:
         self.reply = reply
         self.body = body
-        self.speller = Speller(reply.target.input_processor.tokenizer, body.return_tokens_as_token_ids)
+        self.formatter = LogprobFormatter(reply.target.input_processor.tokenizer, body.return_tokens_as_token_ids)
         self.echoed: dict[int, int] = {}  # by choice: the length of the prompt's text
 
     def __call__(self, delta: Delta) -> Json:
         text, tokens = delta.text, delta.token_ids
-        scores: list[TokenLogprobs | None] = [*(delta.logprobs or ())]
+        logprobs: list[TokenLogprobs | None] = [*(delta.logprobs or ())]
         offsets: list[int] = []
         if self.body.echo and delta.index not in self.echoed:
             prompt = self.reply.prompt_of(delta)
-            tokenizer = self.speller.tokenizer
+            tokenizer = self.formatter.tokenizer
             echo, offsets = decode_with_offsets(tokenizer, prompt) if tokenizer else ("", [0] * len(prompt))
             text = echo + text
             tokens = prompt + tokens
-            scores = [None, *(delta.prompt_logprobs or ()), *scores]
+            logprobs = [None, *(delta.prompt_logprobs or ()), *logprobs]
             self.echoed[delta.index] = len(echo)
-        shaped = choice(delta, self.body, self.speller) | {"text": text}
+        shaped = choice(delta, self.body, self.formatter) | {"text": text}
         if delta.offsets is not None:
             offsets += [self.echoed.get(delta.index, 0) + offset for offset in delta.offsets]
-            shaped["logprobs"] = self.speller.for_completion(tokens, scores, offsets)
+            shaped["logprobs"] = self.formatter.for_completion(tokens, logprobs, offsets)
         return shaped
 
 
@@ -91,8 +91,8 @@ def prepare(body: CompletionBody, target: Target) -> Reply:
     """Runs in a thread, so that a long prompt stalls no stream."""
     require(not (body.model_extra or {}).get("suffix"), "suffix", "is not supported")
     constraint = body.response_format.constraint("response_format")
-    scores_echo = {"prompt_logprobs": body.logprobs} if body.echo and body.prompt_logprobs is None else {}
-    params = body.sampling_params(target.input_processor, guided_decoding=constraint, **scores_echo)
+    echo_logprobs = {"prompt_logprobs": body.logprobs} if body.echo and body.prompt_logprobs is None else {}
+    params = body.sampling_params(target.input_processor, guided_decoding=constraint, **echo_logprobs)
     fits = len(body.prompt) * params.candidates <= MAX_CHOICES_IN_ALL
     require(fits, "n", f"times the number of prompts must be at most {MAX_CHOICES_IN_ALL}")
     prompts = [

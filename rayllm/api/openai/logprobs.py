@@ -8,7 +8,7 @@ from rayllm.engine.inputs.tokenizer import Tokenizer
 from rayllm.engine.step import TokenLogprobs
 
 
-class Speller:
+class LogprobFormatter:
     def __init__(self, tokenizer: Tokenizer | None, as_ids: bool) -> None:
         self.tokenizer = tokenizer
         self.as_ids = as_ids
@@ -20,36 +20,38 @@ class Speller:
         raw = self.tokenizer.token_bytes(token) if self.tokenizer else b""
         return {"token": self.text(token), "logprob": logprob, "bytes": list(raw)}
 
-    def for_chat(self, scores: list[TokenLogprobs]) -> list[Json] | Raw:
+    def for_chat(self, logprobs: list[TokenLogprobs]) -> list[Json] | Raw:
         return json_list(
-            self.entry(score.token_id, score.logprob)
-            | {"top_logprobs": [*map(self.entry, score.top_ids, score.top_logprobs)]}
-            for score in scores
+            self.entry(position.token_id, position.logprob)
+            | {"top_logprobs": [*map(self.entry, position.top_ids, position.top_logprobs)]}
+            for position in logprobs
         )
 
-    def for_completion(self, tokens: list[int], scores: list[TokenLogprobs | None], offsets: list[int]) -> Json:
+    def for_completion(self, tokens: list[int], logprobs: list[TokenLogprobs | None], offsets: list[int]) -> Json:
         return {
             "tokens": json_list(map(self.text, tokens)),
-            "token_logprobs": json_list(score and score.logprob for score in scores),
-            "top_logprobs": json_list(score and self.by_text(score) for score in scores),
+            "token_logprobs": json_list(position and position.logprob for position in logprobs),
+            "top_logprobs": json_list(position and self.by_text(position) for position in logprobs),
             "text_offset": offsets,
         }
 
-    def by_text(self, score: TokenLogprobs) -> dict[str, float]:
+    def by_text(self, position: TokenLogprobs) -> dict[str, float]:
         """Of two ids that are spelt alike, the likelier stays."""
         best: dict[str, float] = {}
-        for token, logprob in zip([*score.top_ids, score.token_id], [*score.top_logprobs, score.logprob], strict=True):
+        for token, logprob in zip(
+            [*position.top_ids, position.token_id], [*position.top_logprobs, position.logprob], strict=True
+        ):
             best.setdefault(self.text(token), logprob)
         return best
 
-    def for_prompt(self, scores: list[TokenLogprobs]) -> list[Json | None] | Raw:
+    def for_prompt(self, logprobs: list[TokenLogprobs]) -> list[Json | None] | Raw:
         """vLLM's `prompt_logprobs`."""
 
-        def by_id(score: TokenLogprobs) -> Json:
-            ranked = zip(score.top_ids, score.top_logprobs, range(1, len(score.top_ids) + 1), strict=True)
+        def by_id(position: TokenLogprobs) -> Json:
+            ranked = zip(position.top_ids, position.top_logprobs, range(1, len(position.top_ids) + 1), strict=True)
             return {
                 str(token): {"logprob": logprob, "rank": rank, "decoded_token": self.text(token)}
-                for token, logprob, rank in [(score.token_id, score.logprob, score.rank), *ranked]
+                for token, logprob, rank in [(position.token_id, position.logprob, position.rank), *ranked]
             }
 
-        return json_list(score and by_id(score) for score in [None, *scores])
+        return json_list(position and by_id(position) for position in [None, *logprobs])

@@ -9,7 +9,7 @@ from fastapi import Response
 
 from rayllm.api.body import ChoicesBody, Fields, Format, Json
 from rayllm.api.errors import describe, openai_error
-from rayllm.api.openai.logprobs import Speller
+from rayllm.api.openai.logprobs import LogprobFormatter
 from rayllm.api.reply import Reply
 from rayllm.api.wire import EventStream, JsonResponse, encoded, event
 from rayllm.engine.request import Delta
@@ -35,17 +35,17 @@ def envelope(kind: str, reply: Reply) -> Json:
     return {"id": reply.id, "object": kind, "created": int(time.time()), "model": reply.target.name}
 
 
-def choice(delta: Delta, body: OpenAIBody, speller: Speller) -> Json:
+def choice(delta: Delta, body: OpenAIBody, formatter: LogprobFormatter) -> Json:
     shaped: Json = {
         "index": delta.index,
         "logprobs": None,
         "finish_reason": delta.finish_reason,
         "stop_reason": delta.stop_reason,
     }
-    if body.return_token_ids or not speller.tokenizer:
+    if body.return_token_ids or not formatter.tokenizer:
         shaped["token_ids"] = delta.token_ids
     if body.prompt_logprobs is not None and delta.prompt_logprobs is not None:
-        shaped["prompt_logprobs"] = speller.for_prompt(delta.prompt_logprobs)
+        shaped["prompt_logprobs"] = formatter.for_prompt(delta.prompt_logprobs)
     return shaped
 
 
@@ -55,6 +55,7 @@ def usage(reply: Reply) -> Json:
         "completion_tokens": reply.completion_tokens,
         "total_tokens": reply.prompt_tokens + reply.completion_tokens,
         "prompt_tokens_details": {"cached_tokens": reply.cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": reply.reasoning_tokens},
     }
 
 

@@ -12,6 +12,7 @@ from ray.serve.handle import DeploymentHandle, DeploymentResponse
 
 from rayllm.api.errors import OverloadedError
 from rayllm.api.metrics import ModelMetrics
+from rayllm.chat.template import describe_tool_calling
 from rayllm.deployments.cluster.status import Monitor
 from rayllm.deployments.ingress.pacing import Inbox, LostFrameError, Pacer
 from rayllm.deployments.ingress.receiver import Receiver
@@ -76,7 +77,7 @@ class RemoteModel:
         self.adapters = settings.adapters
         model, engine = settings.model, settings.engine
         self.input_processor = InputProcessor(open_checkpoint(model, engine), load_tokenizer(model, engine), engine)
-        self.input_processor.chat_template()  # takes seconds the first time: spend them while the worker loads
+        describe_tool_calling(self.input_processor)  # takes seconds the first time: spend them while the worker loads
 
     def problem(self) -> str | None:
         return self.monitor.problem(self.handle.deployment_name)

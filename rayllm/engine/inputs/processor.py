@@ -57,6 +57,8 @@ class InputProcessor(Encoder):
                 setattr(params, field, self.checkpoint.vocab_size)
             if (getattr(params, field) or 0) > self.max_logprobs:
                 raise RequestError(f"{field} must be at most {self.max_logprobs} (max_logprobs).", field)
+        is_chat = params.reply_markers and params.detokenize
+        require(params.thinking_token_budget is None or is_chat, "thinking_token_budget", "needs a chat, and its text")
         if params.stop:
             self.need_tokenizer("stop")
         self.resolve_token_ids(params)

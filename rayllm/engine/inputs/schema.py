@@ -142,10 +142,12 @@ def narrow_object(schema: Schema, root: Schema) -> None:
 
 
 def narrow_array(schema: Schema, root: Schema) -> None:
-    contained, least, most = (schema.pop(keyword, None) for keyword in ("contains", "minContains", "maxContains"))
+    contained, min_items, max_items = (
+        schema.pop(keyword, None) for keyword in ("contains", "minContains", "maxContains")
+    )
     if contained is not None:
-        every_item = {"items": contained, "minItems": 1 if least is None else least}
-        add_conditions(schema, every_item | ({} if most is None else {"maxItems": most}))
+        every_item = {"items": contained, "minItems": 1 if min_items is None else min_items}
+        add_conditions(schema, every_item | ({} if max_items is None else {"maxItems": max_items}))
     if not schema.pop("uniqueItems", False):
         return
     choices = {json.dumps(choice): choice for choice in resolve(schema.get("items"), root).get("enum", ())}

@@ -1,5 +1,6 @@
 """Turns tokens into text one at a time, and cuts it at a stop string."""
 
+from collections.abc import Iterable
 from itertools import accumulate, islice
 
 from tokenizers.decoders import DecodeStream
@@ -12,10 +13,14 @@ MAX_PENDING = 256  # the stream decodes them all at each step, and stray bytes m
 class Detokenizer:
     """Gives whole characters only, until `flush`."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: list[int], skip_special_tokens: bool, kept: Iterable[int] = ()
+    ) -> None:
         self.backend = tokenizer.backend
         self.decode = tokenizer.decode
         self.skipped = tokenizer.special_ids if skip_special_tokens else frozenset()
+        if kept:
+            self.skipped = self.skipped.difference(kept)
         # Decoders treat the start of a text differently, so follow some token of the prompt that is whole.
         whole = (token for token in reversed(prompt) if token not in self.skipped and tokenizer.is_whole(token))
         self.context = list(islice(whole, 1))

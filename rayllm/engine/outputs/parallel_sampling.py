@@ -23,10 +23,14 @@ class ParallelSampling(SequenceGroup[Choice]):
     def launch_choice(self, index: int, progress: Progress, logprobs: int | None) -> None:
         choice = Choice(self.request, index, self.registry.tokenizer)
         choice.resume(progress)
+        self.logprobs = logprobs
         # One sequence computes the prompt's logprobs for all.
         prompt_logprobs = None if self.members else self.request.params.prompt_logprobs
-        seed = choice_seed(self.request.params.seed, index)
-        self.launch(choice, progress.token_ids, seed=seed, logprobs=logprobs, prompt_logprobs=prompt_logprobs)
+        self.run(choice, progress.token_ids, prompt_logprobs)
+
+    def run(self, choice: Choice, generated: list[int], prompt_logprobs: int | None = None) -> None:
+        seed = choice_seed(self.request.params.seed, choice.index)
+        self.launch(choice, generated, seed=seed, logprobs=self.logprobs, prompt_logprobs=prompt_logprobs)
 
     def process(self, update: SequenceUpdate) -> list[Delta]:
         choice = self.advance(update)
@@ -45,6 +49,9 @@ class ParallelSampling(SequenceGroup[Choice]):
         choice.extend(update)
         if choice.finish_reason:
             self.retire(update.id, still_runs=not update.finish_reason)
+        elif choice.is_over_budget():  # go on as another sequence, which finds the thought in the prefix cache
+            self.retire(update.id, still_runs=not update.finish_reason)
+            self.run(choice, choice.close_thought(self.logprobs is not None))
         return choice
 
 
