@@ -81,6 +81,10 @@ def first_tag(text: str) -> str:
     return text[: text.index(tag[0]) + len(tag[0])] if tag else ""
 
 
+def ends_with_tag(text: str) -> bool:
+    return bool(text.strip() and TAG.fullmatch(pieces(text.strip())[-1]))
+
+
 def turn(render: Render, *messages: Json, prompt: bool = False) -> str:
     """What follows the question. Some templates move the system message and the tools about before it."""
     return render([user(), *messages], prompt).partition(QUESTION)[2]
@@ -118,6 +122,8 @@ class Turns:
         self.end_tokens = end_tokens
         self.header = format.without_thought(turn(render, prompt=True))
         ending = turn(render, assistant(ANSWER)).partition(ANSWER)[2]
+        if not ending.strip():  # some templates leave a last answer open
+            ending = first_tag(turn(render, assistant(ANSWER), user("Zlater")).partition(ANSWER)[2])
         answer_end = self.before_end_token(ending)
         self.ending = ending[len(answer_end) :] or ending
 
@@ -136,16 +142,17 @@ class Turns:
 
 
 def probe_wrappers(turns: Turns) -> ReplyFormat:
-    """Some templates put markers around the content, and others only around content that comes with calls."""
+    """Some templates put markers around the content, and some put others around content that comes with calls."""
     start = turns.written(assistant(ANSWER)).partition(ANSWER)[0]
-    ending = turn(turns.render, assistant(ANSWER)).partition(ANSWER)[2]
-    end = turns.before_end_token(ending) if start.strip() or turns.before_end_token(ending) != ending else ""
-    wrappers = [start.strip(), *(text for text in beginnings(end) if TAG.fullmatch(pieces(text)[-1]))]
-    before, found, after = turns.written(assistant(ANSWER, TWO_STRINGS)).partition(ANSWER)
-    if found and not start.strip() and TAG.fullmatch(before.strip()) and first_tag(after):
-        wrappers += [before.strip(), first_tag(after).strip()]
     start = start if start.strip() else ""
     think_end = turns.format.think_end.removesuffix(start)
+    ending = turn(turns.render, assistant(ANSWER)).partition(ANSWER)[2]
+    end = turns.before_end_token(ending) if start or turns.before_end_token(ending) != ending else ""
+    wrappers = [start.strip(), *(text for text in beginnings(end) if ends_with_tag(text))]
+    before, found, after = turns.written(assistant(ANSWER, TWO_STRINGS)).partition(ANSWER)
+    closing = think_end if after.startswith(think_end) else first_tag(after)
+    if found and closing and before.strip() != start.strip() and ends_with_tag(before):
+        wrappers += [before.rstrip(), closing.strip()]
     return replace(turns.format, think_end=think_end, answer_start=start, wrappers=tuple(filter(TAG.search, wrappers)))
 
 

@@ -17,7 +17,7 @@ from tests.checkpoints import EOS, make_tokenizer
 TOOLS = "{% if tools %}<|system|>{{ tools | tojson }}</s>{% endif %}"
 THOUGHT = "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
 OPENED = "<think>\n{% if enable_thinking is false %}\n\n</think>\n\n{% endif %}"
-ARGUMENTS = "{{ c.function.arguments | tojson }}"
+AS_JSON = "{{ c.function.arguments | tojson }}"
 STRING_OR_JSON = "{{ v if v is string else v | tojson }}"
 
 
@@ -43,7 +43,7 @@ def refuse(condition):
 
 
 NAME = "{{ c.function.name }}"
-HERMES_CALLS = each_call(f'<tool_call>\n{{"name": "{NAME}", "arguments": {ARGUMENTS}}}\n</tool_call>', "\n")
+HERMES_CALLS = each_call(f'<tool_call>\n{{"name": "{NAME}", "arguments": {AS_JSON}}}\n</tool_call>', "\n")
 ALTERNATES = (
     "{% if m.role == 'user' or (m.role == 'assistant' and not m.tool_calls) %}"
     + refuse("(m.role == 'user') != (turns.count % 2 == 0)")
@@ -67,7 +67,7 @@ CHANNELS = (
     + refuse("m.tool_calls and m.content and m.thinking")
     + "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
     "{% if m.tool_calls %}{% set c = m.tool_calls[0] %}"
-    f"<|start|>assistant to=functions.{NAME}<|channel|>commentary json<|message|>{ARGUMENTS}</s>"
+    f"<|start|>assistant to=functions.{NAME}<|channel|>commentary json<|message|>{AS_JSON}</s>"
     "{% else %}<|start|>assistant<|channel|>final<|message|>{{ m.content }}</s>{% endif %}"
     "{% elif loop.first or m.role != 'system' %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% endif %}"
     "{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
@@ -81,18 +81,18 @@ PYTHON = each_argument("{{ k }}={{ ([v] | string)[1:-1] }}", ", ")
 TEMPLATES = {
     "json": template(HERMES_CALLS, THOUGHT),
     "json list": template(
-        "[CALLS][" + each_call(f'{{"name": "{NAME}", "arguments": {ARGUMENTS}, "id": "{{{{ c.id }}}}"}}', ", ") + "]",
+        "[CALLS][" + each_call(f'{{"name": "{NAME}", "arguments": {AS_JSON}, "id": "{{{{ c.id }}}}"}}', ", ") + "]",
         tools=COUNTER + TOOLS,
         checks=ALTERNATES + FIRST_SYSTEM_ONLY + refuse("m.tool_calls and m.tool_calls[0].id | length != 9"),
     ),
     "name first": template(
-        each_call(f"[CALLS]{NAME}[ARGS]{ARGUMENTS}"),
+        each_call(f"[CALLS]{NAME}[ARGS]{AS_JSON}"),
         content="{% if m.content is string %}{{ m.content }}{% else %}{% for b in m.content %}"
         "{{ '[THINK]' + b.thinking + '[/THINK]' if b.thinking else b.text }}{% endfor %}{% endif %}",
     ),
-    "id for name": template("<|calls|>" + each_call("<|call|>{{ c.id }}<|args|>" + ARGUMENTS) + "<|/calls|>"),
+    "id for name": template("<|calls|>" + each_call("<|call|>{{ c.id }}<|args|>" + AS_JSON) + "<|/calls|>"),
     "bare json": template(
-        refuse("m.tool_calls | length > 1") + each_call(f'{{"name": "{NAME}", "parameters": {ARGUMENTS}}}'),
+        refuse("m.tool_calls | length > 1") + each_call(f'{{"name": "{NAME}", "parameters": {AS_JSON}}}'),
         content="{{ '' if m.tool_calls else m.content }}",
     ),
     "text arguments": template(each_call("<|call|>" + NAME + "\n```\n{{ '' + c.function.arguments }}\n```"), tools=""),

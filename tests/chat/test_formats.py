@@ -10,7 +10,7 @@ from rayllm import RequestError
 from rayllm.chat.markers import pieces
 from rayllm.chat.parts import Call, as_message, continues
 from rayllm.chat.template import describe_tool_calling
-from tests.chat.templates import OTHERS, TEMPLATES, call, chat, tool
+from tests.chat.templates import AS_JSON, NAME, OTHERS, TEMPLATES, call, chat, each_call, template, tool
 from tests.chat.writers import accepts, noise
 
 TEXT, INTEGER = {"type": "string"}, {"type": "integer", "minimum": 0, "maximum": 99}
@@ -271,6 +271,19 @@ def test_a_format_that_cannot_be_worked_out_is_reported_and_has_a_fallback(caplo
     assert len([record for record in caplog.records if "Tool calling with m" in record.message]) == 2
     assert "To call one, write:\n<tool_call>" in chat("unreadable").prompt([USER], tools=tools())
     assert "<function=NAME>" in describe_tool_calling(chat("xml").encoder)
+
+
+def test_messages_with_recipients_are_read_without_a_written_description():
+    thought = "{% if m.reasoning %} to=self<|body|>{{ m.reasoning }}<|more|>me{% endif %}"
+    content = "{% if m.content %} to={{ 'aside' if m.tool_calls else 'user' }}<|body|>{{ m.content }}{% endif %}"
+    calls = "{{ '<|more|>me' if m.content }}" + each_call(f" to={NAME}<|body|>{AS_JSON}", "<|more|>me")
+    name = template(
+        calls, thought, content="{% if m.role == 'assistant' %}" + content + "{% else %}{{ m.content }}{% endif %}"
+    )
+    request, text = chat(name).request(tools=tools()), written(name, {"code": "a"})
+    expected = [("Reasoning", "Hm, well."), ("Content", "Let me see."), ("edit", '{"code": "a"}'), ("edit_done", "{}")]
+    assert read(request, text) == expected and accepts(chat(name).tokenizer, request.params.guided_grammar, text)
+    assert read(request, " to=user<|body|>Set to=5") == [("Content", "Set to=5")]
 
 
 def test_a_response_template_says_what_the_chat_template_does_not():
