@@ -33,8 +33,8 @@ CASES: dict[str, dict[str, Any]] = {
     "a{300000}": {"guided_regex": "a{300000}"},
     "slow-masks": {"guided_regex": "[xy]a{40000}", "n": 8},
     "4M-values": {"metadata": [0] * 4_000_000},
-    "1M-values": {"stop_token_ids": [n % 40_000 for n in range(1_000_000)]},
-    "149000-keys": {"metadata": dict.fromkeys(map(str, range(149_000)), 0)},
+    "299000-values": {"stop_token_ids": [1000 + n % 100 for n in range(299_000)]},
+    "74000-keys": {"metadata": dict.fromkeys(map(str, range(74_000)), 0)},
     "echo-logprobs": {"prompt": [*range(100, 600)], "echo": True, "logprobs": 20, "n": 32, "stream": True},
     "echo-logprobs-whole": {"prompt": [*range(100, 600)], "echo": True, "logprobs": 20, "n": 32},
 }

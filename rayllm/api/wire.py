@@ -23,7 +23,8 @@ from rayllm.errors import RequestError
 
 MAX_BODY_BYTES = 8 << 20
 MAX_DEPTH = 100
-MAX_ITEMS = {"arrays and objects": 50_000, "keys and strings": 150_000, "values": 1 << 20}
+# The decoder holds the GIL throughout, for about 30 ms at any of these.
+MAX_ITEMS = {"arrays and objects": 50_000, "keys": 75_000, "values": 300_000}
 INLINE_BYTES = 1 << 14  # a body up to this size is parsed sooner than a thread would start on it
 SCAN_BYTES = 1 << 16
 LONE_SURROGATE = re.compile(rb"\\(?:\\|ud[89ab]..\\ud[c-f]..|(ud[89a-f][0-9a-f]{2}))", re.IGNORECASE)
@@ -63,15 +64,23 @@ class JsonRoute(APIRoute):
         async def handle_json(original: Request) -> Response:
             request = JsonRequest(original.scope, original.receive)
             if model and (body := await request.body()):
-                small = len(body) <= INLINE_BYTES
-                request.parsed = parse(body, model) if small else await asyncio.to_thread(parse, body, model)
+                if len(body) <= INLINE_BYTES:
+                    request.parsed = parse(body, model)
+                else:
+                    request.parsed = await asyncio.to_thread(parse, body, model, limits_for(request))
             return await handle(request)
 
         return handle_json
 
 
-def parse(body: bytes, model: TypeAdapter[Any]) -> Any:
-    check_limits(body)
+def limits_for(request: Request) -> dict[str, int]:
+    """The token ids of one whole context always fit."""
+    context = max(one.input_processor.checkpoint.max_model_len for one in request.app.state.catalog.models)
+    return MAX_ITEMS | {"values": max(MAX_ITEMS["values"], context + 1024)}
+
+
+def parse(body: bytes, model: TypeAdapter[Any], limits: dict[str, int] = MAX_ITEMS) -> Any:
+    check_limits(body, limits)
     try:
         value = decode(body)
     except ValueError as error:
@@ -91,7 +100,7 @@ def decode(body: bytes) -> Any:
         return msgspec.json.decode(LONE_SURROGATE.sub(lambda match: rb"\ufffd" if match[1] else match[0], body))
 
 
-def check_limits(body: bytes) -> None:
+def check_limits(body: bytes, limits: dict[str, int]) -> None:
     """Counts what the body holds without decoding it, since the decoder cannot be stopped halfway."""
     counts: Counter[str] = Counter()
     depth, quotes, escape = 0, 0, b""
@@ -101,10 +110,10 @@ def check_limits(body: bytes) -> None:
         parts = chunk.replace(rb"\"", b"").split(b'"')
         syntax = b"".join(parts[quotes % 2 :: 2])
         quotes += len(parts) - 1
-        counts["keys and strings"] = quotes // 2
+        counts["keys"] += syntax.count(b":")
         counts["arrays and objects"] += syntax.count(b"[") + syntax.count(b"{")
         counts["values"] += syntax.count(b",")
-        for name, limit in MAX_ITEMS.items():
+        for name, limit in limits.items():
             if counts[name] > limit:
                 raise HTTPException(400, f"The body is over the limit of {limit} {name}.")
         changes = (1 if bracket in b"[{" else -1 for bracket in syntax.translate(None, NOT_BRACKETS))

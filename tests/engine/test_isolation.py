@@ -123,9 +123,9 @@ def test_the_limits_of_a_body_see_through_strings_wherever_it_is_cut(monkeypatch
     for seed in range(300):
         rng = random.Random(seed)
         monkeypatch.setattr(wire, "SCAN_BYTES", rng.randint(1, 9))
-        wire.check_limits(json.dumps(make(rng, 4)).encode())
+        wire.check_limits(json.dumps(make(rng, 4)).encode(), wire.MAX_ITEMS)
         with pytest.raises(HTTPException, match="nests deeper"):
-            wire.check_limits(json.dumps(make(rng, 5)).encode())
+            wire.check_limits(json.dumps(make(rng, 5)).encode(), wire.MAX_ITEMS)
 
 
 @pytest.mark.parametrize("stream", [False, True])

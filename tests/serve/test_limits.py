@@ -28,14 +28,14 @@ REFUSED = {
     "body too deep to parse": (lambda: f'"metadata": {nested(40_000)}', "nests deeper"),
     "arrays": (lambda: {"metadata": [[]] * 500_000}, "arrays and objects"),
     "arrays after a backslash": (lambda: {"user": "\\", "metadata": [[]] * 500_000}, "arrays and objects"),
-    "strings": (lambda: {"metadata": dict.fromkeys(map(str, range(200_000)), 0)}, "keys and strings"),
-    "values": (lambda: f'"metadata": [{"0," * 4_000_000}0]', "1048576 values"),
+    "keys": (lambda: {"metadata": dict.fromkeys(map(str, range(200_000)), 0)}, "75000 keys"),
+    "values": (lambda: f'"metadata": [{"0," * 4_000_000}0]', "300000 values"),
     "NaN": (lambda: '"temperature": NaN', "not valid JSON"),
     "messages": (lambda: {"messages": [{"role": "user"}] * 10_001}, "at most 10000"),
     "text": (lambda: {"messages": [{"role": "user", "content": "a b " * 2**20}]}, "over 262144 tokens"),
     "tools": (lambda: {"tools": [{"function": {"name": "f"}}] * 2560}, "tools must be at most 256"),
     "bad words": (lambda: {"bad_words": ["a"] * 10240}, "at most 1024"),
-    "bad items": (lambda: {"stop_token_ids": [0.5] * 1_000_000}, "stop_token_ids.0"),
+    "bad items": (lambda: {"stop_token_ids": [0.5] * 250_000}, "stop_token_ids.0"),
     "parameters times choices": (lambda: {"n": 128, "cache_salt": "a" * 2**21}, "at most 16 MiB"),
     "deep schema": (lambda: {"guided_json": nested(640, "items")}, "nest at most 64"),
     "long regex": (lambda: {"guided_regex": "a" * 2_600_000}, "characters"),
@@ -43,7 +43,7 @@ REFUSED = {
 }
 SERVED = {
     "brackets in a string": lambda: {"user": '"[' * 500_000},
-    "repeated ids": lambda: {"n": 128, "stop_token_ids": [7] * 500_000},
+    "repeated ids": lambda: {"n": 128, "stop_token_ids": [7] * 250_000},
     "huge repetitions": lambda: {"guided_regex": "(a{1000}){1000}{1000}b|(.*a.{900}){900}"},
     "short chain of references": lambda: {"guided_json": chain(50)},
 }
@@ -69,4 +69,4 @@ def test_a_huge_body(http):
 
 def test_too_many_prompts_or_tokens(http):
     assert "at most 1024 prompts" in http.post("/v1/completions", json={"prompt": ["a"] * 10240}).text
-    assert "at most 262144" in http.post("/detokenize", json={"tokens": [7] * 300_000}).text
+    assert "at most 262144" in http.post("/detokenize", json={"tokens": [7] * 270_000}).text

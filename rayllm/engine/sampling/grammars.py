@@ -19,9 +19,10 @@ from rayllm.engine.rounding import ceil_div
 from rayllm.errors import RequestError
 
 MASK_WAIT_S, MASK_WAIT_PER_ROW_S = 0.02, 0.0001
+SLOW_MASK_S = 0.01  # of CPU time; after such a mask, a step does not try for the next
 RELIEF_S = 0.004  # after this long the threads may all be in slow masks, and another joins them
 ROWS_PER_THREAD = 8
-MAX_THREADS = 8  # for one step; more would only queue for the GIL
+MAX_THREADS = 16  # for one step; more would only queue for the GIL
 
 
 class Masks(NamedTuple):
@@ -42,12 +43,15 @@ class GrammarMatcher:
         self.followed: list[int] | None = None
         self.num_consumed = 0  # by the cursor
         self.prepared = 0, Masks([])  # the number of tokens in `base`, and the mask after them
+        self.is_slow = False
 
     def prepare(self, generated: list[int]) -> None:
         with self.lock:
             if base := self.base:
                 consume(base, generated[self.prepared[0] :])
+                began = time.thread_time()
                 self.prepared = len(generated), next_masks(base, [])
+                self.is_slow = time.thread_time() - began > SLOW_MASK_S
         if error := self.prepared[1].error:
             raise RequestError(error)
 
@@ -109,7 +113,7 @@ class Grammars:
             length, masks = job.matcher.prepared
             if length == job.length and not job.drafts:
                 job.masks = masks
-        queue = deque(job for job in jobs if job.masks is None)
+        queue = deque(job for job in jobs if job.masks is None and not job.matcher.is_slow)
         deadline = time.monotonic() + MASK_WAIT_S + MASK_WAIT_PER_ROW_S * len(queue)
         starting = min(ceil_div(len(queue), ROWS_PER_THREAD), self.max_threads)
         busy: set[Future[None]] = set()

@@ -1,5 +1,6 @@
 """Gives each sequence with a grammar a matcher of its own, in turn and within a budget of memory."""
 
+import os
 from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -13,6 +14,7 @@ from rayllm.engine.request import SequenceRequest
 from rayllm.engine.step import Matcher
 
 THREADS = 4
+NICENESS = 5  # on Linux each thread has its own, so the step comes first where cores are few
 MAX_BYTES = 2 << 30
 MAX_BYTES_PER_GRAMMAR = 512 << 20
 LARGE_BYTES = 4 << 20  # matchers over this size leave half of MAX_BYTES to the others
@@ -41,7 +43,7 @@ class GrammarQueue:
         self.num_matchers: Counter[str] = Counter()
         self.total_matchers = self.total_bytes = 0
         self.may_start = False
-        self.threads = ThreadPoolExecutor(THREADS, "grammars")
+        self.threads = ThreadPoolExecutor(THREADS, "grammars", os.nice, (NICENESS,))
         self.jobs: PriorityQueue[tuple[int, int, Callable[[], Any], Future[None]]] = PriorityQueue()
         self.job_numbers = count()
 
