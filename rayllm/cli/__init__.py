@@ -4,6 +4,7 @@ import sys
 
 import typer
 
+from rayllm.cli.batch import batch
 from rayllm.cli.bench import bench
 from rayllm.cli.check import check
 from rayllm.cli.doctor import doctor
@@ -19,7 +20,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode="markdown",
 )
-app.command(cls=EngineCommand)(serve)
+for command in serve, batch:
+    app.command(cls=EngineCommand)(command)
 for command in check, doctor, bench, tensorize:
     app.command()(command)
 
