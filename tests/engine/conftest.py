@@ -2,7 +2,8 @@ import pytest
 
 from rayllm import LLM
 from tests.checkpoints import make_checkpoint
-from tests.servers import GPT2
+
+PYTHIA = "EleutherAI/pythia-14m"
 
 
 @pytest.fixture(scope="session")
@@ -27,6 +28,7 @@ def llm(request, tiny):
 
 
 @pytest.fixture(scope="session")
-def gpt2():
-    with LLM(GPT2, device="cpu") as llm:
+def pythia():
+    """Real weights and a real tokenizer, at a tenth of GPT-2's cost."""
+    with LLM(PYTHIA, device="cpu") as llm:
         yield llm

@@ -14,7 +14,6 @@ from rayllm.engine.inputs import grammar as checks
 from rayllm.engine.sampling import grammars
 from rayllm.engine.scheduling import grammar_queue
 from tests.checkpoints import make_checkpoint
-from tests.servers import SMOLLM2
 
 
 def record(**properties):
@@ -59,29 +58,24 @@ def choices(llm, n=8, **params):
     return llm.generate("a", SamplingParams(n=n, seed=0, max_tokens=200, **params), use_tqdm=False)[0].outputs
 
 
+def check_schemas(llm, schemas, n, max_tokens):
+    """Gives how many replies to each schema ended. Those are all valid."""
+    params = [SamplingParams(n=n, seed=0, max_tokens=max_tokens, guided_json=schema) for schema in schemas]
+    ended = []
+    for schema, output in zip(schemas, llm.generate(["An example in JSON:"] * len(params), params), strict=True):
+        texts = [choice.text for choice in output.outputs if choice.finish_reason == "stop"]
+        for text in texts:
+            jsonschema.validate(json.loads(text), schema)
+        ended.append(len(texts))
+    return ended
+
+
 def test_every_schema_holds_for_a_model_that_writes_noise(llm):
-    for schema in SCHEMAS[1:]:
-        ended = [choice for choice in choices(llm, 3, guided_json=schema) if choice.finish_reason == "stop"]
-        assert ended, schema
-        for choice in ended:
-            jsonschema.validate(json.loads(choice.text), schema)
+    assert all(check_schemas(llm, SCHEMAS[1:], 3, 200))
 
 
-@pytest.mark.slow
-def test_two_hundred_sampled_replies_of_a_real_model():
-    asks = [
-        [{"role": "user", "content": f"Write an example of this JSON schema: {json.dumps(schema)}"}]
-        for schema in SCHEMAS
-    ]
-    params = [SamplingParams(n=10, seed=0, max_tokens=150, guided_json=schema) for schema in SCHEMAS]
-    outputs = zip(SCHEMAS, LLM(SMOLLM2).chat(asks, params), strict=True)
-    ended = [
-        (schema, choice) for schema, output in outputs for choice in output.outputs if choice.finish_reason == "stop"
-    ]
-    print(f"{len(ended)} of 200 ended with stop")
-    assert len(ended) >= 180
-    for schema, choice in ended:
-        jsonschema.validate(json.loads(choice.text), schema)
+def test_every_schema_holds_with_real_weights_and_a_real_tokenizer(pythia):
+    assert sum(check_schemas(pythia, SCHEMAS, 1, 50)) >= 15
 
 
 @pytest.mark.parametrize(

@@ -64,18 +64,14 @@ CONTROLS = [
 ]
 
 
-@pytest.mark.parametrize(
-    "settings",
-    [{}, {"speculative_model": "ngram"}, {"num_gpu_blocks_override": 4, "max_model_len": 64}],
-    ids=str,
-)
-def test_requests_with_different_controls_share_a_batch(llm, tiny, settings):
-    params = [SamplingParams(seed=5, max_tokens=30, **one) for one in CONTROLS]
+def test_requests_with_different_controls_share_a_batch(llm, tiny):
+    params = [SamplingParams(seed=5, max_tokens=20, **one) for one in CONTROLS]
     alone = [llm.generate("abcabc", one)[0] for one in params]
-    with LLM(tiny, device=llm.llm_engine.settings.device, **{"num_gpu_blocks_override": 200} | settings) as other:
-        together = other.generate(["abcabc"] * len(params), params)
-    for one, two in zip(alone, together, strict=True):
-        assert [choice.token_ids for choice in one.outputs] == [choice.token_ids for choice in two.outputs]
+    for settings in {}, {"speculative_model": "ngram"}, {"num_gpu_blocks_override": 4, "max_model_len": 64}:
+        with LLM(tiny, device=llm.llm_engine.settings.device, **{"num_gpu_blocks_override": 200} | settings) as other:
+            together = other.generate(["abcabc"] * len(params), params)
+        for one, two in zip(alone, together, strict=True):
+            assert [choice.token_ids for choice in one.outputs] == [choice.token_ids for choice in two.outputs]
 
 
 def test_masks_and_biases(llm):
@@ -87,10 +83,10 @@ def test_masks_and_biases(llm):
         reply(llm, allowed_token_ids=[7], bad_words_token_ids=[[7, 7]])
 
 
-def test_presence_and_frequency_penalties(tiny):
+def test_presence_and_frequency_penalties(tiny, cpu_llm):
     prompt = [1, 2, 3]
     tokens = reply(
-        LLM(tiny, device="cpu"),
+        cpu_llm,
         prompt,
         temperature=0,
         max_tokens=80,
@@ -252,7 +248,7 @@ def test_the_engine_step_by_step(tiny):
         engine.add_request("late", "a")
 
 
-def test_streams_in_asyncio(tiny):
+def test_streams_in_asyncio(tiny, cpu_llm):
     async def read(llm, prompt, max_tokens=20):
         return [
             output.outputs[0].text
@@ -270,7 +266,7 @@ def test_streams_in_asyncio(tiny):
     streams, stats = asyncio.run(main())
     for prompt, texts in zip("abc", streams, strict=True):
         assert len(texts) > 1 and all(map(texts[-1].startswith, texts))
-        assert texts[-1] == reply(LLM(tiny, device="cpu"), prompt, max_tokens=20).text
+        assert texts[-1] == reply(cpu_llm, prompt, max_tokens=20).text
     assert stats.running == 0 and stats.generated_tokens < 250
 
 

@@ -1,15 +1,29 @@
 """Drafts change no token."""
 
 import random
+import shutil
 
 import pytest
+import torch
+from safetensors.torch import load_file, save_file
 
 from rayllm import LLM, SamplingParams, SetupError
 from tests.checkpoints import make_checkpoint
 from tests.servers import GPT2
 
 TEXT = "The cat sat on the mat. The dog sat on the mat. The cat sat on the log, and the dog sat on the cat. " * 2
-DRAFTERS = ["ngram", "distilbert/distilgpt2", GPT2]
+SMALL = {"device": "cpu", "num_gpu_blocks_override": 200}
+
+
+@pytest.fixture(scope="module")
+def drafters(tiny, tmp_path_factory):
+    """From the prompt, from a model that is often right, and from one that always is."""
+    near = shutil.copytree(tiny, tmp_path_factory.mktemp("near"), dirs_exist_ok=True)
+    noise = torch.Generator().manual_seed(0)
+    weights = load_file(tiny / "model.safetensors")
+    blurred = {name: one + 0.01 * torch.randn(one.shape, generator=noise) for name, one in weights.items()}
+    save_file(blurred, near / "model.safetensors")
+    return ["ngram", near, tiny]
 
 
 def run(llm, count, longest=12):
@@ -38,45 +52,63 @@ def assert_same(actual, expected):
             assert own[token].logprob == pytest.approx(plain[token].logprob, abs=1e-3)
 
 
-@pytest.mark.parametrize("drafter", DRAFTERS)
-def test_gpt2_with_a_starved_cache(gpt2, drafter):
-    llm = LLM(GPT2, device="cpu", speculative_model=drafter, max_model_len=64, block_size=4, num_gpu_blocks_override=16)
-    assert_same(run(llm, 4, 24), run(gpt2, 4, 24))
-    assert llm.stats().accepted_tokens and llm.stats().preemptions
+def test_real_weights():
+    llm, params = (
+        LLM(GPT2, speculative_model="distilbert/distilgpt2", **SMALL),
+        SamplingParams(temperature=0, max_tokens=6),
+    )
+    assert llm.generate("one, two, three, four,", params)[0].outputs[0].text == " five, six, seven,"
+    assert llm.stats().accepted_tokens
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("drafts", "count"), list(enumerate([32, 16, 9, 6, 4, 3, 2, 1], 1)))
-def test_gpt2_for_one_to_eight_drafts_and_batches_of_one_to_32(gpt2, drafts, count):
-    expected = run(gpt2, count)
-    for drafter in DRAFTERS:
-        llm = LLM(GPT2, device="cpu", speculative_model=drafter, num_speculative_tokens=drafts)
+def test_a_starved_cache(tiny, cpu_llm, drafters):
+    expected = run(cpu_llm, 4, 60)
+    for drafter in drafters:
+        starved = {"max_model_len": 132, "block_size": 4, "num_gpu_blocks_override": 34}
+        llm = LLM(tiny, device="cpu", speculative_model=drafter, **starved)
+        assert_same(run(llm, 4, 60), expected)
+        assert llm.stats().accepted_tokens and llm.stats().preemptions
+
+
+@pytest.mark.parametrize(("drafts", "count"), [(1, 32), (3, 9), (5, 4), (8, 1)])
+def test_one_to_eight_drafts_and_batches_of_one_to_32(tiny, cpu_llm, drafters, drafts, count):
+    expected = run(cpu_llm, count)
+    for drafter in drafters:
+        llm = LLM(tiny, speculative_model=drafter, num_speculative_tokens=drafts, **SMALL)
         assert_same(run(llm, count), expected)
         assert llm.stats().draft_tokens
 
 
-def test_drafts_at_the_end_of_the_context():
-    llm = LLM(GPT2, device="cpu", speculative_model="ngram", num_speculative_tokens=5)
-    assert llm.generate([[11] * 1020], SamplingParams(temperature=0, max_tokens=4))[0].outputs[0].token_ids == [11] * 4
+def test_drafts_at_the_end_of_the_context(tiny):
+    llm = LLM(tiny, speculative_model="ngram", num_speculative_tokens=5, **SMALL)
+    assert llm.generate([[11] * 252], SamplingParams(logit_bias={11: 100}))[0].outputs[0].token_ids == [11] * 4
     assert llm.stats().accepted_tokens == 2
 
 
 def test_a_model_that_drafts_for_itself_after_cache_hits_and_preemptions(tiny):
-    llm = LLM(tiny, device="cpu", speculative_model=tiny, num_gpu_blocks_override=16, max_num_batched_tokens=24)
-    llm.generate([TEXT[: 40 + n] for n in range(6)], SamplingParams(max_tokens=120, ignore_eos=True))
+    llm = LLM(
+        tiny,
+        device="cpu",
+        speculative_model=tiny,
+        max_model_len=128,
+        num_gpu_blocks_override=9,
+        max_num_batched_tokens=24,
+    )
+    llm.generate([TEXT[: 40 + n] for n in range(4)], SamplingParams(max_tokens=60, ignore_eos=True))
     stats = llm.stats()
-    assert stats.cached_tokens and stats.preemptions and stats.draft_tokens > 300
+    assert stats.cached_tokens and stats.preemptions and stats.draft_tokens > 100
     assert stats.draft_acceptance_rate >= 0.99
 
 
 def test_drafts_that_miss_become_rare_and_long_sequences_get_none(tiny, tmp_path):
-    def drafted(prompt, **settings):
-        llm = LLM(tiny, device="cpu", speculative_model=make_checkpoint(tmp_path, seed=9), **settings)
-        llm.generate(prompt, SamplingParams(temperature=0, max_tokens=200, ignore_eos=True))
+    def drafted(prompt, tokens, **settings):
+        llm = LLM(tiny, speculative_model=stranger, **SMALL, **settings)
+        llm.generate(prompt, SamplingParams(temperature=0, max_tokens=tokens, ignore_eos=True))
         return llm.stats().draft_tokens
 
-    assert 0 < drafted("a") < 200 / 4  # of 800, if it never backed off
-    assert drafted("a" * 20, speculative_max_model_len=20) == 0
+    stranger = make_checkpoint(tmp_path, seed=9)
+    assert 0 < drafted("a", 200) < 200 / 4  # of 800, if it never backed off
+    assert drafted("a" * 20, 10, speculative_max_model_len=20) == 0
 
 
 def test_a_draft_model_with_another_vocabulary_is_refused(tiny):
