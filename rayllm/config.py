@@ -119,7 +119,7 @@ class SpeculativeConfig(Settings):
     model: str | None = None
     """The draft model."""
     num_speculative_tokens: int | None = Field(None, ge=1, le=32)
-    """Most drafts that one step checks for a sequence. Default: 4."""
+    """The limit on drafts that one step checks for a sequence. Default: 4."""
     max_model_len: int | None = Field(None, ge=2)
     """A longer sequence gets no drafts. Default: the context of the draft model."""
     prompt_lookup_min: int | None = Field(None, ge=1)
@@ -163,7 +163,7 @@ class EngineConfig(Settings):
     hf_token: SecretStr | None = None
     """For a gated or private model, in Python. A server takes `HF_TOKEN`, since Ray logs its config."""
     load_format: Literal["auto", "safetensors", "pt", "tensorizer", "dummy"] = "auto"
-    """How to read the weights. `dummy` draws random ones."""
+    """How to read the weights. `dummy` makes random ones."""
     model_loader_extra_config: TensorizerSettings = TensorizerSettings()
     """For `load_format: tensorizer`."""
     hf_overrides: dict[str, Any] = Field(default_factory=dict)
@@ -179,11 +179,11 @@ class EngineConfig(Settings):
     seed: int | None = None
     """Seeds the seeds that requests without one are given."""
     max_model_len: TokenCount = None
-    """Most tokens in a sequence, prompt and reply together, such as 4096 or `32k`. Default: the model's context."""
+    """The limit on prompt and reply together, in tokens, such as 4096 or `32k`. Default: the model's context."""
     max_num_seqs: int | None = Field(None, ge=1)
-    """Most sequences that run at once. Default: 1,024 on a GPU and 64 on a CPU."""
+    """The limit on sequences that run at once. Default: 1,024 on a GPU and 64 on a CPU."""
     max_num_batched_tokens: TokenCount = None
-    """Most positions in one step. Default: on a GPU, 2,048 in a server and 8,192 in Python; on a CPU, 512."""
+    """The limit on tokens in one step. Default: on a GPU, 2,048 in a server and 8,192 in Python; on a CPU, 512."""
     block_size: int = Field(16, ge=1)
     """Positions in a cache block. The CUDA kernels take 8, 16, 32, 64 or 128."""
     gpu_memory_utilization: float = Field(0.92, gt=0, le=1)
@@ -197,11 +197,13 @@ class EngineConfig(Settings):
     enforce_eager: bool = False
     """Whether to do without CUDA graphs."""
     max_logprobs: int = Field(20, ge=-1)
-    """Most alternatives that a request may ask for at each position. -1 allows the whole vocabulary."""
+    """The limit on alternatives that a request may ask for at each position. -1 allows the whole vocabulary."""
     skip_tokenizer_init: bool = False
     """Whether to load no tokenizer, and serve token ids alone."""
     chat_template: MaybePath | None = None
     """A Jinja chat template, or the path of a file that holds one. Default: the tokenizer's."""
+    default_chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    """Variables for the chat template, such as `enable_thinking`. A request's own win."""
     disable_log_stats: bool = False
     """Whether a server's replicas leave out their periodic line on throughput."""
 
@@ -210,7 +212,7 @@ class EngineConfig(Settings):
     pipeline_parallel_size: int = Field(1, ge=1)
     """The stages that split the layers between them. They may run on different nodes."""
     max_parallel_loading_workers: int | None = Field(None, ge=1)
-    """Most ranks that read weights at once. Default: all."""
+    """The limit on ranks that read weights at once. Default: all."""
     step_timeout_s: float = Field(120, ge=2)
     """Worker actors that take this long to connect, or to end a step, are taken to hang. A server replaces them."""
     startup_timeout_s: float = Field(600, ge=2)
@@ -228,7 +230,7 @@ class EngineConfig(Settings):
     speculative_model: str | None = None
     """Where drafts come from: `ngram` for the prompt, or a smaller model with the same tokenizer."""
     num_speculative_tokens: int = Field(4, ge=1, le=32)
-    """Most drafts that one step checks for a sequence."""
+    """The limit on drafts that one step checks for a sequence."""
     speculative_max_model_len: int | None = Field(None, ge=2)
     """A longer sequence gets no drafts. Default: the context of the draft model."""
     ngram_prompt_lookup_min: int = Field(1, ge=1)

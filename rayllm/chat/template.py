@@ -46,6 +46,7 @@ class ChatTemplate:
         self.problem: str | None = None  # why tool calling may not work as the model was taught
         self.lists_tools = probe.NAMES[0] in self.try_render([probe.user()], tools=PROBE_TOOLS)
         self.probe_tools = PROBE_TOOLS if self.lists_tools else None
+        self.defaults: Json = {}  # the operator's, for what a request leaves unset
         self.switches = self.find_switches()
         self.efforts = self.find_efforts()
         self.repairs = Repairs(self.render_probe)
@@ -169,7 +170,7 @@ class ChatTemplate:
         if thinking and effort in EFFORTS and self.efforts:
             distance = {level: abs(EFFORTS.index(level) - EFFORTS.index(effort)) for level in reversed(self.efforts)}
             variables["reasoning_effort"] = min(distance, key=distance.__getitem__)
-        return variables | self.escaper.escape(given)
+        return self.defaults | variables | self.escaper.escape(given)
 
 
 probed: WeakKeyDictionary[Encoder, dict[str, ChatTemplate]] = WeakKeyDictionary()
@@ -186,6 +187,7 @@ def chat_template(encoder: Encoder, has_tools: bool, source: str | None = None) 
         templates = probed.setdefault(encoder, {})
         if source not in templates:
             templates[source] = ChatTemplate(tokenizer, source, end_of_text_ids(encoder.checkpoint, tokenizer))
+            templates[source].defaults = encoder.template_defaults
             if problem := templates[source].problem:
                 logger.warning("Tool calling with %s: %s.", encoder.checkpoint.name, problem)
         return templates[source]

@@ -24,7 +24,7 @@ from rayllm import (
 )
 from rayllm.config import EngineConfig
 from rayllm.engine.overrides import apply_overrides
-from tests.checkpoints import EOS, VOCAB_SIZE, edit_config, make_checkpoint
+from tests.checkpoints import CHAT_TEMPLATE, EOS, VOCAB_SIZE, edit_config, make_checkpoint
 from tests.references import logprobs_of, model_of
 
 SMALL = {"device": "cpu", "num_gpu_blocks_override": 64}
@@ -118,6 +118,12 @@ def test_whose_sampling_defaults_hold(tiny, tmp_path):
     assert defaults(generation_config="vllm") == (1, 0, 5)
     assert defaults(generation_config=tmp_path) == (1, 2, 5)
     assert defaults(override_generation_config={"temperature": 0.6, "max_new_tokens": 3}) == (0.6, 7, 3)
+
+
+def test_default_chat_template_kwargs(tiny):
+    llm = LLM(tiny, chat_template="{{ mood }} " + CHAT_TEMPLATE, default_chat_template_kwargs={"mood": "calm"}, **SMALL)
+    for given, mood in (None, "calm"), ({"mood": "loud"}, "loud"):
+        assert llm.chat([{"role": "user", "content": "a"}], chat_template_kwargs=given)[0].prompt.startswith(mood)
 
 
 def test_typed_prompts_a_clone_and_a_dict_as_the_constraint(cpu_llm):

@@ -20,6 +20,7 @@ class Encoder:
         self.checkpoint = checkpoint
         self.tokenizer = tokenizer
         self.own_template = read_template(chat_template)
+        self.template_defaults: dict[str, Any] = {}
         self.max_text_tokens = max(MAX_TEXT_TOKENS, 2 * checkpoint.max_model_len)
 
     def need_tokenizer(self, field: str) -> Tokenizer:

@@ -23,6 +23,7 @@ MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty"
 class InputProcessor(Encoder):
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, settings: EngineConfig) -> None:
         super().__init__(checkpoint, tokenizer, settings.chat_template)
+        self.template_defaults = settings.default_chat_template_kwargs
         vocab_size = checkpoint.vocab_size
         self.max_logprobs = vocab_size if settings.max_logprobs == -1 else min(settings.max_logprobs, vocab_size)
         self.max_new_tokens = settings.override_generation_config.max_new_tokens or checkpoint.max_model_len
