@@ -76,7 +76,7 @@ def perplexity() -> None:
 class NoModel:
     """An executor that takes no time, so that only the host's is left."""
 
-    capacity = Capacity(slots=256, step_tokens=8192, block_size=16, device_blocks=30_000, host_blocks=0)
+    capacity = Capacity(256, 8192, block_size=16, device_pages=30_000)
 
     def __init__(self) -> None:
         self.rows: deque[int] = deque()
@@ -93,7 +93,7 @@ def host_step() -> None:
     loops = {waiting: EngineCore(NoModel(), EngineConfig()) for waiting in (100, 10_000)}
     params = SamplingParams(max_tokens=2000)
     for waiting, loop in loops.items():
-        for number in range(NoModel.capacity.slots + waiting):
+        for number in range(NoModel.capacity.max_num_seqs + waiting):
             loop.add(SequenceRequest(number, random.choices(range(30000), k=32), 32, params, []))
     rounds = [[timeit.timeit(loop.step, number=160) / 160 for loop in loops.values()] for _ in range(8)]
     for loop, seconds in zip(loops.values(), zip(*rounds, strict=True), strict=True):

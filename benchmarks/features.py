@@ -9,8 +9,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-import torch
-
 from benchmarks.offline import GREEDY, WORKLOADS, Workload, speed, warm_speed
 from benchmarks.shapes import LLAMA_1B, LLAMA_8B, QWEN3_30B_A3B, write_adapter, write_model
 from rayllm import LLM, LoRARequest
@@ -76,9 +74,9 @@ def drafts() -> None:
 
     step_ms("no drafts")
     step_ms("a draft model", speculative_model=write_model(FOLDER / "draft", LLAMA_1B))
-    learn, AdaptiveDraftLength.learn = AdaptiveDraftLength.learn, lambda *_: None  # never back off
+    update, AdaptiveDraftLength.update = AdaptiveDraftLength.update, lambda *_: None  # never back off
     step_ms("4 drafts in every step", speculative_model="ngram", num_speculative_tokens=4)
-    AdaptiveDraftLength.learn = learn
+    AdaptiveDraftLength.update = update
 
 
 def adapters() -> None:
@@ -91,8 +89,7 @@ def adapters() -> None:
 
 
 def gigabytes_of_weights(llm: LLM) -> float:
-    runner = llm.llm_engine.core.executor.state.runner
-    return (torch.cuda.memory_allocated() - runner.cache.nbytes - runner.plan.partials.nbytes) / 1e9
+    return llm.llm_engine.core.executor.capacity.gpu_weight_bytes / 1e9
 
 
 def formats() -> None:

@@ -49,6 +49,18 @@ QWEN3_30B_A3B = LLAMA_8B | {
     "moe_intermediate_size": 768,
     "norm_topk_prob": True,
 }
+GEMMA3_27B = LLAMA_8B | {
+    "architectures": ["Gemma3ForCausalLM"],
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 62,
+    "hidden_size": 5376,
+    "intermediate_size": 21504,
+    "head_dim": 128,
+    "num_key_value_heads": 16,
+    "vocab_size": 262208,
+    "sliding_window": 1024,
+    "sliding_window_pattern": 6,
+}
 
 
 def projections(config: dict[str, Any]) -> dict[str, tuple[int, int]]:

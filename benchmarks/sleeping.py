@@ -19,9 +19,7 @@ CACHED_TOKEN_S = 44e-9  # to attend to one
 
 class SleepingWorker:
     def __init__(self, step_tokens: int) -> None:
-        self.capacity = Capacity(
-            slots=1024, step_tokens=step_tokens, block_size=16, device_blocks=28_000, host_blocks=0
-        )
+        self.capacity = Capacity(1024, step_tokens, 16, device_pages=28_000)
         self.num_computed_tokens: dict[int, int] = {}
         self.admitted: dict[int, int] = {}
         self.steps: deque[tuple[float, int]] = deque()  # when each ends, and how many rows sample

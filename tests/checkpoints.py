@@ -5,7 +5,7 @@ from pathlib import Path
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, TokenizersBackend
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, TokenizersBackend
 
 SPECIAL_TOKENS = ["<s>", "</s>", "<|user|>", "<|assistant|>", "<|system|>"]
 BOS, EOS = 256, 257  # after one token for each byte
@@ -43,15 +43,22 @@ def edit_config(folder: Path, drop=(), file="config.json", **changes) -> None:
 
 def make_model(model_type: str, seed: int = 0, attention: str = "eager", **settings):
     """A model of transformers in float32. Norms and biases are random too, so that losing one shows."""
-    config = AutoConfig.for_model(model_type, **SIZES | settings)
-    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention, dtype=torch.float32)
+    if "text_config" in settings:
+        config = AutoConfig.for_model(model_type, **settings | {"text_config": SIZES | settings["text_config"]})
+    else:
+        config = AutoConfig.for_model(model_type, **SIZES | settings)
+    kind = AutoModelForImageTextToText if "text_config" in settings else AutoModelForCausalLM
+    model = kind.from_config(config, attn_implementation=attention, dtype=torch.float32).requires_grad_(False)
     generator = torch.Generator().manual_seed(seed)
-    for name, parameter in model.requires_grad_(False).named_parameters():
+    learned = [(name, buffer) for name, buffer in model.named_buffers() if name.endswith(("correction_bias", "scalar"))]
+    for name, parameter in (*model.named_parameters(), *learned):
         noise = torch.randn(parameter.shape, generator=generator)
-        if parameter.dim() > 1 and not name.endswith(("q_norm.weight", "k_norm.weight")):
-            parameter.copy_(noise * config.hidden_size**-0.5)
-        else:
-            parameter.copy_(noise * 0.2 + name.endswith("weight"))
+        if "conv1d.weight" in name:
+            parameter.copy_(noise * 0.5)
+        elif parameter.dim() > 1 and not name.endswith(("q_norm.weight", "k_norm.weight")):
+            parameter.copy_(noise * config.get_text_config().hidden_size ** -0.5)
+        else:  # with such an A_log, a recurrent state lasts for some chunks
+            parameter.copy_(noise * 0.2 + name.endswith(("weight", "scale", "scalar")) - 3 * name.endswith("A_log"))
     return model.eval()
 
 

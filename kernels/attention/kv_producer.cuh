@@ -1,17 +1,32 @@
-// Brings tiles of keys and of values to the readers of `attention/paged_attention_hopper.cu`, through a ring.
+// The producer of `attention/paged_attention_hopper.cu`: brings tiles of keys and of values to shared memory.
 //
-// One warp takes items and makes a bulk copy for each cache block. It runs ahead across items, so the
-// memory stays busy through short sequences. An FP8 cache goes to a ring of its own, from which three
-// more warps widen it. A tile is [16 groups of keys, halves of the head, 8 keys, 64], swizzled.
+// One warp takes items, and a lane makes one TMA copy for each cache block. It runs ahead across items, so
+// the memory stays busy through short sequences. An FP8 cache goes to a pipeline of its own, from which
+// three more warps convert it. A tile is [groups of 8 keys, chunks of the head, 8 keys, 64], swizzled.
 #pragma once
 
 #include "attention/paged_attention.cuh"
 #include "common/tma.cuh"
 #include "elementwise/fp8.cuh"
 
-constexpr int BLOCK_N = 128, PIPELINE_BYTES = 160 * 1024, CONVERTER_WARPS = 3;
+constexpr int CONVERTER_WARPS = 3;
 
-// A ring with its memory. An item is announced with its first tile; one of no tokens ends the work.
+template <int QK, int V>
+struct HeadDims {
+  static constexpr int QK_DIM = QK, V_DIM = V, BLOCK_N = QK > 128 ? 64 : 128;
+  static constexpr bool LATENT = QK == 576;  // the values are the keys' last columns, so one tile is both
+  static constexpr int LOADS = LATENT ? 1 : 2;
+
+  DEVICE static int loads_of(const WorkItem& item) {
+    return LOADS * ceil_div(item.key_end - item.key_begin, BLOCK_N);
+  }
+};
+
+struct KVMaps {
+  CUtensorMap keys, values;
+};
+
+// A pipeline with its memory. An item is announced with its first tile; one of no tokens ends the work.
 struct KVPipeline {
   struct Shared {
     Pipeline::Barriers barriers;
@@ -32,76 +47,80 @@ struct KVPipeline {
   DEVICE WorkItem& item() const { return announced[pipe.stage]; }
 };
 
-DEVICE int tiles_of(const WorkItem& item) { return 2 * ceil_div(item.key_end - item.key_begin, BLOCK_N); }
-
-template <int HEAD_DIM, bool FP8>
-DEVICE void produce(const Attention& a, const CUtensorMap& cache, KVPipeline to) {
-  int lane = threadIdx.x % 32, work = a.work();
-  int groups = 1 << (a.block_shift - 3), plane = a.cache_blocks * a.kv_heads * groups;
-  bool copies = lane * groups < BLOCK_N / 8;
+template <class Dims, bool FP8>
+DEVICE void produce(const Attention& a, const KVMaps& maps, KVPipeline to) {
+  constexpr int BLOCK_N = Dims::BLOCK_N;
+  int lane = threadIdx.x % 32, work = a.work(), block_size = 1 << a.block_table.block_shift;
+  int first = lane * block_size, keys = min(block_size, BLOCK_N);  // this lane's part of a tile
   WorkItem item = a.take(blockIdx.x, BLOCK_N);
-  // A lane's block of a tile, as its first group of keys. Past the end, any finite numbers will do.
-  auto locate = [&](int key) {
-    key += lane << a.block_shift;
-    bool inside = copies && (FP8 || key < item.key_end);
-    return inside ? (a.block_of(item, min(key, item.key_end - 1)) * a.kv_heads + item.kv_head) * groups
-                  : 2 * plane;
+  // Its group of 8 keys in a page, and the page. For keys that nobody sees, any finite numbers will do:
+  // TMA gives zeros past the last page. Their blocks may be another sequence's by now.
+  auto locate = [&](int key) -> int2 {
+    int begin = a.window.first_key(item.position) & -keys, last = (item.key_end - 1) & -keys;
+    int nearest = min(max(key + first, begin), last);
+    if (first >= BLOCK_N || (!FP8 && nearest != key + first)) return {0, a.pages};
+    return {(a.kv_head(item) * block_size + a.block_table.offset(nearest)) / 8,
+            a.block_table.page(item.slot, nearest)};
   };
-  int group = locate(item.key_begin);
+  int2 place = locate(item.key_begin);
   // The kernel before may yet write some of these keys, so they can come only as far as the L2 cache.
   for (int key = item.key_begin;
-       !FP8 && key < min(item.key_end, item.key_begin + (work <= gridDim.x ? 4 : 2) * BLOCK_N);
-       key += BLOCK_N)
-    if (int ahead = locate(key); ahead < plane)
-      tma_prefetch(cache, {0, 0, ahead}), tma_prefetch(cache, {0, 0, ahead + plane});
+       !FP8 && key < min(item.key_end, item.key_begin + (work <= gridDim.x ? 512 : 256)); key += BLOCK_N)
+    if (int2 ahead = locate(key); ahead.y < a.pages) {
+      tma_prefetch(maps.keys, ahead);
+      if (!Dims::LATENT) tma_prefetch(maps.values, ahead);
+    }
   pdl_wait();
   while (true) {
     unsigned taken;
     if (lane == 0) taken = atomicInc(&a.counts->taken, work - 1);
-    uint64_t keep = item.tokens == 1 ? EVICT_FIRST : EVICT_NORMAL;
+    uint64_t hint = item.tokens == 1 && a.groups_per_kv_head == 1 ? EVICT_FIRST : EVICT_NORMAL;
     for (int key = item.key_begin; key < item.key_end; key += BLOCK_N) {
-      int next_group = locate(key + BLOCK_N);
-      for (int values = 0; values < 2; values++, to.pipe.next()) {
+      int2 next = locate(key + BLOCK_N);
+#pragma unroll
+      for (int values = 0; values < Dims::LOADS; values++, to.pipe.next()) {
+        int row_bytes = (values ? Dims::V_DIM : Dims::QK_DIM) * (FP8 ? 1 : 2);
         to.pipe.wait_empty();
         if (lane == 0) {
           if (key == item.key_begin && !values) to.item() = item;
-          to.pipe.expect_tx(to.tile_bytes);
+          to.pipe.expect_tx(BLOCK_N * row_bytes);
         }
         __syncwarp();
-        int bytes = groups * to.tile_bytes / (BLOCK_N / 8), first = group + values * plane;
-        if (copies && FP8)
-          bulk_load(to.tile() + lane * bytes,
-                    static_cast<const char*>(a.cache) + int64_t(first) * 8 * HEAD_DIM, bytes, to.pipe.full(),
-                    keep);
-        else if (copies) tma_load(to.tile() + lane * bytes, cache, {0, 0, first}, to.pipe.full(), keep);
+        if (first >= BLOCK_N) continue;
+        const Paged& from = values ? a.values : a.keys;
+        uint32_t target = to.tile() + first * row_bytes;
+        if (FP8)
+          bulk_load(target, static_cast<char*>(from.base) + from.at(place.y, 0, 8 * place.x),
+                    keys * row_bytes, to.pipe.full(), hint);
+        else tma_load(target, values ? maps.values : maps.keys, place, to.pipe.full(), hint);
       }
-      group = next_group;
+      place = next;
     }
     int index = gridDim.x + warp_uniform(taken);
     if (index >= work) break;
     item = a.take(index, BLOCK_N);
-    group = locate(item.key_begin);
+    place = locate(item.key_begin);
   }
   pdl_launch_dependents();
   to.pipe.wait_empty();
   if (lane == 0) to.item().tokens = 0, to.pipe.expect_tx(0);
 }
 
-// `thread` counts among the widening warps.
-template <class T, int HEAD_DIM>
+// `thread` counts among the converter warps.
+template <class T, class Dims>
 DEVICE void convert_fp8_tiles(KVPipeline from, KVPipeline to, int thread) {
-  constexpr int THREADS = CONVERTER_WARPS * 32, PIECES = HEAD_DIM / 8;  // of eight numbers, in a key
+  constexpr int PIECES = Dims::QK_DIM / 8;  // of eight numbers, in a key
   unsigned lane = threadIdx.x % 32;
   for (int left = 0, ended = false; !ended; left--, from.pipe.next(), to.pipe.next()) {
     from.pipe.wait_full(), to.pipe.wait_empty();
     if (!left) {
-      left = tiles_of(from.item()), ended = !from.item().tokens;
+      left = Dims::loads_of(from.item()), ended = !from.item().tokens;
       if (thread == 0) to.item() = from.item();
     }
-    auto* narrow = static_cast<const uint2*>(__cvta_shared_to_generic(from.tile())) + lane;
-    auto* wide = static_cast<uint4*>(__cvta_shared_to_generic(to.tile()));
+    auto* narrow = generic_address<const uint2>(from.tile()) + lane;
+    auto* wide = generic_address<uint4>(to.tile());
 #pragma unroll 2
-    for (int group = thread / 32; group < BLOCK_N / 8; group += CONVERTER_WARPS) {
+    for (int group = thread / 32; group < Dims::BLOCK_N / 8; group += CONVERTER_WARPS) {
       uint2 bytes[PIECES / 4];
 #pragma unroll
       for (int i = 0; i < PIECES / 4; i++) bytes[i] = narrow[group * 8 * PIECES + i * 32];
@@ -112,7 +131,8 @@ DEVICE void convert_fp8_tiles(KVPipeline from, KVPipeline to, int thread) {
       }
     }
     from.pipe.release();
-    asm volatile("fence.proxy.async.shared::cta; bar.sync 3, %0;" ::"n"(THREADS) : "memory");
+    fence_proxy_async();
+    named_barrier_sync(3, CONVERTER_WARPS * 32);
     if (thread == 0) to.pipe.expect_tx(0);
   }
 }

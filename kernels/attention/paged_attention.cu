@@ -1,6 +1,4 @@
-// Runs a step's items of attention, and then merges the rows that were split.
-#include <bit>
-
+// Runs a step's items of attention, and then merges the splits that ran in parallel, four numbers a thread.
 #include "attention/paged_attention.cuh"
 #include "elementwise/fp8.cuh"
 
@@ -8,22 +6,22 @@ namespace {
 
 constexpr int MERGE_THREADS = 128;
 
-// Takes four of a token's numbers through all its segments.
+// Takes four of a token's numbers through all its splits.
 template <class T>
 DEVICE uint2 merged(const Attention& a, Merge merge, int at) {
   float4 acc = {};
   float row_max = NO_SCORE, row_sum = 0;
 #pragma unroll 4
-  for (int s = a.first_key(merge.position) / SPLIT_KEYS; s <= merge.position / SPLIT_KEYS; s++) {
-    const float* partial = a.partial(merge.partial + s * merge.stride, at / a.head_size);
-    float4 next = *reinterpret_cast<const float4*>(partial + at % a.head_size);
-    float2 scores = *reinterpret_cast<const float2*>(partial + a.head_size);
+  for (int s = a.window.first_key(merge.position) / SPLIT_KEYS; s <= merge.position / SPLIT_KEYS; s++) {
+    const float* partial = a.partial(merge.partial + s * merge.stride, at / a.values.size);
+    float4 next = *reinterpret_cast<const float4*>(partial + at % a.values.size);
+    float2 scores = *reinterpret_cast<const float2*>(partial + a.values.size);
     MergeAttnStates merge_states(row_max, scores.x);
     row_max = merge_states.row_max, row_sum = merge_states(row_sum, scores.y);
     acc = {merge_states(acc.x, next.x), merge_states(acc.y, next.y), merge_states(acc.z, next.z),
            merge_states(acc.w, next.w)};
   }
-  float inverse = __fdividef(a.value_scale, row_sum);
+  float inverse = a.normalizer(at / a.values.size, row_max, row_sum);
   return {pack<T>(__fmul_rn(acc.x, inverse), __fmul_rn(acc.y, inverse)),
           pack<T>(__fmul_rn(acc.z, inverse), __fmul_rn(acc.w, inverse))};
 }
@@ -31,7 +29,7 @@ DEVICE uint2 merged(const Attention& a, Merge merge, int at) {
 template <class T>
 __global__ void __launch_bounds__(MERGE_THREADS) merge_attn_states(const Attention a, const Merge* merges) {
   pdl_launch_dependents();
-  int quads = a.heads * a.head_size / 4, count = a.counts->merges * quads;
+  int quads = a.heads * a.values.size / 4, count = a.counts->merges * quads;
   pdl_wait();
   for (int i = blockIdx.x * MERGE_THREADS + threadIdx.x; i < count; i += gridDim.x * MERGE_THREADS) {
     Merge merge = merges[i / quads];
@@ -49,7 +47,7 @@ __global__ void __launch_bounds__(1024)
   for (int i = threadIdx.x; i < a.counts->merges; i += blockDim.x)
     if (merges[i].token == blockIdx.x) own = merges[i], found = true;
   bool split = __syncthreads_or(found);
-  int size = a.heads * a.head_size;
+  int size = a.heads * a.values.size;
   T* row = static_cast<T*>(a.out) + int64_t(blockIdx.x) * size;
   pdl_wait();
   if (split) {
@@ -61,39 +59,42 @@ __global__ void __launch_bounds__(1024)
 }
 
 // With `quantized`, the result goes there, and `out` is scratch.
-void paged_attention(Tensor out, Tensor queries, Tensor cache, Tensor block_table, Tensor counts,
-                     Tensor items, Tensor merges, Tensor partials, bool hopper, double scale, int window,
-                     double soft_cap, double value_scale, OptionalTensor alibi_slopes,
+void paged_attention(Tensor out, Tensor queries, Tensor keys, Tensor values, Tensor block_table,
+                     Tensor counts, Tensor items, Tensor merges, Tensor partials, bool hopper, int group,
+                     double scale, int window, bool chunked, double soft_cap, double value_scale,
+                     OptionalTensor alibi_slopes, OptionalTensor sinks, OptionalTensor selected,
                      OptionalTensor quantized, double fp8_scale) {
-  int heads = queries.size(1), head_size = queries.size(2), kv_heads = cache.size(2);
-  REQUIRE((heads == 1 || queries.stride(1) == head_size) && cache.is_contiguous() && scale > 0);
+  int heads = queries.size(1);
+  REQUIRE((heads == 1 || queries.stride(1) == queries.size(2)) && scale > 0);
   Attention attention = {
       .out = data(out),
       .queries = data(queries),
-      .cache = data(cache),
-      .block_table = data<int>(block_table),
+      .keys = keys,
+      .values = values,
+      .block_table = {block_table, int(keys.size(2))},
       .counts = data<Counts>(counts),
       .items = data<WorkItem>(items),
       .partials = data<float>(partials),
       .alibi_slopes = data<float>(alibi_slopes),
+      .sinks = data<float>(sinks),
+      .selected = data<int>(selected),
       .query_stride = queries.stride(0),
-      .table_stride = block_table.stride(0),
       .heads = heads,
-      .kv_heads = kv_heads,
-      .group = heads / kv_heads,
-      .head_size = head_size,
-      .cache_blocks = int(cache.size(1)),
-      .block_shift = std::countr_zero(unsigned(cache.size(3))),
-      .window = window,
+      .group = group,
+      .head_groups = heads / group,
+      .groups_per_kv_head = int(heads / group / keys.size(1)),
+      .pages = int(keys.size(0)),
+      .top_k = selected.has_value() ? int(selected.value().size(1)) : 0,
+      .window = {window, chunked},
       .scale = float(scale),
       .soft_cap = float(soft_cap),
       .value_scale = float(value_scale),
-      .fp8 = cache.dtype().bits == 8,
+      .fp8 = keys.dtype().bits == 8,
   };
   hopper ? paged_attention_hopper(queries, attention) : paged_attention_ampere(queries, attention);
   with_half_type(queries, [&]<class T>(T) {
     if (quantized.has_value())
-      return launch(merge_to_fp8<T>, queries, launch_quantizing(out, heads * head_size), attention,
+      return launch(merge_to_fp8<T>, queries, launch_quantizing(out, out.size(1)), attention,
                     data<Merge>(merges), data<uint8_t>(quantized), quantized.value().stride(0), fp8_scale);
     launch(merge_attn_states<T>, queries, {.grid = num_sms(), .block = MERGE_THREADS, .pdl = true}, attention,
            data<Merge>(merges));

@@ -1,26 +1,27 @@
 // What the attention kernels share, which is all the arithmetic that decides a result's bits.
 //
-// Keys are cut into segments at fixed positions. Each segment gets its own running softmax, tile by
-// tile, and the segments are merged from first to last: by one block in a loop, or by a second
-// kernel after many blocks took one each. Keys that a query cannot see change nothing, exactly.
-// So a position's result does not depend on its neighbours in the step, or on how it was split.
+// Keys are split at fixed positions. Each split gets its own online softmax, tile by tile, and the
+// splits are merged from first to last: by one block in a loop, or by a second kernel after many blocks
+// took one each. Keys that a query cannot see change nothing, exactly. So a position's result does not
+// depend on its neighbours in the step, or on whether its splits ran in parallel.
 // Every rounding is spelt out, lest the compiler contract two uses of one line differently.
 #pragma once
 
+#include "cache/pages.cuh"
 #include "common/mma.cuh"
 
 constexpr int SPLIT_KEYS = 512;
 constexpr float NO_SCORE = -1e30f;  // finite, so that the difference of two is 0
 
-// Some tokens of one row, and the keys that they read. It is done once for each KV head.
+// Some tokens of one row, and the keys that they read. It is done once for each group of heads.
 struct alignas(16) WorkItem {
   int slot, token, tokens, position;  // `token` and `position` are the first token's
   int key_begin, key_end;
-  int partial;  // where the first token's unmerged result goes; -1 if the item reads all keys
-  int kv_head;  // set by whoever takes the item
+  int partial;     // where the first token's unmerged result goes; -1 if the item reads all keys
+  int head_group;  // set by whoever takes the item
 };
 
-// A token whose segments ran apart. Segment s left its result in partial + s * stride.
+// A token whose splits ran in parallel. Split s left its result in partial + s * stride.
 struct alignas(16) Merge {
   int token, position, partial, stride;
 };
@@ -30,44 +31,60 @@ struct Counts {
   unsigned taken;  // of the items past each block's first; wraps to 0 at the end of every launch
 };
 
+struct Window {
+  int size;      // 0 for none
+  bool chunked;  // it begins at a multiple of its size, and does not slide
+
+  DEVICE int first_key(int position) const {
+    return !size ? 0 : chunked ? position - position % size : max(0, position - size + 1);
+  }
+};
+
 struct Attention {
-  void* out;            // [tokens, heads, head_size]
-  const void* queries;  // the same, with `query_stride` between tokens
-  const void* cache;    // [keys or values, cache_blocks, kv_heads, block_size, head_size]
-  const int* block_table;
+  void* out;            // [tokens, heads, value size]
+  const void* queries;  // [tokens, heads, key size], with `query_stride` between tokens
+  Paged keys, values;
+  BlockTable block_table;
   Counts* counts;
   const WorkItem* items;
-  float* partials;  // [partials, heads, head_size + 4]: sums, greatest score, total weight
-  const float* alibi_slopes;
-  int64_t query_stride, table_stride;
-  int heads, kv_heads, group, head_size, cache_blocks, block_shift, window;
+  float* partials;  // [partials, heads, value size + 4]: accumulators, row_max, row_sum
+  const float *alibi_slopes, *sinks;
+  const int* selected;  // sparse attention: [tokens, top_k], the positions that stand for keys 0, 1, ...
+  int64_t query_stride;
+  int heads, group, head_groups, groups_per_kv_head;  // `group` heads share an item, and a KV head
+  int pages, top_k;
+  Window window;
   float scale, soft_cap, value_scale;
   bool fp8;  // of the cache
 
-  DEVICE int first_key(int position) const { return window ? max(0, position - window + 1) : 0; }
-  DEVICE int work() const { return counts->items * kv_heads; }
+  DEVICE int work() const { return counts->items * head_groups; }
+  DEVICE int kv_head(const WorkItem& item) const {
+    return groups_per_kv_head == 1 ? item.head_group : item.head_group / groups_per_kv_head;
+  }
   DEVICE float* partial(int index, int head) const {
-    return partials + (int64_t(index) * heads + head) * (head_size + 4);
+    return partials + (int64_t(index) * heads + head) * (values.size + 4);
   }
 
   // One head's items come together, for the L2 cache. Tiles before the window are left out.
   DEVICE WorkItem take(int index, int tile) const {
     int count = counts->items;
     WorkItem item = items[index % count];
-    item.kv_head = index / count;
-    item.key_begin = max(item.key_begin, first_key(item.position) / tile * tile);
+    item.head_group = index / count;
+    item.key_begin = max(item.key_begin, window.first_key(item.position) / tile * tile);
     return item;
   }
 
-  DEVICE int block_of(const WorkItem& item, int key) const {
-    return block_table[item.slot * table_stride + (key >> block_shift)];
+  // What a head's accumulators are multiplied by at the end. A sink is one more key, with no value.
+  DEVICE float normalizer(int head, float row_max, float row_sum) const {
+    if (sinks) row_sum = __fadd_rn(row_sum, fast_exp2(__fmaf_rn(sinks[head], LOG2_E, -row_max)));
+    return __fdividef(value_scale, row_sum);
   }
 };
 
 void paged_attention_ampere(Tensor queries, const Attention& attention);
 void paged_attention_hopper(Tensor queries, const Attention& attention);
 
-// Merges the result of earlier segments with that of the next.
+// Merges the result of earlier splits with that of the next.
 struct MergeAttnStates {
   float row_max, earlier, later;
 
@@ -82,35 +99,40 @@ struct MergeAttnStates {
 
 // A warp's 16 query rows, in the layout of `common/mma.cuh`: each thread has part of two, h = 0 and 1.
 // An item's row r is head r % group of token r / group, so that a group reads its keys once.
-template <class T, int HEAD_DIM, int BLOCK_N>
+// The warp makes V_DIM columns of their results.
+template <class T, int V_DIM, int BLOCK_N>
 struct QueryTile {
   const Attention& a;
   const WorkItem& item;
-  int first_row;
-  uint32_t q[HEAD_DIM / 16][4];
-  float acc[HEAD_DIM / 2], row_max[2], row_sum[2];  // of this segment; scores are in powers of two
-  float earlier_max[2], earlier_sum[2];             // of those before, whose sums the kernel keeps
+  int first_row, first_column;
+  float acc[V_DIM / 2], row_max[2], row_sum[2];  // of this split; scores are in powers of two
+  float earlier_max[2], earlier_sum[2];          // of those before, whose accumulators the kernel keeps
   bool has_earlier = false;
 
   DEVICE int row(int h) const { return first_row + threadIdx.x % 32 / 4 + 8 * h; }
   DEVICE int token(int h) const { return row(h) / a.group; }
-  DEVICE int head(int h) const { return item.kv_head * a.group + row(h) % a.group; }
-  DEVICE int columns(int h) const { return token(h) < item.tokens ? a.head_size : 0; }
+  DEVICE int head(int h) const { return item.head_group * a.group + row(h) % a.group; }
+  DEVICE int columns(int h) const { return token(h) < item.tokens ? a.values.size - first_column : 0; }
   DEVICE static int column(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
-  DEVICE QueryTile(const Attention& a, const WorkItem& item, int first_row)
-      : a(a), item(item), first_row(first_row) {
+  DEVICE QueryTile(const Attention& a, const WorkItem& item, int first_row, int first_column)
+      : a(a), item(item), first_row(first_row), first_column(first_column) {
+    begin_split();
+  }
+
+  // As mma's A operand.
+  template <int STEPS>
+  DEVICE void load_queries(uint32_t (&q)[STEPS][4]) const {
 #pragma unroll
     for (int h = 0; h < 2; h++) {
       const T* from = static_cast<const T*>(a.queries) + (item.token + token(h)) * a.query_stride +
-                      head(h) * a.head_size + column(0);
-      int end = columns(h);
+                      head(h) * a.keys.size + column(0);
+      int end = token(h) < item.tokens ? a.keys.size : 0;
 #pragma unroll
-      for (int block = 0; block < HEAD_DIM / 8; block++)
+      for (int block = 0; block < 2 * STEPS; block++)
         q[block / 2][block % 2 * 2 + h] =
             block * 8 < end ? *reinterpret_cast<const uint32_t*>(from + block * 8) : 0;
     }
-    begin_split();
   }
 
   DEVICE void begin_split() {
@@ -119,10 +141,10 @@ struct QueryTile {
     for (float& sum : acc) sum = 0;
   }
 
-  // Turns a tile's products into weights, laid out as the left operand of the product with the values.
+  // Turns a tile's scores into probabilities, laid out as the A operand of the GEMM with the values.
   DEVICE void online_softmax(float (&scores)[BLOCK_N / 2], uint32_t (&probs)[BLOCK_N / 16][4], int key) {
     apply_mask(scores, key);
-    float scale = a.scale * 1.4426950408889634f;
+    float scale = a.scale * LOG2_E;
 #pragma unroll
     for (int h = 0; h < 2; h++) {
       float top = -INFINITY, added = 0;
@@ -140,7 +162,7 @@ struct QueryTile {
       }
       row_max[h] = top, row_sum[h] = __fmaf_rn(row_sum[h], rescale, added);
 #pragma unroll
-      for (int i = 2 * h; i < HEAD_DIM / 2; i += 4)
+      for (int i = 2 * h; i < V_DIM / 2; i += 4)
         acc[i] = __fmul_rn(acc[i], rescale), acc[i + 1] = __fmul_rn(acc[i + 1], rescale);
     }
   }
@@ -148,18 +170,18 @@ struct QueryTile {
   // The soft cap, ALiBi and the mask, on scores that are not scaled yet.
   DEVICE void apply_mask(float (&scores)[BLOCK_N / 2], int key) const {
     if (a.soft_cap) {
-      float inward = __fdividef(2.885390081777927f * a.scale, a.soft_cap),
-            cap = __fdividef(a.soft_cap, a.scale);
+      float inward = __fdividef(2 * LOG2_E * a.scale, a.soft_cap), cap = __fdividef(a.soft_cap, a.scale);
 #pragma unroll
       for (float& score : scores)  // tanh x = 1 - 2 / (1 + e^2x)
         score = __fmaf_rn(__fdividef(-2, __fadd_rn(1, fast_exp2(__fmul_rn(score, inward)))), cap, cap);
     }
-    bool all_seen = key + BLOCK_N <= item.position + 1 && key >= a.first_key(item.position + item.tokens - 1);
+    bool all_seen =
+        key + BLOCK_N <= item.position + 1 && key >= a.window.first_key(item.position + item.tokens - 1);
     if (all_seen && !a.alibi_slopes) return;
-    unsigned reach = a.window ? a.window : INT32_MAX;
 #pragma unroll
     for (int h = 0; h < 2; h++) {
-      int behind = item.position + token(h) - key - column(0);
+      int position = item.position + token(h), behind = position - key - column(0);
+      unsigned reach = position - a.window.first_key(position) + 1;
       if (a.alibi_slopes) {
         float slope = -__fdividef(a.alibi_slopes[head(h)], a.scale);
 #pragma unroll
@@ -172,7 +194,7 @@ struct QueryTile {
     }
   }
 
-  // earlier(i) is where this thread keeps sum i of the segments before.
+  // earlier(i) is where this thread keeps accumulator i of the splits before.
   template <class Earlier>
   DEVICE void end_split(Earlier earlier) {
 #pragma unroll
@@ -180,11 +202,11 @@ struct QueryTile {
       for (int lanes = 1; lanes < 4; lanes *= 2)
         row_sum[h] = __fadd_rn(row_sum[h], __shfl_xor_sync(FULL_MASK, row_sum[h], lanes));
       if (!has_earlier) continue;
-      MergeAttnStates merge_states(earlier_max[h], row_max[h]);
-      row_max[h] = merge_states.row_max, row_sum[h] = merge_states(earlier_sum[h], row_sum[h]);
+      MergeAttnStates merge(earlier_max[h], row_max[h]);
+      row_max[h] = merge.row_max, row_sum[h] = merge(earlier_sum[h], row_sum[h]);
 #pragma unroll
-      for (int i = 0; i < HEAD_DIM / 2; i++)
-        if (i / 2 % 2 == h) acc[i] = merge_states(earlier(i), acc[i]);
+      for (int i = 0; i < V_DIM / 2; i++)
+        if (i / 2 % 2 == h) acc[i] = merge(earlier(i), acc[i]);
     }
   }
 
@@ -193,7 +215,7 @@ struct QueryTile {
     if (key % SPLIT_KEYS || key == item.key_begin) return;
     end_split(earlier);
 #pragma unroll
-    for (int i = 0; i < HEAD_DIM / 2; i++) earlier(i) = acc[i];
+    for (int i = 0; i < V_DIM / 2; i++) earlier(i) = acc[i];
     for (int h = 0; h < 2; h++) earlier_max[h] = row_max[h], earlier_sum[h] = row_sum[h];
     has_earlier = true;
     begin_split();
@@ -210,20 +232,22 @@ struct QueryTile {
   }
 
   DEVICE void store_result(int h) const {
-    T* out = static_cast<T*>(a.out) + (int64_t(item.token + token(h)) * a.heads + head(h)) * a.head_size;
-    float inverse = __fdividef(a.value_scale, row_sum[h]);
+    T* out = static_cast<T*>(a.out) + (int64_t(item.token + token(h)) * a.heads + head(h)) * a.values.size +
+             first_column;
+    float inverse = a.normalizer(head(h), row_max[h], row_sum[h]);
     auto word = [&](int i) { return pack<T>(__fmul_rn(acc[i], inverse), __fmul_rn(acc[i + 1], inverse)); };
     int end = columns(h);
 #pragma unroll
-    for (int i = 2 * h; i < HEAD_DIM / 2; i += 8) store_fragments(out, i / 4 * 8, end, word(i), word(i + 4));
+    for (int i = 2 * h; i < V_DIM / 2; i += 8) store_fragments(out, i / 4 * 8, end, word(i), word(i + 4));
   }
 
   DEVICE void store_partial(int h) const {
-    float* out = a.partial(item.partial + token(h), head(h));
+    float* out = a.partial(item.partial + token(h), head(h)) + first_column;
     int end = columns(h);
 #pragma unroll
-    for (int i = 2 * h; i < HEAD_DIM / 2; i += 4)
+    for (int i = 2 * h; i < V_DIM / 2; i += 4)
       if (column(i) < end) *reinterpret_cast<float2*>(out + column(i)) = {acc[i], acc[i + 1]};
-    if (end && column(0) == 0) *reinterpret_cast<float2*>(out + end) = {row_max[h], row_sum[h]};
+    if (end && first_column + column(0) == 0)
+      *reinterpret_cast<float2*>(out + end) = {row_max[h], row_sum[h]};
   }
 };

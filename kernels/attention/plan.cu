@@ -1,38 +1,48 @@
-// Lists a step's items of attention. One block, once a step.
+// Lists a step's work items of attention. One block, once a step for each shape of layer.
 //
-// A wide row becomes several items of a few tokens. A narrow row that is long beside the step's
-// whole work becomes an item for each segment, so that even one sequence fills the card.
+// A row of many tokens becomes several items. A row of few that is long beside the step's whole work
+// becomes an item for each split of its keys, so that even one sequence fills the GPU.
 // Long items should not be left to the end. So the rows over the mean come first, and later tokens.
 #include "attention/paged_attention.cuh"
 #include "common/reduce.cuh"
 
 namespace {
 
-constexpr int ITEMS_PER_BLOCK = 4;  // a row is split if it is over this part of a block's share
+constexpr int ITEMS_PER_BLOCK = 4;  // a row runs in parallel if it is over this part of a block's share
 
 struct Row {
-  int slot, token, width, position;
+  int slot, token, tokens, position, first_key;
 
-  DEVICE int length() const { return position + width; }
+  DEVICE int end() const { return position + tokens; }
+  DEVICE int keys() const { return end() - first_key; }
 };
 
-__global__ void __launch_bounds__(1024)
-    plan(Counts* counts, WorkItem* items, Merge* merges, int most_partials, const int* slots,
-         const int* starts, const int* positions, int rows, int item_tokens, float share) {
-  auto row_at = [&](int i) -> Row {
-    int width = i >= 0 ? starts[i + 1] - starts[i] : 0;
-    return width ? Row{slots[i], starts[i], width, positions[starts[i]]} : Row{};
-  };
+struct Rows {
+  const int *slots, *starts, *positions;
+  int count, top_k;
+  Window window;
+
+  // With sparse attention each token is a row, and `slots` has one for each.
+  DEVICE Row operator[](int i) const {
+    if (i < 0) return {};
+    if (top_k) return slots[i] < 0 ? Row{} : Row{slots[i], i, 1, min(positions[i], top_k - 1)};
+    int tokens = starts[i + 1] - starts[i], position = tokens ? positions[starts[i]] : 0;
+    return tokens ? Row{slots[i], starts[i], tokens, position, window.first_key(position)} : Row{};
+  }
+};
+
+__global__ void __launch_bounds__(1024) plan(Counts* counts, WorkItem* items, Merge* merges, int max_partials,
+                                             Rows rows, int item_tokens, float share) {
   float keys = 0, lengths = 0, count = 0;
-  for (int i = threadIdx.x; i < rows; i += blockDim.x) {
-    Row row = row_at(i);
-    keys += float(ceil_div(row.width, item_tokens)) * row.length();
-    lengths += row.length(), count += row.width > 0;
+  for (int i = threadIdx.x; i < rows.count; i += blockDim.x) {
+    Row row = rows[i];
+    keys += float(ceil_div(row.tokens, item_tokens)) * row.keys();
+    lengths += row.keys(), count += row.tokens > 0;
   }
   count = block_sum(count);
   float mean_length = block_sum(lengths) / fmaxf(count, 1);
-  bool fills_card = count * share * ITEMS_PER_BLOCK >= 1;  // then two segments are not worth their merge
-  float longest_unsplit = fmaxf(block_sum(keys) * share, fills_card ? 2 * SPLIT_KEYS : SPLIT_KEYS);
+  bool fills_gpu = count * share * ITEMS_PER_BLOCK >= 1;  // then two splits are not worth their merge
+  float longest_serial = fmaxf(block_sum(keys) * share, fills_gpu ? 2 * SPLIT_KEYS : SPLIT_KEYS);
 
   int item_count = 0, merge_count = 0, partial_count = 0;
   // Reserves `count` places in a list, for every thread at once.
@@ -41,30 +51,32 @@ __global__ void __launch_bounds__(1024)
     used += prefix.total;
     return used - prefix.total + prefix.before;
   };
-  int rounds = ceil_div(rows, blockDim.x);
+  int rounds = ceil_div(rows.count, blockDim.x);
   for (int round = 0; round < 2 * rounds; round++) {
-    Row row = row_at(rows - 1 - round % rounds * blockDim.x - threadIdx.x);
-    if ((row.length() > mean_length) != (round < rounds)) row = {};
-    int splits = ceil_div(row.length(), SPLIT_KEYS), tiles = ceil_div(row.width, item_tokens);
-    bool split = tiles == 1 && row.length() > longest_unsplit;
-    int partial = reserve(partial_count, split ? splits * row.width : 0);
-    split &= partial + splits * row.width <= most_partials;
-    WorkItem* item = items + reserve(item_count, split ? splits : tiles);
-    Merge* merge = merges + reserve(merge_count, split ? row.width : 0);
-    if (split) {
-      for (int s = 0; s < splits; s++)
-        item[s] = {row.slot,
+    Row row = rows[rows.count - 1 - round % rounds * blockDim.x - threadIdx.x];
+    if ((row.keys() > mean_length) != (round < rounds)) row = {};
+    int first = row.first_key / SPLIT_KEYS, splits = ceil_div(row.end(), SPLIT_KEYS) - first;
+    int tiles = ceil_div(row.tokens, item_tokens);
+    bool parallel = tiles == 1 && row.keys() > longest_serial;
+    int partial = reserve(partial_count, parallel ? splits * row.tokens : 0);
+    parallel &= partial + splits * row.tokens <= max_partials;
+    WorkItem* item = items + reserve(item_count, parallel ? splits : tiles);
+    Merge* merge = merges + reserve(merge_count, parallel ? row.tokens : 0);
+    if (parallel) {
+      partial -= first * row.tokens;
+      for (int s = first; s < first + splits; s++)
+        *item++ = {row.slot,
                    row.token,
-                   row.width,
+                   row.tokens,
                    row.position,
                    s * SPLIT_KEYS,
-                   min((s + 1) * SPLIT_KEYS, row.length()),
-                   partial + s * row.width};
-      for (int t = 0; t < row.width; t++)
-        merge[t] = {row.token + t, row.position + t, partial + t, row.width};
+                   min((s + 1) * SPLIT_KEYS, row.end()),
+                   partial + s * row.tokens};
+      for (int t = 0; t < row.tokens; t++)
+        merge[t] = {row.token + t, row.position + t, partial + t, row.tokens};
     } else {
       for (int t = (tiles - 1) * item_tokens; t >= 0; t -= item_tokens) {
-        int tokens = min(item_tokens, row.width - t);
+        int tokens = min(item_tokens, row.tokens - t);
         *item++ = {row.slot, row.token + t, tokens, row.position + t, 0, row.position + t + tokens, -1};
       }
     }
@@ -73,12 +85,14 @@ __global__ void __launch_bounds__(1024)
 }
 
 void plan_attention(Tensor counts, Tensor items, Tensor merges, Tensor slots, Tensor starts, Tensor positions,
-                    int item_tokens, int kv_heads) {
-  int rows = slots.size(0), most_partials = merges.size(0);
-  REQUIRE(positions.size(0) + most_partials <= items.size(0));
-  launch(plan, counts, {.grid = 1, .block = std::clamp(round_up(rows, 32), 32, 1024)}, data<Counts>(counts),
-         data<WorkItem>(items), data<Merge>(merges), most_partials, data<int>(slots), data<int>(starts),
-         data<int>(positions), rows, item_tokens, float(kv_heads) / (num_sms() * ITEMS_PER_BLOCK));
+                    int item_tokens, int head_groups, int window, bool chunked, int top_k) {
+  Rows rows = {data<int>(slots), data<int>(starts), data<int>(positions), int(slots.size(0)), top_k,
+               {window, chunked}};
+  int max_partials = merges.size(0);
+  REQUIRE(positions.size(0) + max_partials <= items.size(0));
+  launch(plan, counts, {.grid = 1, .block = std::clamp(round_up(rows.count, 32), 32, 1024)},
+         data<Counts>(counts), data<WorkItem>(items), data<Merge>(merges), max_partials, rows, item_tokens,
+         float(head_groups) / (num_sms() * ITEMS_PER_BLOCK));
 }
 
 }  // namespace

@@ -68,7 +68,7 @@ int num_sms();
 struct Launch {
   dim3 grid, block;
   int shared_bytes = 0;
-  // On Hopper, start while the kernel before still runs. The kernel must call pdl_wait().
+  // Programmatic dependent launch: on Hopper, start while the kernel before runs. Needs pdl_wait().
   bool pdl = false;
   int cluster = 1;
 };
@@ -88,8 +88,8 @@ void launch(void (*kernel)(Parameters...), Tensor where, Launch how, Arguments..
   config.stream = cudaStream_t(TVMFFIEnvGetStream(kDLCUDA, where.device().device_id));
   config.attrs = attributes;
   if (how.pdl && runs_hopper_code()) {
-    // A multiprocessor divides its memory anew only when it is idle, so a small kernel that took most
-    // of it as L1 cache would keep the next product out.
+    // An SM divides its memory anew only when it is idle, so a small kernel that took most
+    // of it as L1 cache would keep the next GEMM out.
     check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100));
     attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
     attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
@@ -101,7 +101,7 @@ void launch(void (*kernel)(Parameters...), Tensor where, Launch how, Arguments..
   check(cudaLaunchKernelEx(&config, kernel, Parameters(arguments)...));
 }
 
-// Lets the next kernel start, if it is launched early, once every block has called this or ended.
+// Lets the next kernel start, if it is launched with PDL, once every block has called this or ended.
 DEVICE void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -109,7 +109,7 @@ DEVICE void pdl_launch_dependents() {
 }
 
 // Waits until the kernel before has ended. Until then a kernel may read only weights and the
-// step's batch and plan, which kernels that allow no early start have written.
+// step's batch and plan, which were written by kernels without PDL.
 DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -119,9 +119,18 @@ DEVICE void pdl_wait() {
 // A barrier for a whole block whose warps are in different branches.
 DEVICE void block_barrier() { asm volatile("barrier.sync 0;" ::: "memory"); }
 
+// Barrier `id` for so many threads. The block's own is 0.
+DEVICE void named_barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+DEVICE void named_barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
-// Past the L1 cache, which a kernel that starts early may find stale.
+// Past the L1 cache, which a kernel launched with PDL may find stale.
 template <class Words, class T>
 DEVICE Words load_if(bool valid, const T* from) {
   return valid ? __ldcg(reinterpret_cast<const Words*>(from)) : Words{};
@@ -129,8 +138,20 @@ DEVICE Words load_if(bool valid, const T* from) {
 
 DEVICE uint32_t shared_address(const void* pointer) { return __cvta_generic_to_shared(pointer); }
 
+template <class T>
+DEVICE T* generic_address(uint32_t shared) {
+  return static_cast<T*>(__cvta_shared_to_generic(shared));
+}
+
+constexpr float LOG2_E = 1.4426950408889634f;
+
 DEVICE float fast_exp2(float x) {
   asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+DEVICE float fast_rcp(float x) {
+  asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(x));
   return x;
 }
 
@@ -149,6 +170,13 @@ DEVICE float2 unpack(uint32_t word) {
   if constexpr (std::is_same_v<T, bf16>)
     return {__uint_as_float(word << 16), __uint_as_float(word & 0xffff0000)};
   else return __half22float2(reinterpret_cast<half2&>(word));
+}
+
+template <class T>
+DEVICE uint32_t finite(uint32_t word) {
+  constexpr float MAX = std::is_same_v<T, bf16> ? 0x1.fep127f : 65504.f;
+  float2 v = unpack<T>(word);
+  return pack<T>(fminf(fmaxf(v.x, -MAX), MAX), fminf(fmaxf(v.y, -MAX), MAX));
 }
 
 // The same two numbers, for arithmetic on both at once.

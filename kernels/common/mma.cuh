@@ -1,12 +1,12 @@
-// Tensor cores as every supported GPU has them, and the layout of their results.
+// mma.sync, ldmatrix and cp.async: tensor cores as every supported GPU has them.
 //
-// A warp accumulates 16 rows. In each block of 8 columns, lane l holds four sums: columns
+// A warp accumulates 16 rows. In each fragment of 8 columns, lane l holds four accumulators: columns
 // 2 (l % 4) and the next, of row l / 4 and then of row l / 4 + 8. Hopper's wgmma lays them out alike.
 #pragma once
 
 #include "common/common.cuh"
 
-// sums[0..3] += a (16 x 16) times b (16 x 8).
+// acc[0..3] += a (16 x 16) times b (16 x 8).
 template <class T>
 DEVICE void mma(float* acc, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
 #define MMA(type)                                                       \
@@ -33,6 +33,12 @@ DEVICE void ldmatrix(uint32_t (&out)[4], uint32_t row) {
 #undef LDMATRIX
 }
 
+// Transposes an 8 x 8 matrix of which each lane holds a word.
+DEVICE uint32_t movmatrix(uint32_t word) {
+  asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(word));
+  return word;
+}
+
 // Starts to copy 16 or 4 bytes to shared memory, or zeros where the source is not valid.
 template <int BYTES = 16>
 DEVICE void cp_async(void* to, const void* from, bool valid) {
@@ -53,8 +59,8 @@ DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// Stores one row of two neighbouring blocks, which begin at `column`, up to column `end`.
-// Lanes trade a word first, so that they write whole sectors. The whole warp must call this.
+// Stores one row of two neighbouring fragments, which begin at `column`, up to column `end`.
+// Lanes swap a word first, so that they write whole sectors. The whole warp must call this.
 template <class T>
 DEVICE void store_fragments(T* row, int column, int end, uint32_t left, uint32_t right) {
   bool odd = threadIdx.x & 1;

@@ -1,4 +1,4 @@
-// Reductions over a block, in an order that depends only on its number of threads.
+// Reductions over a warp or a block, in an order that depends only on its number of threads.
 #pragma once
 
 #include "common/common.cuh"
@@ -9,6 +9,22 @@ DEVICE V shuffle_xor(V value, int lanes) {
   memcpy(words, &value, sizeof(V));
   for (uint32_t& word : words) word = __shfl_xor_sync(FULL_MASK, word, lanes);
   memcpy(&value, words, sizeof(V));
+  return value;
+}
+
+// Sorts as the numbers do. 0 is below them all.
+DEVICE unsigned sort_key(float x) {
+  unsigned bits = __float_as_uint(__fadd_rn(x, 0));  // -0 becomes 0
+  return bits >> 31 ? ~bits : bits | 0x80000000;
+}
+
+DEVICE float warp_sum(float value) {
+  for (int lanes = 16; lanes; lanes /= 2) value += __shfl_xor_sync(FULL_MASK, value, lanes);
+  return value;
+}
+
+DEVICE float warp_max(float value) {
+  for (int lanes = 16; lanes; lanes /= 2) value = fmaxf(value, __shfl_xor_sync(FULL_MASK, value, lanes));
   return value;
 }
 

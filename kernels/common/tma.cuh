@@ -1,33 +1,30 @@
-// Hopper's bulk copy engine, and the ring of shared-memory stages that it fills.
+// Hopper's TMA, its clusters, and the pipeline of shared-memory stages that a producer warp fills.
 #pragma once
 
 #include <cuda.h>
 
 #include "common/common.cuh"
 
-// A tensor of 16-bit numbers in four dimensions, innermost first, and the box that one copy takes.
-// The innermost is 64 numbers, one row of the 128-byte swizzle that wgmma reads; or `unswizzled` many.
-// Whatever of a box lies outside the tensor arrives as zeros.
 struct Axis {
   int64_t size, stride;
   int box;
 };
 
-inline CUtensorMap tensor_map(void* base, Axis second, Axis third, Axis fourth, int unswizzled = 0) {
+// A tensor of 16-bit numbers, innermost axis first, and the box that one copy takes. Before these axes
+// come 64 numbers, one row of the 128-byte swizzle that wgmma reads; or `unswizzled` many.
+// Whatever of a box lies outside the tensor arrives as zeros.
+inline CUtensorMap tensor_map(const void* base, std::initializer_list<Axis> axes, int unswizzled = 0) {
   static const auto encode = [] {
     void* function;
     check(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, cudaEnableDefault));
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  cuuint32_t first = unswizzled ? unswizzled : 64;
-  cuuint64_t sizes[] = {first, cuuint64_t(second.size), cuuint64_t(third.size), cuuint64_t(fourth.size)};
-  cuuint64_t strides[] = {cuuint64_t(2 * second.stride), cuuint64_t(2 * third.stride),
-                          cuuint64_t(2 * fourth.stride)};
-  cuuint32_t box[] = {first, cuuint32_t(second.box), cuuint32_t(third.box), cuuint32_t(fourth.box)};
-  cuuint32_t steps[] = {1, 1, 1, 1};
+  cuuint32_t rank = 1, box[5] = {cuuint32_t(unswizzled ? unswizzled : 64)}, steps[] = {1, 1, 1, 1, 1};
+  cuuint64_t sizes[5] = {box[0]}, strides[4];
+  for (Axis axis : axes) strides[rank - 1] = 2 * axis.stride, sizes[rank] = axis.size, box[rank++] = axis.box;
   CUtensorMap map;
-  CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, base, sizes, strides, box, steps,
-                           CU_TENSOR_MAP_INTERLEAVE_NONE,
+  CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(base), sizes,
+                           strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                            unswizzled ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
                            CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   REQUIRE(status == CUDA_SUCCESS) << "The driver refused a tensor map with error " << status << ".";
@@ -37,38 +34,51 @@ inline CUtensorMap tensor_map(void* base, Axis second, Axis third, Axis fourth, 
 // How long the L2 cache should keep what a copy reads.
 constexpr uint64_t EVICT_FIRST = 0x12f0000000000000, EVICT_NORMAL = 0x1000000000000000;
 
-// Copies a box to shared memory, and counts its bytes on the barrier.
-DEVICE void tma_load(uint32_t to, const CUtensorMap& map, int3 at, uint32_t barrier, uint64_t keep) {
+// Copies a box of a map with three axes to shared memory, and counts its bytes on the barrier.
+DEVICE void tma_load(uint32_t to, const CUtensorMap& map, int3 at, uint32_t barrier, uint64_t cache_hint) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1, {0, %2, %3, %4}], [%5], %6;" ::"r"(to),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "l"(keep)
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "l"(cache_hint)
       : "memory");
 }
 
 // The same, to that place and that barrier in each of the cluster's blocks.
-DEVICE void tma_load_multicast(uint32_t to, const CUtensorMap& map, int3 at, uint32_t barrier, uint64_t keep,
-                               int cluster) {
+DEVICE void tma_load_multicast(uint32_t to, const CUtensorMap& map, int3 at, uint32_t barrier,
+                               uint64_t cache_hint, int cluster) {
   asm volatile(
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
       ".L2::cache_hint [%0], [%1, {0, %2, %3, %4}], [%5], %6, %7;" ::"r"(to),
-      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"(uint16_t((1 << cluster) - 1)), "l"(keep)
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(barrier), "h"(uint16_t((1 << cluster) - 1)),
+      "l"(cache_hint)
       : "memory");
 }
 
 // The same for plain bytes.
-DEVICE void bulk_load(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t keep) {
+DEVICE void bulk_load(uint32_t to, const void* from, int bytes, uint32_t barrier, uint64_t cache_hint) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint [%0], [%1], %2, "
       "[%3], %4;" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier), "l"(keep)
+      "l"(from), "r"(bytes), "r"(barrier), "l"(cache_hint)
       : "memory");
 }
 
-DEVICE void tma_prefetch(const CUtensorMap& map, int3 at) {
-  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {0, %1, %2, %3}];" ::"l"(&map), "r"(at.x),
-               "r"(at.y), "r"(at.z));
+// For a map with four axes, whose box spans the first two.
+DEVICE void tma_load(uint32_t to, const CUtensorMap& map, int2 at, uint32_t barrier, uint64_t cache_hint) {
+  asm volatile(
+      "cp.async.bulk.tensor.5d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {0, 0, 0, %2, %3}], [%4], %5;" ::"r"(to),
+      "l"(&map), "r"(at.x), "r"(at.y), "r"(barrier), "l"(cache_hint)
+      : "memory");
 }
+
+DEVICE void tma_prefetch(const CUtensorMap& map, int2 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {0, 0, 0, %1, %2}];" ::"l"(&map), "r"(at.x),
+               "r"(at.y));
+}
+
+// Between ordinary stores to shared memory and the wgmma that reads them.
+DEVICE void fence_proxy_async() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 DEVICE void prefetch_tensor_map(const CUtensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
@@ -94,7 +104,7 @@ DEVICE void st_async(int rank, uint32_t place, const float (&four)[4], uint32_t 
       : "memory");
 }
 
-// Of three warpgroups, the one that feeds gives registers to the two that multiply.
+// Of three warpgroups, the producer gives registers to the two consumers.
 DEVICE void warpgroup_reg_dealloc() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
 DEVICE void warpgroup_reg_alloc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
 
@@ -107,8 +117,8 @@ DEVICE uint32_t aligned_shared_memory() {
   return (shared_address(dynamic_shared) + 1023) & ~1023;
 }
 
-// One thread's place in a ring of stages. A stage's `full` barrier opens when its bytes have
-// arrived, and its `empty` barrier when every reading warp has released it.
+// One thread's place in a circular buffer of stages. A stage's `full` barrier opens when its bytes have
+// arrived, and its `empty` barrier when every consumer warp has released it.
 struct Pipeline {
   static constexpr int MAX_STAGES = 16;
   using Barriers = uint64_t[2 * MAX_STAGES];

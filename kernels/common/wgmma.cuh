@@ -1,15 +1,15 @@
-// Hopper's asynchronous tensor-core product: four warps add a (64 x 16) times b (16 x N) to their sums.
+// wgmma, Hopper's asynchronous MMA: a warpgroup adds a (64 x 16) times b (16 x N) to its accumulators.
 #pragma once
 
 #include "common/common.cuh"
 
 // Describes a matrix in shared memory: rows of 128 swizzled bytes, in groups of eight that lie
-// `group_stride` apart. A transposed b that is wider than one such row goes on `half_stride` further.
-DEVICE uint64_t smem_descriptor(uint32_t address, int group_stride = 1024, int half_stride = 16) {
-  return uint64_t(1 << 30 | group_stride >> 4) << 32 | (half_stride >> 4 << 16 | (address & 0x3ffff) >> 4);
+// `group_stride` apart. A transposed b that is wider than one such row goes on `leading_stride` further.
+DEVICE uint64_t smem_descriptor(uint32_t address, int group_stride = 1024, int leading_stride = 16) {
+  return uint64_t(1 << 30 | group_stride >> 4) << 32 | (leading_stride >> 4 << 16 | (address & 0x3ffff) >> 4);
 }
 
-// Call after other instructions have touched the sums or a, and before the next wgmma.
+// Call after other instructions have touched the accumulators or a, and before the next wgmma.
 DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
@@ -26,20 +26,22 @@ DEVICE void fence_registers(float (&acc)[COUNT]) {
 }
 
 // clang-format off
-// An instruction names each of its N / 2 sums, so each N needs its own list.
-#define SUMS_8(i) \
+// An instruction names each of its N / 2 accumulators, so each N needs its own list.
+#define ACC_8(i) \
   "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
   "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
-#define SUMS_N32 SUMS_8(0), SUMS_8(8)
-#define SUMS_N48 SUMS_N32, SUMS_8(16)
-#define SUMS_N64 SUMS_N48, SUMS_8(24)
-#define SUMS_N96 SUMS_N64, SUMS_8(32), SUMS_8(40)
-#define SUMS_N128 SUMS_N96, SUMS_8(48), SUMS_8(56)
-#define SUMS_N160 SUMS_N128, SUMS_8(64), SUMS_8(72)
-#define SUMS_N192 SUMS_N160, SUMS_8(80), SUMS_8(88)
-#define SUMS_N224 SUMS_N192, SUMS_8(96), SUMS_8(104)
-#define SUMS_N256 SUMS_N224, SUMS_8(112), SUMS_8(120)
-#define NAMES_N32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define ACC_N16 ACC_8(0)
+#define ACC_N32 ACC_N16, ACC_8(8)
+#define ACC_N48 ACC_N32, ACC_8(16)
+#define ACC_N64 ACC_N48, ACC_8(24)
+#define ACC_N96 ACC_N64, ACC_8(32), ACC_8(40)
+#define ACC_N128 ACC_N96, ACC_8(48), ACC_8(56)
+#define ACC_N160 ACC_N128, ACC_8(64), ACC_8(72)
+#define ACC_N192 ACC_N160, ACC_8(80), ACC_8(88)
+#define ACC_N224 ACC_N192, ACC_8(96), ACC_8(104)
+#define ACC_N256 ACC_N224, ACC_8(112), ACC_8(120)
+#define NAMES_N16 "%0,%1,%2,%3,%4,%5,%6,%7"
+#define NAMES_N32 NAMES_N16 ",%8,%9,%10,%11,%12,%13,%14,%15"
 #define NAMES_N48 NAMES_N32 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define NAMES_N64 NAMES_N48 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define NAMES_N96 NAMES_N64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
@@ -52,13 +54,13 @@ DEVICE void fence_registers(float (&acc)[COUNT]) {
 #define WGMMA(N, shape, flag, operands, ...)                                                         \
   asm volatile("{ .reg .pred add; setp.ne.b32 add, " flag ", 0;"                                     \
                "wgmma.mma_async.sync.aligned.m64n" #N shape " {" NAMES_N##N "}, " operands "; }"     \
-               : SUMS_N##N                                                                           \
+               : ACC_N##N                                                                           \
                : __VA_ARGS__)
 #define WGMMA_FOR_T(N, ...)                                                                          \
   if constexpr (std::is_same_v<T, bf16>) WGMMA(N, "k16.f32.bf16.bf16", __VA_ARGS__);                 \
   else WGMMA(N, "k16.f32.f16.f16", __VA_ARGS__)
 
-// With a in shared memory. Unless `add` is set, the product replaces the sums. FP8 takes 32 inputs at once.
+// With a in shared memory. Unless `add` is set, the result replaces the accumulators. FP8 has K = 32.
 #define FROM_SHARED(N, flag, a_and_b)                                                                \
   template <class T>                                                                                 \
   DEVICE void wgmma(float (&d)[N / 2], uint64_t a, uint64_t b, int add) {                            \
@@ -83,5 +85,7 @@ FROM_SHARED(256, "%128", "%129, %130")
     WGMMA_FOR_T(N, flag, a_and_b ", add, 1, 1, " transposed, "r"(add), "r"(a[0]), "r"(a[1]), "r"(a[2]), \
                 "r"(a[3]), "l"(b), "n"(TRANSPOSED_B));                                                \
   }
+FROM_REGISTERS(16, "%8", "{%9, %10, %11, %12}, %13", "%14")
 FROM_REGISTERS(64, "%32", "{%33, %34, %35, %36}, %37", "%38")
 FROM_REGISTERS(128, "%64", "{%65, %66, %67, %68}, %69", "%70")
+FROM_REGISTERS(256, "%128", "{%129, %130, %131, %132}, %133", "%134")

@@ -5,7 +5,7 @@
 
 constexpr float FP8_MAX = 448;
 
-// Two numbers in 16 bits. What is too large, and what is not a number, becomes the greatest.
+// Two numbers in 16 bits. What is too large, and what is not a number, saturates.
 DEVICE uint32_t to_fp8(float first, float second) {
   return __nv_cvt_float2_to_fp8x2({fminf(first, FP8_MAX), fminf(second, FP8_MAX)}, __NV_SATFINITE, __NV_E4M3);
 }
@@ -16,7 +16,7 @@ DEVICE float2 from_fp8(uint32_t word) {
   return {small.x * 256, small.y * 256};
 }
 
-// Eight numbers, exactly. Their bits go into T's fields, and a product mends the exponent's bias.
+// Eight numbers, exactly. Their bits go into T's fields, and a multiplication mends the exponent's bias.
 template <class T>
 DEVICE uint4 widen(uint2 bytes) {
   constexpr int SHIFT = std::is_same_v<T, bf16> ? 4 : 7;

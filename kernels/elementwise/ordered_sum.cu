@@ -1,4 +1,4 @@
-// Sums some tensors in float32, from the first to the last.
+// Sums some tensors in float32, from the first to the last. A thread takes eight numbers.
 #include "common/common.cuh"
 
 namespace {

@@ -1,4 +1,4 @@
-// Decodes a whole packed matrix, for a product with many tokens. A quad takes one block of one row.
+// Dequantizes a whole matrix, for a GEMM with many tokens. A quad takes one block of one row.
 #include "common/mma.cuh"
 #include "gemm/dequantizers.cuh"
 

@@ -1,9 +1,9 @@
-// How each format of packed weights becomes mma's operands. `ops/packed.py` makes the layouts.
+// How each format of quantized weights becomes mma's A operand. `ops/gemm/dequantize.py` makes the layouts.
 //
-// A row is cut into blocks of 128 inputs. Of a block, lane t of a quad decodes 16 pairs: pair p is
-// inputs 8 p + 2 t and the next. A block's codes lie lane by lane, and a word holds the first codes of
+// A row is cut into blocks of 128 inputs. Of a block, lane t of a quad dequantizes 16 pairs: pair p is
+// inputs 8 p + 2 t and the next. A block's qweight lies lane by lane, and a word holds the first codes of
 // its pairs in its low half and the second codes in its high half, so one mask takes out a pair.
-// A block may have side words, one for each group of inputs that shares a scale.
+// A block may have words of scales, for the groups of inputs that share one.
 #pragma once
 
 #include "elementwise/fp8.cuh"
@@ -18,7 +18,7 @@ struct Matrix {
   int row_bytes, scale_words, blocks;
 };
 
-// One block of one row. Its codes and side words may have been copied to shared memory.
+// One block of one row. Its qweight and scales may have been copied to shared memory.
 struct Block {
   const Matrix& matrix;
   const char* qweight;
@@ -37,7 +37,7 @@ struct PackedCodes {
   DEVICE PackedCodes(const Block& block)
       : words(reinterpret_cast<const Words*>(block.qweight)[threadIdx.x % 4]) {}
   DEVICE uint32_t shifted(int p) const { return words.at[p / PAIRS] >> p % PAIRS * BITS; }
-  DEVICE uint32_t qweight(int p) const { return shifted(p) & ((1 << BITS) - 1) * 0x10001; }
+  DEVICE uint32_t codes(int p) const { return shifted(p) & ((1 << BITS) - 1) * 0x10001; }
 };
 
 template <class T>
@@ -50,7 +50,7 @@ struct Plain {
   DEVICE uint32_t pair(int p) const { return words[4 * p]; }
 };
 
-// scale * (code - zero). A side word is the scale and the zero, both as T.
+// scale * (code - zero). A word holds the scale and the zero, both as T.
 template <class T>
 DEVICE float dequantized(int code, uint32_t scales_zeros) {
   auto [scale, zero] = unpack<T>(scales_zeros);
@@ -70,8 +70,7 @@ struct Integers : PackedCodes<BITS> {
   DEVICE uint32_t pair(int p) const {
     uint32_t own = scales_zeros[p * GROUPS / 16], raised;
     if constexpr (BITS == 8)
-      return pack<T>(dequantized<T>(this->qweight(p) & 0xff, own),
-                     dequantized<T>(this->qweight(p) >> 16, own));
+      return pack<T>(dequantized<T>(this->codes(p) & 0xff, own), dequantized<T>(this->codes(p) >> 16, own));
     asm("lop3.b32 %0, %1, %2, %3, 0xea;"
         : "=r"(raised)
         : "r"(this->shifted(p)), "n"(((1 << BITS) - 1) * 0x10001), "r"(BASE));
@@ -96,12 +95,12 @@ struct ActOrder : PackedCodes<BITS> {
   }
   DEVICE uint32_t pair(int p) const {
     int2 group = groups[4 * p];
-    return pack<T>(dequantized<T>(this->qweight(p) & 0xff, scales_zeros[group.x]),
-                   dequantized<T>(this->qweight(p) >> 16, scales_zeros[group.y]));
+    return pack<T>(dequantized<T>(this->codes(p) & 0xff, scales_zeros[group.x]),
+                   dequantized<T>(this->codes(p) >> 16, scales_zeros[group.y]));
   }
 };
 
-// FP8 numbers. The side word is a float32 scale.
+// FP8 numbers. A block has one float32 scale.
 template <class T>
 struct Floats : PackedCodes<8> {
   static constexpr int SCALE_WORDS = 1;
@@ -115,6 +114,52 @@ struct Floats : PackedCodes<8> {
   }
 };
 
+// FP4 (e2m1) numbers, with a scale for every 128 / GROUPS inputs.
+template <class T, int GROUPS>
+struct Fp4 : PackedCodes<4> {
+  uint32_t scales[GROUPS];  // as T, in both halves
+
+  using PackedCodes<4>::PackedCodes;
+  DEVICE uint32_t pair(int p) const {
+    // The sign and the other three bits go into T's fields, and a multiplication mends the exponent's bias.
+    constexpr int SHIFT = std::is_same_v<T, bf16> ? 6 : 9;
+    constexpr uint32_t MEND = std::is_same_v<T, bf16> ? 0x7e807e80 : 0x74007400;
+    uint32_t bits = (shifted(p) << 12 & 0x80008000) | (shifted(p) << SHIFT & 0x00070007 << SHIFT);
+    return as_word(__hmul2(__hmul2(as_two<T>(bits), as_two<T>(MEND)), as_two<T>(scales[p * GROUPS / 16])));
+  }
+};
+
+// A block's word holds four scales, each a biased exponent.
+template <class T>
+struct Mxfp4 : Fp4<T, 4> {
+  static constexpr int SCALE_WORDS = 1;
+
+  DEVICE Mxfp4(const Block& block) : Fp4<T, 4>(block) {
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      uint32_t twice = __byte_perm(*block.scales_zeros, 0, 0x4040 + 0x0101 * i) << 7;  // in bf16
+      this->scales[i] =
+          std::is_same_v<T, bf16> ? twice : pack<T>(unpack<bf16>(twice).x, unpack<bf16>(twice).x);
+    }
+  }
+};
+
+// A block's two words hold eight FP8 scales, and a row has a float32 scale too.
+template <class T>
+struct Nvfp4 : Fp4<T, 8> {
+  static constexpr int SCALE_WORDS = 2;
+
+  DEVICE Nvfp4(const Block& block) : Fp4<T, 8>(block) {
+    float global = static_cast<const float*>(block.matrix.per_row)[block.row];
+#pragma unroll
+    for (int i = 0; i < 4; i++) {
+      float2 two = from_fp8(block.scales_zeros[i / 2] >> i % 2 * 8);
+      this->scales[i / 2 * 4 + i % 2] = pack<T>(two.x * global, two.x * global);
+      this->scales[i / 2 * 4 + i % 2 + 2] = pack<T>(two.y * global, two.y * global);
+    }
+  }
+};
+
 // Each row has a table of 16 values.
 template <class T>
 struct Lut : PackedCodes<4> {
@@ -123,13 +168,11 @@ struct Lut : PackedCodes<4> {
 
   DEVICE Lut(const Block& block)
       : PackedCodes<4>(block), table(static_cast<const uint16_t*>(block.matrix.per_row) + block.row * 16) {}
-  DEVICE uint32_t pair(int p) const {
-    return table[qweight(p) & 15] | uint32_t(table[qweight(p) >> 16]) << 16;
-  }
+  DEVICE uint32_t pair(int p) const { return table[codes(p) & 15] | uint32_t(table[codes(p) >> 16]) << 16; }
 };
 
-// Eight inputs share 16 bits, in order: a code for each of the books, whose vectors are added.
-// A row has its scale and the number of its books, as two floats.
+// Eight inputs share 16 bits, in order: a code for each of the codebooks, whose vectors are added.
+// A row has its scale and the number of its codebooks, as two floats.
 template <class T, int CODEBOOKS>
 struct Codebook {
   static constexpr int BYTES = QUANT_BLOCK_K / 4, SCALE_WORDS = 0, ENTRIES = 1 << 16 / CODEBOOKS;
@@ -153,7 +196,8 @@ struct Codebook {
   }
 };
 
-// Calls `body` with a null pointer to the decoder. The numbers are those of `QuantFormat` in `ops/packed.py`.
+// Calls `body` with a null pointer to the dequantizer. `format` is a `QuantFormat` of
+// `ops/gemm/dequantize.py`.
 template <class T, class Body>
 void with_dequantizer(int format, const Matrix& matrix, Body body) {
   int bits = matrix.row_bytes * 8 / QUANT_BLOCK_K / matrix.blocks;
@@ -178,8 +222,12 @@ void with_dequantizer(int format, const Matrix& matrix, Body body) {
       return run(type_identity<Lut<T>>{});
     case 5:
       return run(type_identity<Codebook<T, 1>>{});
-    default:
+    case 6:
       return run(type_identity<Codebook<T, 2>>{});
+    case 7:
+      return run(type_identity<Mxfp4<T>>{});
+    default:
+      return run(type_identity<Nvfp4<T>>{});
   }
 }
 

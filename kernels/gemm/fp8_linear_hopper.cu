@@ -1,4 +1,4 @@
-// The product of FP8 activations and FP8 weights. A row of x is laid out as in `elementwise/fp8.cuh`.
+// FP8 GEMM by `gemm/large_m.cuh`. A row of x is laid out as in `elementwise/fp8.cuh`.
 #include "gemm/large_m.cuh"
 
 namespace {

@@ -1,30 +1,32 @@
-// The product for many tokens: one or two warpgroups multiply 64 tokens each by a tile's weights.
+// Large-M GEMM by wgmma, over the pipeline of `gemm/pipeline.cuh`.
 //
-// With under 64 tokens, wgmma reads past x into the weights, for rows that nobody stores.
+// Tiles: up to 128 tokens by 32 to 256 weight rows. With under 64 tokens, wgmma reads past x into the
+//        weights, for rows that nobody stores.
+// Warps: one or two consumer warpgroups of 64 tokens each, and a producer warp or warpgroup.
 #pragma once
 
 #include "common/mma.cuh"
 #include "common/wgmma.cuh"
 #include "gemm/pipeline.cuh"
 
-// In FP8, a sum is multiplied by its token's scale and by its weight row's.
+// In FP8, an accumulator is multiplied by its token's scale and by its weight row's.
 struct Scales {
   const float *tokens, *weights;
   int64_t token_stride;
 };
 
-// A warp reads a tile's scales between its lanes while the products run, and deals them out afterwards.
+// A warp reads a tile's scales between its lanes during the main loop, and deals them out afterwards.
 template <int BLOCK_N>
 struct TileScales {
   float of_tokens[2], of_columns[ceil_div(BLOCK_N, 32)];
 
-  DEVICE void read(Scales scales, int2 tile_origin, const Gemm& p) {
-    int lane = threadIdx.x % 32, token = tile_origin.x + threadIdx.x / 32 * 16 + lane / 4;
+  DEVICE void read(Scales scales, Tile tile, const Gemm& p) {
+    int lane = threadIdx.x % 32, token = tile.token + threadIdx.x / 32 * 16 + lane / 4;
     for (int h = 0; h < 2; h++)
       of_tokens[h] = scales.tokens[min(token + 8 * h, p.tokens - 1) * scales.token_stride];
 #pragma unroll
     for (int i = 0; i < ceil_div(BLOCK_N, 32); i++)
-      of_columns[i] = scales.weights[min(tile_origin.y + 32 * i + lane, p.outputs - 1)];
+      of_columns[i] = scales.weights[min(tile.output + 32 * i + lane, p.outputs - 1)];
   }
 
   DEVICE void apply(float (&acc)[BLOCK_N / 2]) const {
@@ -39,7 +41,7 @@ struct TileScales {
   }
 };
 
-// A tile's sums, rounded. They are stored in pieces of 16 outputs.
+// A tile's accumulators, rounded. They are stored in pieces of 16 outputs.
 template <class T, int BLOCK_N, bool GATED>
 struct Epilogue {
   static constexpr int BLOCKS = BLOCK_N / (GATED ? 16 : 8), PIECES = BLOCKS / 2;
@@ -48,21 +50,21 @@ struct Epilogue {
   T* out;
   int ends[2], stored = PIECES;
 
-  DEVICE void take(float (&acc)[BLOCK_N / 2], int2 tile_origin) {
-    if (p.bias) add_bias(acc, tile_origin.y + threadIdx.x % 4 * 2);
+  DEVICE void take(float (&acc)[BLOCK_N / 2], Tile tile) {
+    if (p.bias) add_bias(acc, tile);
 #pragma unroll
     for (int i = 0; i < BLOCK_N / 4; i++) words[i / 2][i % 2] = pack<T>(acc[2 * i], acc[2 * i + 1]);
-    int row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4,
-        block_m = min(p.block_m, p.tokens - tile_origin.x);
-    out = static_cast<T*>(p.out) + int64_t(tile_origin.x + row) * p.outputs + tile_origin.y;
-    for (int h = 0; h < 2; h++) ends[h] = row + 8 * h < block_m ? p.outputs - tile_origin.y : 0;
+    int row = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
+    out = static_cast<T*>(p.out) + int64_t(tile.token + row) * p.outputs + tile.output;
+    for (int h = 0; h < 2; h++) ends[h] = row + 8 * h < tile.tokens ? p.outputs - tile.output : 0;
     stored = 0;
   }
 
-  DEVICE void add_bias(float (&acc)[BLOCK_N / 2], int first) const {
+  DEVICE void add_bias(float (&acc)[BLOCK_N / 2], Tile tile) const {
+    int first = tile.output + threadIdx.x % 4 * 2, matrix = tile.expert * (1 + GATED);
 #pragma unroll
     for (int block = 0; block < BLOCK_N / 8; block++) {
-      int at = block / BLOCKS * p.outputs + min(first + block % BLOCKS * 8, p.outputs - 2);
+      int at = (matrix + block / BLOCKS) * p.outputs + min(first + block % BLOCKS * 8, p.outputs - 2);
       float2 shift = unpack<T>(__ldg(static_cast<const uint32_t*>(p.bias) + at / 2));
       for (int i = 4 * block; i < 4 * block + 4; i += 2) acc[i] += shift.x, acc[i + 1] += shift.y;
     }
@@ -92,7 +94,7 @@ struct Epilogue {
   }
 };
 
-// Replaces a warpgroup's sums by those of the ring's next stages, and calls `meanwhile` as each multiplies.
+// Replaces a warpgroup's accumulators by the next stages' result, and calls `meanwhile` during each.
 template <class In, int BLOCK_N, class Meanwhile>
 DEVICE void mainloop(float (&acc)[BLOCK_N / 2], int steps, Pipeline& pipe, const Gemm& p,
                      Meanwhile meanwhile) {
@@ -121,7 +123,7 @@ DEVICE void mainloop(float (&acc)[BLOCK_N / 2], int steps, Pipeline& pipe, const
   behind.release(p.cluster);
 }
 
-// The same for each split of the inputs, added up from first to last, as `gemm/quantized_hopper.cu` does.
+// The same for each split of K, added up from first to last, as `gemm/quantized_hopper.cu` does.
 template <class In, int BLOCK_N>
 DEVICE void split_k_mainloop(float (&acc)[BLOCK_N / 2], Pipeline& pipe, const Gemm& p) {
   float of_split[BLOCK_N / 2];
@@ -135,38 +137,41 @@ DEVICE void split_k_mainloop(float (&acc)[BLOCK_N / 2], Pipeline& pipe, const Ge
   }
 }
 
-// A broad tile is stored while the next one multiplies, so that the tensor cores do not wait for the
-// activation or the memory. That takes the registers of a whole feeding warpgroup.
+// A wide tile is stored while the next one multiplies, so that the tensor cores do not wait for the
+// activation or the memory. That takes the registers of a whole producer warpgroup.
 __host__ __device__ constexpr int producer_warps(int block_n) { return block_n > 160 ? 4 : 1; }
 
-template <class T, class In, int BLOCK_N, bool GATED, bool SPLIT = false>
+template <class T, class In, int BLOCK_N, bool GATED, bool SPLIT = false, class Problem = Gemm>
 __global__ void __launch_bounds__(2 * 128 + 32 * producer_warps(BLOCK_N), 1)
-    large_m_gemm(const __grid_constant__ Gemm p, Scales scales) {
+    large_m_gemm(const __grid_constant__ Problem p, Scales scales) {
   constexpr bool DEFERRED_EPILOGUE = producer_warps(BLOCK_N) > 1;
   warp_specialize<producer_warps(BLOCK_N)>(p, [&](Pipeline pipe) {
     float acc[BLOCK_N / 2];
     Epilogue<T, BLOCK_N, GATED> results = {p};
     auto store_earlier = [&] { return DEFERRED_EPILOGUE && results.store_next(); };
-    for (int tile = p.first_tile(); tile < p.tiles(); tile += p.tile_stride()) {
-      int2 tile_origin = p.tile_origin(tile);
+    for (int index = p.first_tile(), tiles = p.tiles(); index < tiles; index += p.tile_stride()) {
+      Tile tile = p.tile(index);
       TileScales<BLOCK_N> tile_scales;
-      if constexpr (sizeof(In) == 1) pdl_wait(), tile_scales.read(scales, tile_origin, p);
+      if constexpr (sizeof(In) == 1) pdl_wait(), tile_scales.read(scales, tile, p);
       if constexpr (SPLIT) split_k_mainloop<In, BLOCK_N>(acc, pipe, p);
       else mainloop<In, BLOCK_N>(acc, p.steps, pipe, p, store_earlier);
-      while (store_earlier()) continue;  // with few inputs, some pieces are left
+      while (store_earlier()) continue;  // with a short K, some pieces are left
       if constexpr (sizeof(In) == 1) tile_scales.apply(acc);
-      results.take(acc, tile_origin);
-      if (!DEFERRED_EPILOGUE || tile + p.tile_stride() >= p.tiles()) results.store_all();
+      results.take(acc, tile);
+      if (!DEFERRED_EPILOGUE || index + p.tile_stride() >= tiles) results.store_all();
     }
   });
 }
 
+inline Launch large_m_launch(const Gemm& p) {
+  return p.launch(ceil_div(p.block_m, 64) * 4 + producer_warps(p.block_n),
+                  std::max(0, round_up(p.block_m, 64) - p.block_m - p.k_chunks * p.block_n));
+}
+
 template <class T, class In>
 void launch_large_m(Tensor where, const Gemm& p, Scales scales = {}) {
-  Launch how = p.launch(ceil_div(p.block_m, 64) * 4 + producer_warps(p.block_n),
-                        std::max(0, round_up(p.block_m, 64) - p.block_m - p.k_chunks * p.block_n));
-  auto run = [&](auto kernel) { launch(kernel, where, how, p, scales); };
-  // `ops/tiling.py` chooses among these widths, and the tests launch each.
+  auto run = [&](auto kernel) { launch(kernel, where, large_m_launch(p), p, scales); };
+  // `ops/gemm/tiling.py` chooses among these widths, and the tests launch each.
   if constexpr (sizeof(In) == 2) {
     if (p.splits > 1)
       return with_constant<64, 128>(p.block_n, [&](auto n) { run(large_m_gemm<T, In, n, false, true>); });

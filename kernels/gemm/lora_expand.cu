@@ -1,8 +1,8 @@
-// The second half of low-rank adapters: adds each token's share to a product's outputs, and may gate them.
+// LoRA's expand: adds each token's adapter to a GEMM's outputs, and may gate them.
 //
 // A warp takes 16 tokens and two strips of 16 outputs: neighbours, or gates and their ups. A strip is two
-// products, dealt out so that a lane ends with four neighbours of each of its two tokens. All tokens are
-// multiplied by each slot that one of them uses, and a token keeps only the sums of its own.
+// MMAs, dealt out so that a lane ends with four neighbours of each of its two tokens. All tokens are
+// multiplied by each slot that one of them uses, and a token keeps only the result of its own.
 #include "common/mma.cuh"
 #include "elementwise/activation.cuh"
 
@@ -20,7 +20,7 @@ struct Expansion {
 
 // The adapters of a warp's tokens. Lane t looks up token t.
 struct Users {
-  int own_slot, most_used, slot[2], used[2];  // the last two, of this lane's tokens in a product
+  int own_slot, most_used, slot[2], used[2];  // the last two, of this lane's tokens in an MMA
   unsigned firsts;                            // a lane for each slot
 
   DEVICE Users(const int* adapters, const int* ranks, int count) {

@@ -1,4 +1,4 @@
-// The first half of low-rank adapters, gathered: a block takes 16 tokens, and some of the adapter slots that
+// LoRA's shrink: a block takes 16 tokens, and some of the adapter slots that
 // they use. For each slot, the rows of the other tokens count as zeros and are not stored.
 //
 // A sum may take its terms in any fixed order, so lanes load runs of neighbouring inputs straight
@@ -35,7 +35,7 @@ DEVICE void each_slot(const int* adapters, int count, Body body) {
 int turns(int count, int slots) { return std::min({count, slots, 16, ceil_div(512, std::max(count, 1))}); }
 
 // A block makes eight columns. Its warps share the inputs, and their sums are added in their order.
-// It follows a product that has read x already, so it runs beside that one, and waits only to store.
+// It follows a GEMM that has read x already, so it runs beside that one, and waits only to store.
 template <class T>
 __global__ void __launch_bounds__(SHRINK_WARPS * 32, 2)
     shrink_tiles(T* out, const T* x, const T* down, const int* ranks, const int* adapters, int count,

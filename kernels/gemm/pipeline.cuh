@@ -1,20 +1,21 @@
-// What Hopper's two products share: the tiles of out = x times the transposed weight, and their feed.
+// What Hopper's GEMMs share: the tiles of out = x times the transposed weight, and their TMA producer.
 //
-// Every sum walks the inputs in order, in float32, so no tiling changes a bit.
-// One thread feeds a ring of stages by bulk copies. A stage is [x, weights], each `k_chunks` chunks of
-// [rows, 128 bytes of inputs]. A gated tile's weights are its gates and then its ups.
+// Tiles:  block_m tokens by block_n weight rows, on a persistent grid. A gated tile's rows are its gates
+//         and then its ups. K is walked in order into one float32 accumulator, so no tiling changes a bit.
+// Stages: [x, weights], each `k_chunks` chunks of [rows, 128 bytes of K].
+// Warps:  the last is the producer, of which one thread issues the copies; the others are consumers.
 //
-// With few tokens the time is that of reading the weights. They do not depend on the kernels
-// before, so the first are read while those still run, and the memory does not rest in between.
+// Small-M GEMM is bandwidth-bound: prefetch weights by TMA before the PDL wait.
 #pragma once
 
 #include "common/tma.cuh"
 #include "elementwise/activation.cuh"
+#include "moe/experts.cuh"
 
 constexpr int GROUP_M_TOKENS = 2048;  // tiles run down a band of x, which stays in L2, before they run across
-constexpr int EARLY_LAUNCH_TOKENS = 64;  // up to here a product leaves room for small kernels beside it
+constexpr int EARLY_LAUNCH_TOKENS = 64;  // up to here a GEMM leaves room for small kernels beside it
 
-// Chosen in `ops/tiling.py`.
+// Chosen in `ops/gemm/tiling.py`.
 struct Tiling {
   int block_m, block_n;  // of x and of the weight, in a tile
   int k_chunks, stages;
@@ -22,32 +23,37 @@ struct Tiling {
   bool multicast_weights;  // else they share x
 };
 
+struct Tile {
+  int token, tokens, output, expert;  // the first token, and how many there are
+};
+
 struct Gemm : Tiling {
   CUtensorMap x, weights;
   void* out;
   const void* bias;
   int tokens, outputs, parts;  // two parts if gated
-  int steps;                   // a step is one stage's worth of inputs
+  int steps;                   // a step is one stage's worth of K
   int m_tiles, n_tiles;        // counted in clusters
   SigmoidGate gate;
   bool fresh_weight = false;  // the kernel before writes it, so none of it can be read early
-  int splits = 1;             // of the inputs, each with an accumulator of its own
+  int splits = 1;             // of K, each with an accumulator of its own
 
-  Gemm(Tensor out, Tensor x, Tensor weight, OptionalTensor bias, int activation, Tiling tiling)
+  Gemm(Tensor out, Tensor x, Tensor weight, OptionalTensor bias, int activation, Tiling tiling,
+       int experts = 1)
       : Tiling(tiling), out(data(out)), bias(data(bias)), tokens(out.size(0)), outputs(out.size(1)) {
-    // To the copy engine, two 8-bit numbers are one of 16.
+    // To TMA, two 8-bit numbers are one of 16.
     int packed = 16 / weight.dtype().bits, inputs = weight.size(1) / packed;
     REQUIRE(inputs % 64 == 0 && outputs % 4 == 0 && x.stride(1) == 1 && weight.is_contiguous());
     REQUIRE(2 <= stages && stages <= Pipeline::MAX_STAGES && block_m % 8 == 0 && block_m <= 128);
-    parts = weight.size(0) / outputs, steps = ceil_div(inputs, 64 * k_chunks),
+    parts = weight.size(0) / experts / outputs, steps = ceil_div(inputs, 64 * k_chunks),
     gate = SigmoidGate::of(activation);
     m_tiles = ceil_div(tokens, block_m * (multicast_weights ? cluster : 1));
     n_tiles = ceil_div(outputs, block_n / parts * (multicast_weights ? 1 : cluster));
     Axis chunks = {inputs / 64, 64, k_chunks};
-    this->x = tensor_map(data(x), {tokens, tokens > 1 ? x.stride(0) / packed : inputs, block_m},
-                         {1, inputs, 1}, chunks);
-    weights = tensor_map(data(weight), {outputs, inputs, block_n / parts},
-                         {parts, int64_t(outputs) * inputs, parts}, chunks);
+    Axis rows = {tokens, tokens > 1 ? x.stride(0) / packed : inputs, block_m};
+    this->x = tensor_map(data(x), {rows, {1, inputs, 1}, chunks});
+    Axis matrices = {experts * parts, int64_t(outputs) * inputs, parts};
+    weights = tensor_map(data(weight), {{outputs, inputs, block_n / parts}, matrices, chunks});
   }
 
   Launch launch(int warps, int spare_rows) const {
@@ -66,9 +72,10 @@ struct Gemm : Tiling {
   DEVICE int first_tile() const { return blockIdx.x / cluster; }
   DEVICE int tile_stride() const { return gridDim.x / cluster; }
   DEVICE int tiles() const { return m_tiles * n_tiles; }
+  DEVICE uint64_t weight_hint() const { return m_tiles == 1 ? EVICT_FIRST : EVICT_NORMAL; }
+  DEVICE void wait_for_tiles() const {}
 
-  // The tile's first token and first output.
-  DEVICE int2 tile_origin(int tile) const {
+  DEVICE Tile tile(int tile) const {
     int down = 0, across = tile;
     if (m_tiles > 1) {
       int band = GROUP_M_TOKENS / (block_m * (multicast_weights ? cluster : 1));
@@ -78,58 +85,78 @@ struct Gemm : Tiling {
     }
     if (multicast_weights) down = down * cluster + rank();
     else across = across * cluster + rank();
-    return {down * block_m, across * (block_n >> (parts - 1))};
+    return {down * block_m, min(block_m, tokens - down * block_m), across * (block_n >> (parts - 1)), 0};
   }
 };
 
-DEVICE void produce(const Gemm& p, Pipeline pipe) {
-  // The blocks of a cluster take turns to copy the operand that they share.
-  auto copy = [&](uint32_t to, const CUtensorMap& map, int row, int step, const Pipeline& at, bool shared,
-                  uint64_t keep) {
-    int3 box = {row, 0, step * p.k_chunks};
-    if (!shared || p.cluster == 1) tma_load(to, map, box, at.full(), keep);
+// Grouped GEMM: the rows of x are sorted by expert, and a list on the device cuts them into tiles.
+struct GroupedGemm : Gemm {
+  const ExpertTile* list;
+  bool fresh_list;  // the kernel before writes it
+
+  DEVICE int tiles() const { return __ldcg(&list->total) * n_tiles; }
+  DEVICE uint64_t weight_hint() const { return block_m < 64 ? EVICT_FIRST : EVICT_NORMAL; }
+  DEVICE void wait_for_tiles() const {
+    if (fresh_list) pdl_wait();
+  }
+
+  DEVICE Tile tile(int tile) const {
+    ExpertTile rows = ExpertTile::load(list + tile / n_tiles);
+    return {rows.first, rows.count, tile % n_tiles * (block_n >> (parts - 1)), rows.expert};
+  }
+};
+
+template <class Problem>
+DEVICE void produce(const Problem& p, Pipeline pipe) {
+  // The blocks of a cluster take turns to multicast the operand that they share.
+  auto load = [&](uint32_t to, const CUtensorMap& map, int2 origin, int step, const Pipeline& at, bool shared,
+                  uint64_t cache_hint) {
+    int3 box = {origin.x, origin.y, step * p.k_chunks};
+    if (!shared || p.cluster == 1) tma_load(to, map, box, at.full(), cache_hint);
     else if ((step & (p.cluster - 1)) == p.rank())
-      tma_load_multicast(to, map, box, at.full(), keep, p.cluster);
+      tma_load_multicast(to, map, box, at.full(), cache_hint, p.cluster);
   };
-  auto copy_x = [&](int2 tile_origin, int step, const Pipeline& at) {
-    copy(p.x_at(at.stage), p.x, tile_origin.x, step, at, !p.multicast_weights, EVICT_NORMAL);
+  auto load_x = [&](Tile tile, int step, const Pipeline& at) {
+    load(p.x_at(at.stage), p.x, {tile.token, 0}, step, at, !p.multicast_weights, EVICT_NORMAL);
   };
-  auto copy_weights = [&](int2 tile_origin, int step, const Pipeline& at) {
+  auto load_weights = [&](Tile tile, int step, const Pipeline& at) {
     at.wait_empty();
     at.expect_tx(p.stage_bytes());
-    copy(p.weights_at(at.stage), p.weights, tile_origin.y, step, at, p.multicast_weights,
-         p.m_tiles == 1 ? EVICT_FIRST : EVICT_NORMAL);
+    load(p.weights_at(at.stage), p.weights, {tile.output, tile.expert * p.parts}, step, at,
+         p.multicast_weights, p.weight_hint());
   };
 
-  int2 tile_origin = p.tile_origin(p.first_tile());
-  int lead = min(p.stages, p.steps), step = 0;
+  int tiles = p.tiles(), lead = min(p.stages, p.steps), step = 0;
+  if (p.first_tile() >= tiles) return pdl_wait();
+  Tile tile = p.tile(p.first_tile());
   prefetch_tensor_map(p.x);
 #pragma unroll 1
-  for (Pipeline ahead = pipe; step < lead; step++, ahead.next()) copy_weights(tile_origin, step, ahead);
+  for (Pipeline ahead = pipe; step < lead; step++, ahead.next()) load_weights(tile, step, ahead);
   pdl_wait();
   // So the next kernel is in place when we end, and an adapter shrinks x beside us.
   if (p.tokens <= EARLY_LAUNCH_TOKENS) pdl_launch_dependents();
 #pragma unroll 1
-  for (step = 0; step < lead; step++, pipe.next()) copy_x(tile_origin, step, pipe);
+  for (step = 0; step < lead; step++, pipe.next()) load_x(tile, step, pipe);
 
-  for (int tile = p.first_tile(); tile < p.tiles(); tile += p.tile_stride(), step = 0)
+  for (int index = p.first_tile(); index < tiles; index += p.tile_stride(), step = 0)
 #pragma unroll 1
-    for (tile_origin = p.tile_origin(tile); step < p.steps; step++, pipe.next()) {
-      copy_weights(tile_origin, step, pipe);
-      copy_x(tile_origin, step, pipe);
+    for (tile = p.tile(index); step < p.steps; step++, pipe.next()) {
+      load_weights(tile, step, pipe);
+      load_x(tile, step, pipe);
     }
   pdl_launch_dependents();
 }
 
-// A block's last warps feed, and the others call multiply(ring). Four give up most of their registers.
-template <int PRODUCER_WARPS, class Multiply>
-DEVICE void warp_specialize(const Gemm& p, Multiply consume) {
+// The consumers call consume(pipeline). A whole producer warpgroup gives up most of its registers.
+template <int PRODUCER_WARPS, class Problem, class Consume>
+DEVICE void warp_specialize(const Problem& p, Consume consume) {
   __shared__ Pipeline::Barriers barriers;
   Pipeline pipe = {shared_address(barriers), p.stages};
   int consumer_threads = blockDim.x - 32 * PRODUCER_WARPS;
   if (threadIdx.x == consumer_threads) prefetch_tensor_map(p.weights);
   pipe.init(consumer_threads / 32 * p.cluster);
   p.cluster > 1 ? cluster_sync() : __syncthreads();
+  p.wait_for_tiles();
   if (warp_uniform(threadIdx.x) < consumer_threads) {
     if (PRODUCER_WARPS == 4) warpgroup_reg_alloc();
     consume(pipe);

@@ -1,10 +1,11 @@
-// The product with packed weights, which are decoded in registers, and with the weights of experts.
+// GEMM with quantized or grouped weights for every GPU and shape. It walks K in order, so it gives
+// the bits of a plain GEMM with the dequantized matrix.
 //
-// It walks the inputs in order, so it gives the bits of a plain product with the decoded matrix.
-// A warp copies and multiplies its own 16 rows, as in `gemm/small_m.cuh`, and the block's last four copy x.
-// A stage is [codes, side words, x] for `k_chunks` blocks of inputs. The first two are [block, row].
+// Tiles:  8 or 32 tokens by up to 256 weight rows, one for each block.
+// Stages: four, by cp.async, of `k_chunks` blocks of K: qweight and scales as [block, row], then x.
+// Warps:  one for each 16 weight rows, which it copies and multiplies; the last four copy x.
 #include "gemm/dequantizers.cuh"
-#include "gemm/small_m.cuh"
+#include "gemm/swapped_mma.cuh"
 #include "moe/experts.cuh"
 
 namespace {
@@ -19,10 +20,7 @@ struct Problem {
   int tokens, inputs, outputs, parts;  // two parts if gated; `outputs` is one expert's
   int rows, x_rows, k_chunks;          // in a stage
   SigmoidGate gate;
-  const ExpertTile*
-      tiles;  // with experts, `tokens` counts choices, and x has a row for each `spread` of them
-  const int* order;
-  int spread;
+  const ExpertTile* tiles;  // null unless the GEMM is grouped
 };
 
 template <class Dequantizer>
@@ -40,11 +38,11 @@ struct Stage {
 };
 
 // The tokens and the weight rows of one block.
-struct Share {
+struct BlockTile {
   const Problem& p;
   ExpertTile tile;
 
-  DEVICE int token(int i) const { return p.order ? p.order[tile.first + i] : tile.first + i; }
+  DEVICE int token(int i) const { return tile.first + i; }
   DEVICE int first_output(int warp) const { return (blockIdx.x * p.rows + warp * 16) >> (p.parts - 1); }
   DEVICE int64_t weight_row(int row) const {
     int output = min(first_output(row / 16) + (p.parts == 2 ? row % 8 : row % 16), p.outputs - 1);
@@ -53,13 +51,13 @@ struct Share {
 };
 
 template <class T, class Dequantizer, int TOKENS>
-DEVICE void copy_x(const Share& share, char* memory, int steps) {
+DEVICE void copy_x(const BlockTile& own, char* memory, int steps) {
   constexpr int EACH = COPIERS / TOKENS;  // threads for a token
-  const Problem& p = share.p;
+  const Problem& p = own.p;
   Stage<Dequantizer> stage(p);
   int copier = threadIdx.x - 2 * p.rows, i = copier / EACH, length = p.k_chunks * QUANT_BLOCK_K;
-  bool copies = i < share.tile.count;
-  const T* from = static_cast<const T*>(p.x) + (copies ? share.token(i) / p.spread * p.x_stride : 0);
+  bool copies = i < own.tile.count;
+  const T* from = static_cast<const T*>(p.x) + (copies ? own.token(i) * p.x_stride : 0);
   pdl_wait();
 #pragma unroll 1
   for (int step = 0; step < steps + STAGES - 1; step++, from += length) {
@@ -74,7 +72,7 @@ DEVICE void copy_x(const Share& share, char* memory, int steps) {
   }
 }
 
-// The two rows that a lane's quad copies and decodes.
+// The two rows that a lane's quad copies and dequantizes.
 template <class Dequantizer>
 struct Rows {
   const Problem& p;
@@ -83,11 +81,8 @@ struct Rows {
   int first = threadIdx.x / 32 * 16 + threadIdx.x % 32 / 4;
   int64_t in_matrix[2];
 
-  DEVICE Rows(const Share& share, char* memory)
-      : p(share.p),
-        stage(p),
-        memory(memory),
-        in_matrix{share.weight_row(first), share.weight_row(first + 8)} {}
+  DEVICE Rows(const BlockTile& own, char* memory)
+      : p(own.p), stage(p), memory(memory), in_matrix{own.weight_row(first), own.weight_row(first + 8)} {}
 
   DEVICE Block block(int step, int i, int h) const {
     char* at = memory + step % STAGES * stage.bytes;
@@ -126,10 +121,10 @@ struct Rows {
 };
 
 template <class T, class Dequantizer, int TOKENS>
-DEVICE void consume(const Share& share, char* memory, int steps) {
-  const Problem& p = share.p;
-  Rows<Dequantizer> rows(share, memory);
-  SmallMAccumulator<T, TOKENS> acc;
+DEVICE void consume(const BlockTile& own, char* memory, int steps) {
+  const Problem& p = own.p;
+  Rows<Dequantizer> rows(own, memory);
+  SwappedMma<T, TOKENS> acc;
 #pragma unroll 1
   for (int step = 1 - STAGES; step < steps; step++) {
     __syncwarp();
@@ -142,21 +137,20 @@ DEVICE void consume(const Share& share, char* memory, int steps) {
     Dequantizer upper(rows.block(step, 0, 0)), lower(rows.block(step, 0, 1));
 #pragma unroll 1
     for (int i = 1; i <= count; i++, x += QUANT_BLOCK_K * 2) {
-      // Read ahead, so that the chain of products does not wait for shared memory.
+      // Read ahead, so that the chain of MMAs does not wait for shared memory.
       Dequantizer next_upper(rows.block(step, min(i, count - 1), 0)),
           next_lower(rows.block(step, min(i, count - 1), 1));
 #pragma unroll
       for (int q = 0; q < 16; q += 4)
         acc.add({upper.pair(q), lower.pair(q), upper.pair(q + 1), lower.pair(q + 1)},
-                {upper.pair(q + 2), lower.pair(q + 2), upper.pair(q + 3), lower.pair(q + 3)}, [&](int token) {
-                  return x + min(token, share.tile.count - 1) * rows.stage.x_stride + q * 16;
-                });
+                {upper.pair(q + 2), lower.pair(q + 2), upper.pair(q + 3), lower.pair(q + 3)},
+                [&](int token) { return x + min(token, own.tile.count - 1) * rows.stage.x_stride + q * 16; });
       upper = next_upper, lower = next_lower;
     }
   }
-  auto out_row = [&](int i) { return static_cast<T*>(p.out) + int64_t(share.token(i)) * p.outputs; };
-  acc.store(out_row, share.tile.count, share.first_output(threadIdx.x / 32), p.outputs,
-            static_cast<const T*>(p.bias), p.parts == 2, p.gate);
+  auto out_row = [&](int i) { return static_cast<T*>(p.out) + int64_t(own.token(i)) * p.outputs; };
+  acc.store(out_row, own.tile.count, own.first_output(threadIdx.x / 32), p.outputs,
+            expert_bias<T>(p.bias, own.tile.expert, p.parts * p.outputs), p.parts == 2, p.gate);
 }
 
 template <class T, class Dequantizer, int TOKENS>
@@ -165,19 +159,20 @@ __global__ void __launch_bounds__(MAX_WARPS * 32 + COPIERS, 1)
   extern __shared__ __align__(128) char stages[];
   int first = blockIdx.y * TOKENS, steps = ceil_div(p.matrix.blocks, p.k_chunks);
   if (p.tiles) pdl_wait();
-  Share share = {p, p.tiles ? p.tiles[blockIdx.y] : ExpertTile{0, first, min(TOKENS, p.tokens - first)}};
-  if (!share.tile.count) return;
-  if (threadIdx.x < 2 * p.rows) consume<T, Dequantizer, TOKENS>(share, stages, steps);
-  else copy_x<T, Dequantizer, TOKENS>(share, stages, steps);
+  BlockTile own = {p, {0, first, min(TOKENS, p.tokens - first), 0}};
+  if (p.tiles) own.tile = ExpertTile::load(p.tiles + blockIdx.y);
+  if (!own.tile.count) return;
+  if (threadIdx.x < 2 * p.rows) consume<T, Dequantizer, TOKENS>(own, stages, steps);
+  else copy_x<T, Dequantizer, TOKENS>(own, stages, steps);
 }
 
-// The deepest stages that fit, with as many rows as keep every multiprocessor at work.
+// The deepest stages that fit, with as many rows as keep every SM at work.
 template <class Dequantizer>
 int choose_stage(Problem& p, int m_tiles) {
-  int row_tiles = ceil_div(p.outputs * p.parts, 16), processors = num_sms();
+  int row_tiles = ceil_div(p.outputs * p.parts, 16), sms = num_sms();
   // In one round if that can be, and then with all of shared memory; else two blocks share it.
-  int warps = ceil_div(row_tiles, std::max(processors / m_tiles, 1));
-  bool one_round = warps <= MAX_WARPS && m_tiles <= processors;
+  int warps = ceil_div(row_tiles, std::max(sms / m_tiles, 1));
+  bool one_round = warps <= MAX_WARPS && m_tiles <= sms;
   int budget = (!runs_hopper_code() ? 99 : one_round ? 200 : 112) * 1024;
   p.rows = 16 * (one_round ? warps : std::min(row_tiles, p.x_rows > 8 ? MAX_WARPS : 4));
   for (p.k_chunks = 16;
@@ -188,7 +183,7 @@ int choose_stage(Problem& p, int m_tiles) {
 
 void quantized_linear(Tensor out, Tensor x, int format, Tensor qweight, OptionalTensor scales_zeros,
                       OptionalTensor per_row, OptionalTensor tables, OptionalTensor bias, bool gated,
-                      int activation, int tile_tokens, OptionalTensor tiles, OptionalTensor order) {
+                      int activation, int tile_tokens, OptionalTensor tiles) {
   REQUIRE(x.stride(1) == 1 && x.stride(0) % 8 == 0);
   int tokens = out.size(0),
       m_tiles = tiles.has_value() ? tiles.value().size(0) : ceil_div(tokens, tile_tokens);
@@ -203,9 +198,7 @@ void quantized_linear(Tensor out, Tensor x, int format, Tensor qweight, Optional
                .parts = gated ? 2 : 1,
                .x_rows = std::min<int>(x.size(0), tile_tokens),
                .gate = SigmoidGate::of(activation),
-               .tiles = data<ExpertTile>(tiles),
-               .order = data<int>(order),
-               .spread = tokens / int(x.size(0))};
+               .tiles = data<ExpertTile>(tiles)};
   with_half_type(x, [&]<class T>(T) {
     with_dequantizer<T>(format, p.matrix, [&]<class Dequantizer>(Dequantizer*) {
       int bytes = choose_stage<Dequantizer>(p, m_tiles);

@@ -1,12 +1,13 @@
-// The product of a few tokens with packed weights, fed by Hopper's bulk copies.
+// Small-M GEMM with quantized weights, which are dequantized in registers.
 //
-// A warp decodes and multiplies 16 rows, as in `gemm/small_m.cuh`. A narrow matrix has too few of those to
-// keep the card busy, so the blocks of a cluster may take a split of the inputs each, and add up at the end.
-// Shared memory holds a ring of stages, the sums that others send, and the side words of the whole split.
-// A stage is x, as in `gemm/pipeline.cuh`, and then codes, [block of inputs, row].
+// Tiles:  8 or 32 tokens by up to 256 weight rows, one for each block. A narrow matrix has too few to fill
+//         the GPU, so the blocks of a cluster may take a split of K each, and add up at the end.
+// Stages: x, as in `gemm/pipeline.cuh`, and then qweight as [block of K, row]. After them in shared
+//         memory come the accumulators that others send, and the scales of the whole split.
+// Warps:  a consumer for each 16 weight rows, and a TMA producer.
 #include "common/tma.cuh"
 #include "gemm/dequantizers.cuh"
-#include "gemm/small_m.cuh"
+#include "gemm/swapped_mma.cuh"
 
 namespace {
 
@@ -27,9 +28,8 @@ struct Problem {
   SigmoidGate gate;
 
   __host__ __device__ int stage_bytes() const { return X_BYTES + K_CHUNKS * rows * Dequantizer::BYTES; }
-  __host__ __device__ int scale_stride() const {
-    return blocks * Dequantizer::SCALE_WORDS | 1;
-  }  // odd, for the banks
+  // Odd, for the banks.
+  __host__ __device__ int scale_stride() const { return blocks * Dequantizer::SCALE_WORDS | 1; }
   __host__ __device__ int scale_bytes() const { return rows * scale_stride() * 4; }
   __host__ __device__ int acc_bytes() const {
     return splits > 1 ? round_up(rows, 16 * splits) * TOKENS * 4 : 0;
@@ -51,12 +51,7 @@ struct Problem {
   }
 };
 
-template <class T>
-DEVICE T* generic(uint32_t shared) {
-  return static_cast<T*>(__cvta_shared_to_generic(shared));
-}
-
-// The first codes are read while the kernel before still runs.
+// The first weights are read while the kernel before still runs.
 template <class Dequantizer, int TOKENS>
 DEVICE void produce(const Problem<Dequantizer, TOKENS>& p, Pipeline pipe) {
   int first = p.split() * p.blocks, end = first + p.blocks,
@@ -82,7 +77,7 @@ DEVICE void produce(const Problem<Dequantizer, TOKENS>& p, Pipeline pipe) {
 
 template <class Dequantizer, int TOKENS>
 DEVICE void load_scales(const Problem<Dequantizer, TOKENS>& p) {
-  uint32_t* scales_zeros = generic<uint32_t>(p.acc_at() + p.acc_bytes());
+  uint32_t* scales_zeros = generic_address<uint32_t>(p.acc_at() + p.acc_bytes());
   int words = p.blocks * Dequantizer::SCALE_WORDS;
 #pragma unroll 1
   for (int word = threadIdx.x % 32; word < words; word += 32)
@@ -96,16 +91,17 @@ DEVICE void load_scales(const Problem<Dequantizer, TOKENS>& p) {
 }
 
 template <class T, class Dequantizer, int TOKENS>
-DEVICE void consume(const Problem<Dequantizer, TOKENS>& p, Pipeline pipe, SmallMAccumulator<T, TOKENS>& acc) {
+DEVICE void consume(const Problem<Dequantizer, TOKENS>& p, Pipeline pipe, SwappedMma<T, TOKENS>& acc) {
   int lane = threadIdx.x % 32, rows[2] = {p.row(lane / 4, 0), p.row(lane / 4, 1)};
   int64_t in_matrix[2] = {p.row_in_matrix(lane / 4, 0), p.row_in_matrix(lane / 4, 1)};
-  uint32_t* scales_zeros = generic<uint32_t>(p.acc_at() + p.acc_bytes());
+  uint32_t* scales_zeros = generic_address<uint32_t>(p.acc_at() + p.acc_bytes());
   cp_async_wait<0>(), __syncwarp();
 #pragma unroll 1
   for (int done = 0; done < p.blocks; done += p.K_CHUNKS, pipe.next()) {
     uint32_t x = p.stage_at(pipe.stage);
     auto dequantizer = [&](int i, int h) -> Dequantizer {
-      return Block{p.matrix, generic<char>(x + p.X_BYTES + (i * p.rows + rows[h]) * Dequantizer::BYTES),
+      return Block{p.matrix,
+                   generic_address<char>(x + p.X_BYTES + (i * p.rows + rows[h]) * Dequantizer::BYTES),
                    scales_zeros + rows[h] * p.scale_stride() + (done + i) * Dequantizer::SCALE_WORDS,
                    in_matrix[h], p.split() * p.blocks + done + i};
     };
@@ -133,8 +129,8 @@ DEVICE void consume(const Problem<Dequantizer, TOKENS>& p, Pipeline pipe, SmallM
 // Each block takes some of the warps, and this says whether ours has a total. `split_k_barrier` counts what
 // it is sent.
 template <class T, int TOKENS>
-DEVICE bool reduce_splits(SmallMAccumulator<T, TOKENS>& own, uint32_t room, Pipeline split_k_barrier,
-                          int split, int splits) {
+DEVICE bool reduce_splits(SwappedMma<T, TOKENS>& own, uint32_t room, Pipeline split_k_barrier, int split,
+                          int splits) {
   int warp = threadIdx.x / 32, taker = warp & (splits - 1);
   auto place = [&](int from, int i) {
     return room + (((warp - taker + from) * (TOKENS / 8) + i) * 32 + threadIdx.x % 32) * 16;
@@ -148,7 +144,7 @@ DEVICE bool reduce_splits(SmallMAccumulator<T, TOKENS>& own, uint32_t room, Pipe
   for (int from = 0; from < splits; from++)
 #pragma unroll
     for (int i = 0; i < TOKENS / 8; i++) {
-      float4 part = *generic<float4>(place(from, i));
+      float4 part = *generic_address<float4>(place(from, i));
       own.acc[i][0] += part.x, own.acc[i][1] += part.y, own.acc[i][2] += part.z, own.acc[i][3] += part.w;
     }
   return true;
@@ -164,13 +160,13 @@ __global__ void __launch_bounds__(MAX_WARPS * 32 + 32, 1)
   pipe.init(warps), split_k_barrier.init(1);
   if (threadIdx.x == 0) split_k_barrier.expect_tx(round_up(warps - p.split(), p.splits) * 16 * TOKENS * 4);
   if (p.splits > 1) cluster_arrive_relaxed();
-  if (threadIdx.x < producer_thread) load_scales(p);  // first, or they would queue behind all the codes
+  if (threadIdx.x < producer_thread) load_scales(p);  // first, or they would queue behind all the weights
   __syncthreads();
   if (threadIdx.x == producer_thread) produce(p, pipe);
   if (p.splits > 1) cluster_wait();  // nobody may write to a block that has not begun
   if (threadIdx.x >= producer_thread) return;
 
-  SmallMAccumulator<T, TOKENS> acc;
+  SwappedMma<T, TOKENS> acc;
   T* out = static_cast<T*>(p.out) + int64_t(p.first_token()) * p.outputs;
   uint32_t room = p.acc_at();
   int first = p.first_output() + p.row(0, 0);
@@ -181,29 +177,32 @@ __global__ void __launch_bounds__(MAX_WARPS * 32 + 32, 1)
 }
 
 // A block takes as few rows as let all run in one round. It takes most of shared memory even if it needs
-// less, since small blocks that start early would crowd onto the few multiprocessors that are free.
+// less, since small blocks that start early would crowd onto the few SMs that are free.
 template <class T, class Dequantizer, int TOKENS>
 void launch_tma(Problem<Dequantizer, TOKENS> p, Tensor x) {
   constexpr int SHARED_BYTES = 160 * 1024;
-  // With the fewest tokens a longer ring measures slower.
+  // With the fewest tokens a longer pipeline measures slower.
   constexpr int MAX_STAGES = TOKENS == 8 ? 4 : Pipeline::MAX_STAGES;
   int m_tiles = ceil_div(p.tokens, TOKENS), row_tiles = ceil_div(p.outputs * p.parts, 16);
-  // A cluster lies within one group of multiprocessors, and groups are not multiples of four.
-  int processors = p.splits > 2 ? num_sms() * 7 / 8 : num_sms();
-  int across = std::max(processors / (p.splits * m_tiles), 1);
+  // A cluster lies within one GPC, whose SMs are no multiple of four.
+  int sms = p.splits > 2 ? num_sms() * 7 / 8 : num_sms();
+  int across = std::max(sms / (p.splits * m_tiles), 1);
   int rounds = ceil_div(row_tiles, across * MAX_WARPS);
   p.rows = 16 * ceil_div(row_tiles, across * rounds);
   auto stages = [&] { return (SHARED_BYTES - 1024 - p.scale_bytes() - p.acc_bytes()) / p.stage_bytes(); };
   while (stages() < 2 && p.rows > 16) p.rows = round_up(p.rows / 2, 16);
   p.stages = std::min(stages(), MAX_STAGES);
-  REQUIRE(p.stages >= 2) << "A packed matrix has " << x.size(1) << " inputs.";
+  REQUIRE(p.stages >= 2) << "A quantized matrix has " << x.size(1) << " inputs.";
 
   int inputs = x.size(1), width = Dequantizer::BYTES / 2, row = p.matrix.row_bytes / 2;
-  p.x = tensor_map(data(x), {p.tokens, p.tokens > 1 ? x.stride(0) : inputs, TOKENS}, {1, inputs, 1},
-                   {inputs / 64, 64, 2 * p.K_CHUNKS});
-  p.qweight =
-      tensor_map(const_cast<char*>(p.matrix.qweight), {p.outputs, row, p.rows / p.parts},
-                 {p.parts, int64_t(p.outputs) * row, p.parts}, {p.matrix.blocks, width, p.K_CHUNKS}, width);
+  p.x = tensor_map(data(x), {{p.tokens, p.tokens > 1 ? x.stride(0) : inputs, TOKENS},
+                             {1, inputs, 1},
+                             {inputs / 64, 64, 2 * p.K_CHUNKS}});
+  p.qweight = tensor_map(p.matrix.qweight,
+                         {{p.outputs, row, p.rows / p.parts},
+                          {p.parts, int64_t(p.outputs) * row, p.parts},
+                          {p.matrix.blocks, width, p.K_CHUNKS}},
+                         width);
   Launch how = {.grid = dim3(ceil_div(row_tiles * 16, p.rows) * p.splits, m_tiles),
                 .block = 2 * p.rows + 32,
                 .shared_bytes = SHARED_BYTES,

@@ -1,44 +1,52 @@
-// Products turned round, for few tokens: a warp takes 16 rows of the weight as mma's left operand.
+// Small-M GEMM by mma.sync, over the pipeline of `gemm/pipeline.cuh`.
 //
-// One mma waits half as long for the one before as a wgmma does, and that chain is what a narrow tile
-// takes. If gated, a warp's rows are eight gates and then their ups, so that a lane holds both.
+// Tiles: 8 to 32 tokens by 16 to 256 weight rows.
+// Warps: a consumer for each 16 weight rows, and the producer.
 #pragma once
 
-#include "common/mma.cuh"
-#include "elementwise/activation.cuh"
+#include "gemm/pipeline.cuh"
+#include "gemm/swapped_mma.cuh"
 
-template <class T, int TOKENS>
-struct SmallMAccumulator {
-  float acc[TOKENS / 8][4] = {};
+constexpr int SMALL_M = 32;
 
-  // Two steps of 16 inputs. x_row(t) is the address of this lane's eight inputs of token t, for ldmatrix.
-  template <class Address>
-  DEVICE void add(const uint32_t (&first)[4], const uint32_t (&second)[4], Address x_row) {
-    uint32_t b[TOKENS / 8][4];
+template <class T, int TOKENS, class Problem>
+__global__ void __launch_bounds__(256 / 16 * 32 + 32, 1) small_m_gemm(const __grid_constant__ Problem p) {
+  warp_specialize<1>(p, [&](Pipeline pipe) {
+    int lane = threadIdx.x % 32, warp = threadIdx.x / 32, lower = lane / 8 % 2;
+    bool gated = p.parts == 2;
+    int first = warp * (gated ? 8 : 16), row = first + lower * (gated ? p.block_n / 2 : 8) + lane % 8;
+    // The swizzle moves each 16 bytes of a row by the row's place among eight.
+    auto swizzled = [&](int piece) { return (piece ^ lane % 8) * 16; };
+    for (int index = p.first_tile(), tiles = p.tiles(); index < tiles; index += p.tile_stride()) {
+      Tile tile = p.tile(index);
+      SwappedMma<T, TOKENS> acc;
+      for (int step = 0; step < p.steps; step++, pipe.next()) {
+        uint32_t x = p.x_at(pipe.stage), weights = p.weights_at(pipe.stage) + row * 128;
+        pipe.wait_full();
+#pragma unroll 1
+        for (int chunk = 0; chunk < p.k_chunks; chunk++, x += TOKENS * 128, weights += p.block_n * 128) {
+          uint32_t a[4][4];
 #pragma unroll
-    for (int i = 0; i < TOKENS / 8; i++) ldmatrix(b[i], x_row(8 * i + threadIdx.x % 8));
+          for (int k = 0; k < 4; k++) ldmatrix(a[k], weights + swizzled(2 * k + lane / 16));
 #pragma unroll
-    for (int i = 0; i < TOKENS / 8; i++) mma<T>(acc[i], first, b[i][0], b[i][1]);
-#pragma unroll
-    for (int i = 0; i < TOKENS / 8; i++) mma<T>(acc[i], second, b[i][2], b[i][3]);
-  }
-
-  // `first` is the warp's first output, and out_row(t) is where token t's outputs begin.
-  template <class Row>
-  DEVICE void store(Row out_row, int tokens, int first, int outputs, const T* bias, bool gated,
-                    SigmoidGate gate) const {
-    int upper = first + threadIdx.x % 32 / 4, lower = upper + (gated ? outputs : 8);
-    if (upper >= outputs) return;
-    bool has_lower = gated || lower < outputs;
-    float shifts[2] = {bias ? float(bias[upper]) : 0, bias && has_lower ? float(bias[lower]) : 0};
-#pragma unroll
-    for (int i = 0; i < TOKENS / 4; i++) {
-      int token = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-      if (token >= tokens) break;
-      T* out = out_row(token);
-      T a = T(acc[i / 2][i % 2] + shifts[0]), b = T(acc[i / 2][2 + i % 2] + shifts[1]);
-      out[upper] = gated ? T(__fmul_rn(gate(float(a)), float(b))) : a;
-      if (!gated && has_lower) out[lower] = b;
+          for (int k = 0; k < 4; k += 2)
+            acc.add(a[k], a[k + 1], [&](int token) { return x + token * 128 + swizzled(2 * k + lane / 8); });
+        }
+        pipe.release(p.cluster);
+      }
+      auto out_row = [&](int token) {
+        return static_cast<T*>(p.out) + int64_t(tile.token + token) * p.outputs;
+      };
+      acc.store(out_row, tile.tokens, tile.output + first, p.outputs,
+                expert_bias<T>(p.bias, tile.expert, p.parts * p.outputs), gated, p.gate);
     }
-  }
-};
+  });
+}
+
+template <class T, class Problem>
+void launch_small_m(Tensor where, const Problem& p) {
+  REQUIRE(p.block_n % 16 == 0 && p.block_n <= 256);
+  with_constant<8, 16, 24, 32>(p.block_m, [&](auto n) {
+    launch(small_m_gemm<T, n, Problem>, where, p.launch(p.block_n / 16 + 1, 0), p);
+  });
+}

@@ -1,7 +1,19 @@
-// A choice is one token's use of one expert; choice c is number c % top_k of token c / top_k.
+// What the steps of a mixture of experts share. Dispatch sorts the (token, expert) pairs by expert.
 #pragma once
 
-// Some choices of one expert: order[first] to order[first + count - 1].
+#include "common/common.cuh"
+
+// Some sorted rows that have one expert. Past the first `total` of a list, `count` is 0.
 struct alignas(16) ExpertTile {
-  int expert, first, count;
+  int expert, first, count, total;
+
+  DEVICE static ExpertTile load(const ExpertTile* from) {
+    int4 fields = load_if<int4>(true, from);
+    return {fields.x, fields.y, fields.z, fields.w};
+  }
 };
+
+template <class T>
+DEVICE const T* expert_bias(const void* biases, int expert, int size) {
+  return biases ? static_cast<const T*>(biases) + int64_t(expert) * size : nullptr;
+}

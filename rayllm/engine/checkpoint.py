@@ -14,7 +14,18 @@ from rayllm.errors import SetupError
 # Families name their context differently. Where a config has several, the first is the one it was trained to.
 CONTEXT_KEYS = ("seq_length", "max_position_embeddings", "n_positions", "max_seq_len", "model_max_length")
 SMALL_FILES = ["config.json", "generation_config.json", "quantize_config.json", "quant_config.json"]
+SMALL_FILES += ["hf_quant_config.json", "modules.json"]
 UNSTATED_CONTEXT = 2048  # BLOOM and the first Falcons
+# Multimodal models whose language model, given text alone, computes what it would by itself; with the values
+# that their published configs leave out.
+LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
+MULTIMODAL: dict[str, dict[str, Any]] = {
+    "gemma3": {"model_type": "gemma3_text", "vocab_size": 262208, "max_position_embeddings": 131072},
+    "llava": {"model_type": "llama", **LLAMA_7B},
+    "mistral3": {"model_type": "mistral", "tie_word_embeddings": True},
+    **{name: {} for name in ("gemma4", "kimi_k25", "llama4", "muse_glimmer")},
+    **{name: {} for name in ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")},
+}
 
 
 @dataclass(frozen=True)
@@ -32,9 +43,7 @@ def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
     folder = fetch(model, SMALL_FILES, settings.revision, settings.download_dir, settings.hf_token)
     if not (folder / "config.json").exists():
         raise SetupError(f"{model} has no config.json. `model` must name a checkpoint in transformers' layout.")
-    config = apply_overrides(read_json(folder / "config.json"), settings.hf_overrides)
-    if config.get("model_type") == "gemma3":  # the text model, whose section leaves out what is usual
-        config = {"vocab_size": 262208, "max_position_embeddings": 131072, **config, **config["text_config"]}
+    config = language_model_config(apply_overrides(read_json(folder / "config.json"), settings.hf_overrides))
     generation_config = read_generation_config(folder, settings)
     vocab_size = config.get("padded_vocab_size") or config.get("vocab_size")
     if vocab_size is None:
@@ -61,6 +70,22 @@ def read_generation_config(folder: Path, settings: EngineConfig) -> dict[str, An
         other = {} if source == "vllm" else read_json(fetch(source, [name], None, settings.download_dir) / name)
         values = {"eos_token_id": values.get("eos_token_id")} | other
     return values | settings.override_generation_config.model_dump(exclude_none=True)
+
+
+def language_model_config(config: dict[str, Any]) -> dict[str, Any]:
+    """The outer config of a multimodal model has the last word on the head, and may hold the quantization."""
+    if not isinstance(text := config.get("text_config"), dict):
+        return config
+    if config.get("model_type") not in MULTIMODAL:
+        return text | config  # so that it is refused for its architecture
+    outer = {key: value for key, value in config.items() if value is not None and key != "architectures"}
+    tying = {key: outer[key] for key in ["tie_word_embeddings"] if key in outer}
+    return (
+        outer
+        | MULTIMODAL[config["model_type"]]
+        | {k: v for k, v in text.items() if v is not None or k not in outer}
+        | tying
+    )
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -86,7 +86,7 @@ class EngineCore:
                 self.pending.forget(pending.request.id)
                 failed.append(SequenceUpdate(pending.request.id, [], "abort", error=error))
             elif pending.suspended:
-                self.scheduler.requeue(pending.suspended)
+                self.scheduler.waiting.add(pending.suspended)
             else:
                 self.scheduler.add(pending.request)
         return failed
@@ -112,8 +112,8 @@ class EngineCore:
             **asdict(totals),
             running=len(scheduler.running),
             waiting=len(scheduler.waiting) + len(self.pending.waiting),
-            cache_tokens=capacity.device_blocks * capacity.block_size,
-            cache_usage=1 - len(scheduler.cache.device.free) / capacity.device_blocks,
+            cache_tokens=capacity.cache_tokens,
+            cache_usage=scheduler.cache.usage,
             cache_hit_rate=totals.cached_tokens / max(totals.prompt_tokens, 1),
             draft_acceptance_rate=totals.accepted_tokens / max(totals.draft_tokens, 1),
         )

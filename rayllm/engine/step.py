@@ -7,6 +7,7 @@ from typing import Any, Protocol
 
 from msgspec import Struct
 
+from rayllm.engine.cache_spec import GroupLayout
 from rayllm.engine.params import SamplingParams
 
 NO_ADAPTER = -1
@@ -16,17 +17,20 @@ LATE_MASK = "late mask"  # in `StepResult.errors`, yet no failure: the sequence 
 class Capacity(Struct, frozen=True):
     """What a worker has room for."""
 
-    slots: int
-    step_tokens: int
+    max_num_seqs: int
+    max_num_batched_tokens: int
     block_size: int
-    device_blocks: int
-    host_blocks: int
+    device_pages: int
+    host_pages: int = 0
+    groups: tuple[GroupLayout, ...] = (GroupLayout(),)  # a recurrent one comes last, since it uses what room is left
+    cache_tokens: int = 0  # that the device's pages hold, in sequences of max_model_len
     stages: int = 1
-    adapter_slots: int = 0
-    drafts: int = 0  # the most for one row
-    draft_positions: int = 0  # no draft lies past this many positions
-    cheap_tokens: int = 0  # a step of up to this many takes little longer than a step of one
-    step_unit: int = 0  # a step of a multiple of this many wastes little of the device; 0 if none is special
+    max_loras: int = 0
+    max_drafts: int = 0  # for one row
+    max_draft_position: int = 0
+    memory_bound_tokens: int = 0  # a step of up to this many takes little longer than a step of one
+    gpu_weight_bytes: int = 0
+    rope_switch: int = 0  # a sequence that grows past this many tokens is computed anew, with long rope's factors
 
 
 class Adapter(Struct, frozen=True):
@@ -36,7 +40,7 @@ class Adapter(Struct, frozen=True):
 
 
 class Admission(Struct):
-    """Begins a sequence's stay in a slot. All that the worker knows of it is rebuilt from this."""
+    """Starts a sequence in a slot. All that the worker knows of it is rebuilt from this."""
 
     slot: int
     tokens: list[int]
@@ -48,6 +52,13 @@ class Admission(Struct):
     adapter_slot: int = NO_ADAPTER
 
 
+class PageCopy(Struct, array_like=True):
+    sources: list[int]
+    targets: list[int]
+    from_host: bool = False
+    to_host: bool = False
+
+
 class Step(Struct):
     """One forward pass. Row i computes the next `num_scheduled_tokens[i]` positions of slot `slots[i]`.
 
@@ -55,12 +66,13 @@ class Step(Struct):
     and one more token. The worker applies the fields in the order in which they stand here.
     """
 
-    swap_out: list[tuple[int, int]] = []  # (device block, host block)
-    swap_in: list[tuple[int, int]] = []  # (host block, device block)
+    copies: list[PageCopy] = []  # one after another
     adapters: list[tuple[int, str]] = []  # (adapter slot, digest of the adapter that moves in)
     admissions: list[Admission] = []
-    new_blocks: list[tuple[int, int, int]] = []  # (slot, index in its table, device block)
+    new_pages: list[tuple[int, int, int]] = []  # (slot, column, device page); see `GroupLayout`
+    commits: list[tuple[int, int]] = []  # (slot, the position at which this step leaves its recurrent state)
     slots: list[int] = []
+    num_computed_tokens: list[int] = []  # exact within the admitted tokens; past them, as if every draft were accepted
     num_scheduled_tokens: list[int] = []
     drafts: list[int] = []  # how many of each row's last positions hold drafts
     proposals: list[int] = []  # how many drafts each row makes, after sampling, for its next step

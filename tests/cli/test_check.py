@@ -9,7 +9,7 @@ import pytest
 import yaml
 from typer.testing import CliRunner
 
-from benchmarks.shapes import LLAMA_8B
+from benchmarks.shapes import GEMMA3_27B, LLAMA_8B
 from docs.make_configuration import render
 from rayllm import SetupError
 from rayllm.cli import app
@@ -128,8 +128,19 @@ def test_the_check_command(tmp_path):
         LLAMA3.replace("meta-llama/Llama-3.1-8B-Instruct", str(tmp_path)).replace("max_replicas: 1", "max_replicas: 3")
     )
     output = CliRunner().invoke(app, ["check", str(path)]).output
-    assert "weights: 14.96 GiB" in output and "about 461," in output and "1 to 3, for 1 to 3 replicas" in output
+    assert "weights: 14.97 GiB" in output and "about 461," in output and "1 to 3, for 1 to 3 replicas" in output
     assert "max_model_len is 16,384" in str(CliRunner().invoke(app, ["check", str(path), "--gpu-memory=20"]).exception)
+
+
+def test_gemma_3s_windows_leave_room_for_over_four_times_the_sequences(tmp_path):
+    def contexts(**changes):
+        (tmp_path / "config.json").write_text(json.dumps(GEMMA3_27B | changes))
+        path = tmp_path / "config.yaml"
+        path.write_text(LLAMA3.replace("meta-llama/Llama-3.1-8B-Instruct", str(tmp_path)).replace("16384", "32768"))
+        output = CliRunner().invoke(app, ["check", str(path), "--gpu-memory=140"]).output
+        return int(re.search(r"(\d+) contexts", output)[1])
+
+    assert contexts() > 4 * contexts(sliding_window=32768) > 0
 
 
 def test_the_doctor_command_shows_no_secret(monkeypatch):

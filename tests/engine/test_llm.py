@@ -229,7 +229,7 @@ def test_bad_settings(tiny, settings, message):
 
 def test_an_unknown_architecture(tmp_path):
     edit_config(make_checkpoint(tmp_path), architectures=["MambaForCausalLM"])
-    with pytest.raises(SetupError, match=r"MambaForCausalLM. It knows: .*LlamaForCausalLM"):
+    with pytest.raises(SetupError, match=r"MambaForCausalLM. The nearest .*LlamaForCausalLM"):
         LLM(tmp_path)
 
 

@@ -3,6 +3,7 @@
 import itertools
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,10 +13,10 @@ import torch
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import open_checkpoint
 from rayllm.engine.layers.ranks import ALONE, Ranks
+from rayllm.engine.models.cache_layout import Limits
 from rayllm.engine.models.loader import load_model
-from rayllm.engine.ops.attention.plan import AttentionPlan
 from rayllm.engine.ops.cache.batch import prepare_inputs
-from rayllm.engine.worker.cache import BlockShape
+from rayllm.engine.worker.cache import ModelCache, PagePool, plan_layout
 from rayllm.engine.worker.cuda_graphs import CudaGraphs
 from rayllm.engine.worker.slots import Rows, Slots
 
@@ -64,38 +65,54 @@ def logits_of(
         [load(model, device, dtype, Ranks(group, stage, stages), **settings) for stage in range(stages)]
         for group in groups
     ]
-    run = partial(drive, sequences=sequences, device=torch.device(device), dtype=dtype, chunk=chunk)
+    run = partial(
+        drive,
+        sequences=sequences,
+        device=torch.device(device),
+        dtype=dtype,
+        chunk=chunk,
+        fp8="kv_cache_dtype" in settings,
+    )
     with ThreadPoolExecutor(ranks) as pool:
         return list(pool.map(partial(run, graphs=graphs), pipelines))[-1]
 
 
+def poisoned_cache(stage, layout, tables, dtype, fp8):
+    """Each stage moves its own states on."""
+    tables = replace(tables, committed=tables.committed.clone())
+    cache = ModelCache(stage.shard, layout, layout.places, tables, dtype, fp8, 512)
+    cache.bind(PagePool(layout, tables.pages.numel(), 0, tables.pages.device, cache.on_kernels).device.fill_(255))
+    return cache
+
+
 @torch.inference_mode()
-def drive(pipeline, sequences, device, dtype, chunk, graphs):
-    last, longest = pipeline[-1], max(map(len, sequences))
-    slots = Slots(len(sequences), longest, BLOCK_SIZE, device)
-    tables = slots.tables
+def drive(pipeline, sequences, device, dtype, chunk, fp8, graphs):
+    last, step_tokens = pipeline[-1], chunk * len(sequences)
+    limits = Limits(BLOCK_SIZE, max(map(len, sequences)), chunk, 0)
+    layouts = [plan_layout(stage.shard, None, dtype, fp8, limits) for stage in pipeline]
+    tables, switch = Slots(len(sequences), layouts[0], device).tables, last.shard.model.rope_switch
     for slot, sequence in enumerate(sequences):
         tables.tokens[slot, : len(sequence)] = torch.tensor(sequence)
-    shuffled = torch.randperm(tables.blocks.numel(), generator=torch.Generator().manual_seed(0))
-    tables.blocks.copy_(shuffled.view_as(tables.blocks))
-    shapes = [BlockShape(len(s.layers), s.kv_heads, BLOCK_SIZE, s.head_size, dtype) for s in pipeline]
-    caches = [shape.allocate(len(shuffled), device) for shape in shapes]
-    step_tokens, plan = chunk * len(sequences), None
-    if device.type == "cuda" and dtype != torch.float32:
-        plan = AttentionPlan(last.heads, last.kv_heads, last.head_size, BLOCK_SIZE, 2 * step_tokens, device)
+        tables.rope_offsets[slot] = switch if len(sequence) > switch else 0
+    shuffled = torch.randperm(tables.pages.numel(), generator=torch.Generator().manual_seed(0))
+    tables.pages.copy_(shuffled.view_as(tables.pages))
+    tables.commits.fill_(limits.max_model_len)
+    caches = [poisoned_cache(*own, tables, dtype, fp8) for own in zip(pipeline, layouts, strict=True)]
 
     def forward(row_slots, starts, token_count, wanted=None):
-        batch = prepare_inputs(tables, row_slots, starts, token_count, plan)
+        batch = prepare_inputs(tables, row_slots, starts, token_count, caches[0].on_kernels)
         hidden = None
         for stage, cache in zip(pipeline, caches, strict=True):
-            hidden = stage.forward(batch, cache, wanted, hidden)
+            own = replace(batch, tables=cache.tables, shared={})
+            cache.plan(own)
+            hidden = stage.forward(own, cache.layers, wanted, hidden)
         return hidden
 
     captured = CudaGraphs(forward, step_tokens, device) if graphs else None
     indices = partial(torch.tensor, dtype=torch.int32, device=device)
     found = [[] for _ in sequences]
-    for number, step in enumerate(itertools.zip_longest(*(widths(len(s), chunk) for s in sequences))):
-        running = [slot for slot, width in enumerate(step) if width]
+    for number, step in enumerate(itertools.zip_longest(*(chunks(len(s), chunk) for s in sequences))):
+        running = [slot for slot, count in enumerate(step) if count]
         rows = Rows.of(np.array(running), np.array([step[slot] for slot in running]))
         count = rows.token_count
         if number % 2:  # every other step wants its rows, and wants them backwards
@@ -109,7 +126,7 @@ def drive(pipeline, sequences, device, dtype, chunk, graphs):
     return torch.cat([logits for pieces in found for logits in pieces]).float().cpu()
 
 
-def widths(length, chunk):
+def chunks(length, chunk):
     prompt = length - DECODED
     return [min(chunk, prompt - start) for start in range(0, prompt, chunk)] + [1] * DECODED
 

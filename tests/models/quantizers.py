@@ -81,6 +81,31 @@ def fp8(outputs, inputs, strategy, name="weight_scale", input_scale=None):
     return {"weight": values, name: scales, **inputs_scale}, values.float() * spread
 
 
+def random_fp4(outputs, inputs):
+    """A sign, two bits of exponent and one of mantissa. The first of two codes is a byte's low half."""
+    codes = torch.randint(16, (outputs, inputs))
+    exponents, halves = codes >> 1 & 3, (codes & 1) / 2
+    magnitudes = torch.where(exponents > 0, (1 + halves) * 2.0 ** (exponents - 1), halves)
+    return (codes[:, ::2] | codes[:, 1::2] << 4).to(torch.uint8), magnitudes * (1 - 2 * (codes >> 3))
+
+
+def mxfp4(outputs, inputs):
+    nibbles, values = random_fp4(outputs, inputs)
+    exponents = torch.randint(-8, -5, (outputs, inputs // 32))
+    stored = {"weight_packed": nibbles, "weight_scale": (exponents + 127).to(torch.uint8)}
+    return stored, values * (2.0**exponents).repeat_interleave(32, 1)
+
+
+def nvfp4(outputs, inputs, modelopt):
+    nibbles, values = random_fp4(outputs, inputs)
+    scales = (100 + 300 * torch.rand(outputs, inputs // 16)).to(FP8)
+    scale = (1 + torch.rand(1)) * inputs**-0.5 / 1000
+    stored = {"weight_packed": nibbles, "weight_global_scale": 1 / scale, "input_global_scale": torch.ones(1)}
+    if modelopt:
+        stored = {"weight": nibbles, "weight_scale_2": scale[0], "input_scale": torch.tensor(1.0)}
+    return stored | {"weight_scale": scales}, values * (scales.float() * scale).repeat_interleave(16, 1)
+
+
 def squeezellm(outputs, inputs, bits):
     codes = torch.randint(2**bits, (outputs, inputs))
     table = torch.randn(outputs, 2**bits) * inputs**-0.5
@@ -143,6 +168,13 @@ WEIGHTS_ONLY = {
         {"quant_method": "fp8", "weight_block_size": [128, 128]},
         partial(fp8, strategy="block", name="weight_scale_inv"),
     ),
+    "fp8-fbgemm": ({"quant_method": "fbgemm_fp8"}, partial(fp8, strategy="channel")),
+    "mxfp4": (compressed("mxfp4-pack-quantized", num_bits=4, type="float", group_size=32), mxfp4),
+    "nvfp4": (
+        compressed("nvfp4-pack-quantized", num_bits=4, type="float", group_size=16),
+        partial(nvfp4, modelopt=False),
+    ),
+    "modelopt-nvfp4": ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, partial(nvfp4, modelopt=True)),
     **{f"squeezellm-{bits}": ({"wbits": bits}, partial(squeezellm, bits=bits)) for bits in (3, 4)},
     "aqlm-1x16": aqlm_case(1),
     "aqlm-2x8": aqlm_case(2),

@@ -7,7 +7,6 @@ import sys
 
 import pytest
 import torch
-from huggingface_hub.errors import GatedRepoError
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
@@ -188,15 +187,6 @@ def test_a_pickle_runs_nothing(folder):
     with pytest.raises(SetupError, match="more than tensors"):
         load(folder, load_format="pt")
     assert not (folder / "sprung").exists()
-
-
-def test_a_gated_model(monkeypatch):
-    def refuse(*args, **options):
-        raise GatedRepoError.__new__(GatedRepoError)
-
-    monkeypatch.setattr("huggingface_hub.snapshot_download", refuse)
-    with pytest.raises(SetupError, match=r"some/model is gated.*HF_TOKEN"):
-        load("some/model")
 
 
 def test_a_layout_that_does_not_divide_the_heads(folder):

@@ -119,7 +119,7 @@ def test_conversion_while_loading(tmp_path):
 
 
 def test_weights_stay_packed_on_a_cpu(tmp_path):
-    packed = load(quantize(tmp_path, "gptq-4")[0]).layers[0].mlp.down.weight.packed
+    packed = load(quantize(tmp_path, "gptq-4")[0]).layers[0].mlp.down.weight.matrix
     assert packed.qweight.nbytes == 256 * 512 // 2
 
 
@@ -131,32 +131,34 @@ def test_awq_scales_of_the_activation(tmp_path):
     check(folder, model, "cpu")
 
 
-@pytest.mark.parametrize("source", ["checkpoint", "file"])
+@pytest.mark.parametrize("source", ["checkpoint", "checkpoint, for each head", "file"])
 def test_the_scales_of_an_fp8_cache(tmp_path, source):
-    """Values of 3,000 times the usual size saturate FP8, unless their scale is heeded."""
+    """Keys and values of 3,000 times the usual size saturate FP8 at a scale of 1, so a given scale shows."""
     folder = make_checkpoint(tmp_path, num_hidden_layers=1)
     weights = folder / "model.safetensors"
     attention = "model.layers.0.self_attn"
     tensors = load_file(weights)
-    tensors[f"{attention}.v_proj.weight"] *= 3000
-    tensors[f"{attention}.o_proj.weight"] /= 3000
+    for name, factor in {"q": 1 / 3000, "k": 3000, "v": 3000, "o": 1 / 3000}.items():
+        tensors[f"{attention}.{name}_proj.weight"] *= factor
     save_file(tensors, weights)
 
     def logprobs(**settings):
         (output,) = LLM(folder, **settings).generate(SEQUENCES[0], SamplingParams(prompt_logprobs=0, max_tokens=0))
         return torch.tensor([next(iter(one.values())).logprob for one in output.prompt_logprobs[1:]])
 
+    def error(scale=None):
+        settings = {}
+        if source == "file" and scale:
+            settings["quantization_param_path"] = path = folder / "kv_cache_scales.json"
+            path.write_text(json.dumps({"kv_cache": {"dtype": "float8_e4m3fn", "scaling_factor": {"0": {"0": scale}}}}))
+        elif scale:
+            shape = (2, 1, 1) if "head" in source else ()
+            save_file(tensors | {f"{attention}.{name}_scale": torch.full(shape, scale) for name in "qkv"}, weights)
+            assert logprobs().equal(exact)
+        return (logprobs(kv_cache_dtype="fp8", **settings) - exact).abs().mean()
+
     exact = logprobs()
-    unscaled = logprobs(kv_cache_dtype="fp8")
-    settings = {}
-    if source == "checkpoint":
-        scales = {f"{attention}.k_scale": torch.tensor(0.1), f"{attention}.v_scale": torch.tensor(30.0)}
-        save_file(tensors | scales, weights)
-        assert logprobs().equal(exact)
-    else:
-        settings["quantization_param_path"] = path = folder / "kv_cache_scales.json"
-        path.write_text(json.dumps({"kv_cache": {"dtype": "float8_e4m3fn", "scaling_factor": {"0": {"0": 30}}}}))
-    assert (logprobs(kv_cache_dtype="fp8", **settings) - exact).abs().mean() < 0.05 < (unscaled - exact).abs().mean()
+    assert max(error(), error(30.0)) < 0.05 < error(1.0)
 
 
 def test_an_fp8_cache_holds_twice_the_tokens(tmp_path):

@@ -1,6 +1,6 @@
 """Drafts with a smaller model, which draws with the noise that the target will use.
 
-Its cache lies beside the target's, block for block, and is never trusted: it computes each stay
+Its cache lies beside the target's, block for block, and is never trusted: it computes each sequence
 from the start, and only once drafts are wanted. So a model that rests costs nothing.
 """
 
@@ -20,20 +20,18 @@ from rayllm.engine.sampling.metadata import SamplingMetadata
 from rayllm.engine.step import Step
 from rayllm.errors import SetupError
 
-Predict = Callable[[np.ndarray, np.ndarray], Tensor]  # (slots, widths) -> the logits after each row
+Predict = Callable[[np.ndarray, np.ndarray], Tensor]  # (slots, scheduled) -> the logits after each row
 
 
 class ModelDrafter:
-    def __init__(
-        self, predict: Predict, target: SlotTables, num_computed_tokens: Tensor, noise: SamplingTables, budget: int
-    ):
+    def __init__(self, predict: Predict, target: SlotTables, own: SlotTables, noise: SamplingTables, budget: int):
         self.predict = predict
         self.target = target
-        self.num_computed_tokens = num_computed_tokens  # the draft model's own
+        self.own = own
         self.noise = noise
         self.budget = budget
-        self.behind = np.zeros(len(num_computed_tokens), np.int64)  # at most so many of the target's positions it lacks
-        self.has_proposed = np.zeros(len(num_computed_tokens), bool)
+        self.behind = np.zeros(len(own.tokens), np.int64)  # at most so many of the target's positions it lacks
+        self.has_proposed = np.zeros(len(own.tokens), bool)
 
     def follow(self, step: Step) -> None:
         for admission in step.admissions:
@@ -45,22 +43,23 @@ class ModelDrafter:
         self.has_proposed[slots] = np.array(step.proposals) > 0
 
     def propose(self, draws: SamplingMetadata) -> None:
-        device = self.num_computed_tokens.device
+        device = self.own.num_computed_tokens.device
         slots = draws.slots[draws.proposals > 0]
         on_device, behind = upload([slots, self.behind[slots]], np.int32, device)
-        self.num_computed_tokens[on_device] = self.target.num_computed_tokens[on_device] - behind
-        widths = self.behind[slots] + 1
-        while widths.sum() > self.budget:
-            chunk = np.diff(np.minimum(np.cumsum(widths - 1), self.budget), prepend=0)
+        self.own.num_computed_tokens[on_device] = starts = self.target.num_computed_tokens[on_device] - behind
+        self.own.committed[on_device] = self.own.committed[on_device].minimum(starts)  # a new sequence has no state
+        scheduled = self.behind[slots] + 1
+        while scheduled.sum() > self.budget:
+            chunk = np.diff(np.minimum(np.cumsum(scheduled - 1), self.budget), prepend=0)
             self.predict(slots[chunk > 0], chunk[chunk > 0])
-            widths -= chunk
+            scheduled -= chunk
         for made in range(1, draws.proposals.max() + 1):
-            logits = self.predict(slots, widths)
+            logits = self.predict(slots, scheduled)
             on_device = upload(slots, np.int64, device)
-            positions = self.num_computed_tokens[on_device]
+            positions = self.own.num_computed_tokens[on_device]
             self.target.tokens[on_device, positions] = sample(logits, on_device, positions, self.noise)
             slots = draws.slots[draws.proposals > made]
-            widths = np.ones_like(slots)
+            scheduled = np.ones_like(slots)
 
 
 def open_draft_model(name: str, target: Checkpoint, settings: EngineConfig) -> tuple[Checkpoint, EngineConfig]:

@@ -15,19 +15,17 @@ class NgramDrafter:
         self.tables = tables
         self.shortest = shortest
         self.longest = longest
-        self.most_computed = np.zeros(len(tables.tokens), np.int64)  # as if every draft were accepted
+        self.max_computed = np.zeros(len(tables.tokens), np.int64)  # as if every draft were accepted
 
     def follow(self, step: Step) -> None:
-        for admission in step.admissions:
-            self.most_computed[admission.slot] = admission.num_computed_tokens
-        self.most_computed[step.slots] += step.num_scheduled_tokens
+        self.max_computed[step.slots] = np.add(step.num_computed_tokens, step.num_scheduled_tokens)
 
     def propose(self, draws: SamplingMetadata) -> None:
         table = self.tables.tokens
         device = self.tables.tokens.device
         wanted = draws.slots[draws.proposals > 0]
         slots = upload(wanted, np.int64, device)
-        tokens = table[slots, : self.most_computed[wanted].max() + 1]
+        tokens = table[slots, : self.max_computed[wanted].max() + 1]
         last = self.tables.num_computed_tokens[slots, None].long()
         places = torch.arange(tokens.shape[1], device=device)
 

@@ -4,30 +4,57 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from rayllm.engine.layers.linear import Linear
+from rayllm.engine.layers.linear import Linear, Projection
+from rayllm.engine.layers.ranks import Group
+from rayllm.engine.ops.attention.kv_cache import KVCache
 from rayllm.engine.ops.attention.paged_attention import AttentionParams, paged_attention
-from rayllm.engine.ops.attention.rope import Rotary, rope_and_cache
+from rayllm.engine.ops.attention.rope import HeadTransform, rope_and_cache
 from rayllm.engine.ops.cache.batch import Batch
-from rayllm.engine.ops.elementwise.norm import Norm, normalize_heads
+from rayllm.engine.ops.elementwise.activation import Activation, act_and_mul
+from rayllm.engine.ops.elementwise.norm import Norm, normalize
+
+
+@dataclass(frozen=True)
+class NormAcrossHeads:
+    """Of all queries, and of all keys, whichever ranks have them."""
+
+    norms: tuple[Norm, Norm]
+    group: Group
+
+    def __call__(self, q: Tensor, k: Tensor) -> None:
+        for x, norm in zip((q, k), self.norms, strict=True):
+            if self.group.size == 1:
+                normalize(x, norm, out=x)
+            else:
+                whole = normalize(self.group.all_gather(x.contiguous()), norm)
+                x.copy_(whole.chunk(self.group.size, 1)[self.group.rank])
 
 
 @dataclass(frozen=True)
 class Attention:
-    """Leaves `out` to the layer, which first drops the rows that nobody wants."""
+    """Like every mixer, it leaves `out` to the layer, which first drops the rows that nobody wants."""
 
-    qkv: Linear
+    projection: Projection
+    sizes: tuple[int, int, int, int]  # of its queries, keys, values and output gates; any but the first may be 0
     out: Linear
-    head_size: int
-    scoring: AttentionParams
-    rotary: Rotary | None
-    head_norm: Norm | None  # a row for each query head, then for each key head
-    clip: float | None
+    transform: HeadTransform
+    params: AttentionParams
+    clip: float | None = None
+    norm_across_heads: NormAcrossHeads | None = None
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Tensor) -> Tensor:
-        qkv = self.qkv(x, batch.adapters).view(x.shape[0], -1, self.head_size)  # [tokens, heads + 2 * kv_heads, size]
+    def __call__(self, x: Tensor, batch: Batch, cache: KVCache) -> Tensor:
+        projected, shape = self.projection(x, batch.adapters), cache.shape
         if self.clip:
-            qkv.clamp_(-self.clip, self.clip)
-        if self.head_norm:
-            normalize_heads(qkv[:, : len(self.head_norm.weight)], self.head_norm)
-        queries = rope_and_cache(qkv, self.rotary, batch, cache, self.scoring.cache_scales)
-        return paged_attention(queries, cache, batch, self.scoring, self.out.fp8_scale)
+            projected.clamp_(-self.clip, self.clip)
+        q, k, v, gates = projected.split_with_sizes(self.sizes, 1)
+        if self.norm_across_heads:
+            self.norm_across_heads(q, k)
+        q = q.view(-1, shape.heads, shape.head_size)
+        if self.sizes[1]:
+            k, v = k.view(-1, shape.kv_heads, shape.head_size), v.view(-1, shape.kv_heads, shape.value_size)
+            rope_and_cache(q, k, v, self.transform, cache, batch)
+        else:  # an earlier layer has filled the cache
+            rope_and_cache(q, None, None, self.transform, cache, batch)
+        if not self.sizes[3]:
+            return paged_attention(q, cache, batch, self.params, fp8_scale=self.out.fp8_scale)
+        return act_and_mul(gates, paged_attention(q, cache, batch, self.params), Activation.SIGMOID, self.out.fp8_scale)

@@ -1,25 +1,30 @@
-"""The ways in which a layer joins attention and feed-forward to the residual stream.
+"""The ways in which a layer joins its mixer and its feed-forward to the residual stream.
 
 The stream travels as a pair whose sum it is, `x` and `residual`, so that each addition happens
 inside the norm that follows it. A layer may overwrite both.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rayllm.engine.layers.attention import Attention
+from rayllm.engine.layers.feed_forward import FeedForward, MoE, SideMoE
+from rayllm.engine.layers.latent_attention import LatentAttention
+from rayllm.engine.layers.per_layer import PerLayerGate
+from rayllm.engine.layers.recurrent import RecurrentMixer
 from rayllm.engine.ops.cache.batch import Batch
 from rayllm.engine.ops.elementwise.norm import Norm, normalize
 
 Stream = tuple[Tensor, Tensor]
-Mlp = Callable[[Tensor, Tensor | None], Tensor]  # takes the tokens' adapters too
+Mixer = Attention | LatentAttention | RecurrentMixer
+Mlp = FeedForward | MoE
 
 
 def narrow(wanted: Tensor | None, batch: Batch, *tensors: Tensor) -> tuple[Tensor | None, list[Tensor]]:
-    """The adapters and the rows of the wanted tokens. Past its attention, a last layer needs no others."""
+    """The adapters and the rows of the wanted tokens. Past its mixer, a last layer needs no others."""
     if wanted is None:
         return batch.adapters, list(tensors)
     adapters = None if batch.adapters is None else batch.adapters.index_select(0, wanted)
@@ -28,60 +33,72 @@ def narrow(wanted: Tensor | None, batch: Batch, *tensors: Tensor) -> tuple[Tenso
 
 @dataclass(frozen=True)
 class SequentialLayer:
-    """s += attention(norm(s)), then s += mlp(norm(s))."""
+    """s += mixer(norm(s)), then s += mlp(norm(s)). Either half may be absent."""
 
-    attention_norm: Norm
-    attention: Attention
-    mlp_norm: Norm
-    mlp: Mlp
-    attention_out_norm: Norm | None
-    mlp_out_norm: Norm | None
-    branch_scale: float
+    mixer_norm: Norm | None
+    mixer: Mixer | None
+    mlp_norm: Norm | None
+    mlp: Mlp | None
+    mixer_out_norm: Norm | None = None
+    mlp_out_norm: Norm | None = None
+    branch_scale: float = 1.0
+    side_moe: SideMoE | None = None
+    per_layer: PerLayerGate | None = None
+    stream_scale: float = 1.0
 
-    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: Tensor, wanted: Tensor | None) -> Stream:
-        x = self.attention(normalize(x, self.attention_norm, residual), batch, cache)
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: Any, wanted: Tensor | None) -> Stream:
+        if self.mixer and self.mixer_norm:
+            x = self.mixer(normalize(x, self.mixer_norm, residual), batch, cache)
         adapters, (x, residual) = narrow(wanted, batch, x, residual)
-        x = self.end_branch(self.attention.out(x, adapters), self.attention_out_norm)
-        x = self.mlp(normalize(x, self.mlp_norm, residual), adapters)
-        return self.end_branch(x, self.mlp_out_norm), residual
+        if self.mixer:
+            x = self.end_branch(self.mixer.out(x, adapters), self.mixer_out_norm)
+        if self.mlp and self.mlp_norm:
+            x = self.mlp(normalize(x, self.mlp_norm, residual), adapters)
+            x, more = self.side_moe(x, residual, adapters) if self.side_moe else (x, None)
+            x = self.end_branch(x, self.mlp_out_norm, more)
+        if self.per_layer:
+            x = self.per_layer(residual.add_(x), batch, wanted, adapters)
+        if self.stream_scale != 1:
+            torch._foreach_mul_([x, residual], self.stream_scale)
+        return x, residual
 
-    def end_branch(self, x: Tensor, norm: Norm | None) -> Tensor:
+    def end_branch(self, x: Tensor, norm: Norm | None, addend: Tensor | None = None) -> Tensor:
         if norm:
-            x = normalize(x, norm)
+            x = normalize(x, norm, addend)
         return x if self.branch_scale == 1 else x.mul_(self.branch_scale)
 
 
 @dataclass(frozen=True)
 class ParallelLayer:
-    """s += attention(norm(s)) + mlp(norm(s))."""
+    """s += mixer(norm(s)) + mlp(norm(s))."""
 
-    attention_norm: Norm
-    attention: Attention
+    mixer_norm: Norm
+    mixer: Mixer
     mlp_norm: Norm | None  # None where both branches share one norm
     mlp: Mlp
 
-    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: Tensor, wanted: Tensor | None) -> Stream:
-        normed = normalize(x, self.attention_norm, residual)
-        x = self.attention(normed, batch, cache)
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: Any, wanted: Tensor | None) -> Stream:
+        normed = normalize(x, self.mixer_norm, residual)
+        x = self.mixer(normed, batch, cache)
         adapters, (x, normed, residual) = narrow(wanted, batch, x, normed, residual)
         if self.mlp_norm:
             normed = normalize(residual, self.mlp_norm)
-        return self.attention.out(x, adapters).add_(self.mlp(normed, adapters)), residual
+        return self.mixer.out(x, adapters).add_(self.mlp(normed, adapters)), residual
 
 
 @dataclass(frozen=True)
 class PostNormLayer:
-    """s = norm(s + attention(s)), then s = norm(s + mlp(s))."""
+    """s = norm(s + mixer(s)), then s = norm(s + mlp(s))."""
 
-    attention_norm: Norm
-    attention: Attention
+    mixer_norm: Norm
+    mixer: Mixer
     mlp_norm: Norm
     mlp: Mlp
 
-    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: Tensor, wanted: Tensor | None) -> Stream:
-        x = self.attention(residual.add_(x), batch, cache)
+    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: Any, wanted: Tensor | None) -> Stream:
+        x = self.mixer(residual.add_(x), batch, cache)
         adapters, (x, residual) = narrow(wanted, batch, x, residual)
-        x = normalize(self.attention.out(x, adapters), self.attention_norm, residual)
+        x = normalize(self.mixer.out(x, adapters), self.mixer_norm, residual)
         x = normalize(self.mlp(x, adapters), self.mlp_norm, x)
         return x, torch.zeros_like(x)
 

@@ -4,15 +4,16 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from rayllm.engine.layers.linear import Linear
+from rayllm.engine.layers.linear import Linear, Projection
 from rayllm.engine.layers.ranks import Group
 from rayllm.engine.ops.elementwise.activation import Activation, activate
-from rayllm.engine.ops.moe.experts import Experts, mix_experts
+from rayllm.engine.ops.elementwise.norm import Norm, normalize
+from rayllm.engine.ops.moe.fused_moe import Experts, fused_moe
 
 
 @dataclass(frozen=True)
 class FeedForward:
-    up: Linear  # [gate; up] if gated
+    up: Projection  # [gate; up] if gated
     down: Linear
     activation: Activation
     gated: bool
@@ -22,7 +23,7 @@ class FeedForward:
         fp8_scale = self.down.fp8_scale if self.divisors is None else None
         if self.gated and fp8_scale is None:
             x = self.up(x, adapters, self.activation)
-        else:  # a row's FP8 scale needs all of the row, which no tile of the product holds
+        else:  # a row's FP8 scale needs all of the row, which no tile of the GEMM holds
             x = activate(self.up(x, adapters), self.activation, self.gated, fp8_scale)
         return self.down(x if self.divisors is None else x.div_(self.divisors), adapters)
 
@@ -32,14 +33,33 @@ class MoE:
     """Each rank has a share of every expert."""
 
     router: Linear  # its outputs are padded; the one after the experts' is the gate of the shared expert
-    count: int
     experts: Experts
-    shared: FeedForward | None  # an expert that every token uses
     summed_over: Group
+    shared: FeedForward | None = None  # an expert that every token uses, unless it is among `experts`
+    gated_shared: bool = False
+    latent: tuple[Projection, Projection] | None = None  # to the experts' narrower space, and back
 
-    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
-        logits = self.router(x, adapters)
-        out = self.summed_over.all_reduce(mix_experts(x, logits[:, : self.count], self.experts))
-        if self.shared:
-            out.addcmul_(self.shared(x, adapters), logits[:, self.count, None].sigmoid())
-        return out
+    def __call__(self, x: Tensor, adapters: Tensor | None, router_input: Tensor | None = None) -> Tensor:
+        logits = self.router(x if router_input is None else router_input, adapters)
+        inputs = self.latent[0](x, adapters) if self.latent else x
+        out = self.summed_over.all_reduce(fused_moe(inputs, logits, self.experts))
+        if self.latent:
+            out = self.latent[1](out, adapters)
+        if self.shared and self.gated_shared:
+            return out.addcmul_(self.shared(x, adapters), logits[:, self.experts.routing.experts, None].sigmoid())
+        return out.add_(self.shared(x, adapters)) if self.shared else out
+
+
+@dataclass(frozen=True)
+class SideMoE:
+    """Experts beside a layer's dense feed-forward. They read the residual stream through norms of their own."""
+
+    router_norm: Norm
+    input_norm: Norm
+    moe: MoE
+    out_norms: tuple[Norm, Norm]  # of the dense result, and of the experts'
+
+    def __call__(self, dense: Tensor, stream: Tensor, adapters: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Gives two tensors whose sum is the result."""
+        sparse = self.moe(normalize(stream, self.input_norm), adapters, normalize(stream, self.router_norm))
+        return normalize(dense, self.out_norms[0]), normalize(sparse, self.out_norms[1])

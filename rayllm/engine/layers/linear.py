@@ -2,17 +2,18 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from rayllm.engine.layers.ranks import ALONE, Group
-from rayllm.engine.ops.elementwise.activation import Activation
-from rayllm.engine.ops.gemm.lora import LoRAWeights, expand, shrink
+from rayllm.engine.ops.elementwise.activation import Activation, activate
+from rayllm.engine.ops.gemm.lora import LoRAWeights, lora_linear
 from rayllm.engine.weights.weight import Fp8Weight, Weight
 
 
 @dataclass(frozen=True)
 class Linear:
-    """`adapters` holds each token's slot in the bank. It is None when no token has one."""
+    """`adapters` holds each token's LoRA slot. It is None when no token has one."""
 
     weight: Weight
     bias: Tensor | None = None
@@ -28,5 +29,20 @@ class Linear:
         """With a gate, the outputs are [gate; up], and this gives f(gate) * up."""
         if adapters is None or not self.lora:
             return self.summed_over.all_reduce(self.weight.multiply(x, self.bias, gate))
-        base = self.weight.multiply(x, self.bias)
-        return self.summed_over.all_reduce(expand(base, shrink(x, self.lora, adapters), self.lora, adapters, gate))
+        out = lora_linear(x, lambda x: self.weight.multiply(x, self.bias), self.lora, adapters, gate)
+        return self.summed_over.all_reduce(out)
+
+
+@dataclass(frozen=True)
+class JoinedLinear:
+    """Projections of one input that cannot be one GEMM, since their formats differ or LoRA has too many parts."""
+
+    parts: list[Linear]
+    fp8_scale = None
+
+    def __call__(self, x: Tensor, adapters: Tensor | None, gate: Activation | None = None) -> Tensor:
+        out = torch.cat([part(x, adapters) for part in self.parts], 1)
+        return out if gate is None else activate(out, gate, gated=True)
+
+
+Projection = Linear | JoinedLinear

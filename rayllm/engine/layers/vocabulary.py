@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from rayllm.engine.layers.linear import Linear
+from rayllm.engine.layers.linear import Linear, Projection
 from rayllm.engine.layers.ranks import Group
 from rayllm.engine.ops.cache.batch import Batch
 from rayllm.engine.ops.elementwise.norm import Norm, normalize
@@ -17,7 +17,7 @@ class Embedding:
     lora: LoRAWeights | None
     group: Group
     scale: float
-    projection: Linear | None  # where the table is narrower than the layers
+    projection: Projection | None  # where the table is narrower than the layers
     positions: Tensor | None  # [positions, hidden], where they are learned
     norm: Norm | None
 
@@ -44,7 +44,7 @@ class Embedding:
 
 @dataclass(frozen=True)
 class Head:
-    projection: Linear | None
+    projection: Projection | None
     tokens: Linear  # this rank's, padded
     group: Group
     vocab_size: int

@@ -1,14 +1,17 @@
 """What a family says about a model. Fields name behaviour, and the defaults are Llama's."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from enum import Enum, auto
+from functools import cached_property
 
 from rayllm.engine.models.positions import Rope
+from rayllm.engine.models.specs import AttentionSpec, ExpertStyle, LayerSpec, MlpSpec
 from rayllm.engine.ops.elementwise.activation import Activation
 
 
 class Wiring(Enum):
-    """See `layers/wiring.py`."""
+    """See `layers/decoder_layer.py`."""
 
     SEQUENTIAL = auto()
     PARALLEL = auto()
@@ -50,6 +53,7 @@ class Names:
     up: tuple[str, ...] = ("mlp.gate_proj", "mlp.up_proj")  # or one: [gate; up], or ungated
     down: str = "mlp.down_proj"
     mlp_out_norm: str | None = None
+    stream_scale: str | None = None  # one number, by which the layer multiplies the residual stream at its end
 
 
 @dataclass(frozen=True)
@@ -65,28 +69,17 @@ class Quirks:
     ignored: tuple[str, ...] = ()  # modules that take no part in modelling text
 
 
-@dataclass(frozen=True)
-class ExpertStyle:
-    """A mixture of gated experts, in place of a layer's feed-forward."""
-
-    count: int
-    top_k: int
-    size: int
-    renormalized: bool  # whether the chosen experts' weights sum to 1
-    shared_size: int = 0  # of an expert that every token uses
-    plain_layers: tuple[int, ...] = ()
-    block: str = "mlp"
-    router: str = "gate"
-    matrices: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
-    stacked: bool = False  # each of those is [experts * size, hidden], for all the experts
-
-
 @dataclass(frozen=True, kw_only=True)
 class Architecture:
+    """The fields describe the usual layer. Where layers differ in more than a window, `vary` says how."""
+
     layers: int
     hidden_size: int
     vocab_size: int
     norm: NormStyle
+    embedding_norm: NormStyle | None = None  # default: `norm`, like the next two
+    out_norm: NormStyle | None = None  # of a branch's result
+    final_norm: NormStyle | None = None
     wiring: Wiring = Wiring.SEQUENTIAL
     branch_scale: float = 1.0
 
@@ -113,6 +106,7 @@ class Architecture:
 
     embedding_size: int | None = None  # default: hidden_size
     embedding_scale: float = 1.0
+    per_layer_size: int = 0  # of the input that each layer gets from the token
     tied_head: bool = False
     head_bias: bool = False
     logit_scale: float = 1.0
@@ -120,3 +114,33 @@ class Architecture:
 
     names: Names = Names()
     quirks: Quirks = Quirks()
+    vary: Callable[[int, AttentionSpec, MlpSpec | ExpertStyle], LayerSpec] | None = None  # takes a layer's index too
+
+    @cached_property
+    def specs(self) -> tuple[LayerSpec, ...]:
+        usual = [(self.attention(index), self.feed_forward(index)) for index in range(self.layers)]
+        return tuple(self.vary(index, *parts) if self.vary else LayerSpec(*parts) for index, parts in enumerate(usual))
+
+    @property
+    def rope_switch(self) -> int:
+        return self.rope.switch if self.rope else 0
+
+    def attention(self, index: int) -> AttentionSpec:
+        window = self.windows[index] if self.windows else 0
+        return AttentionSpec(
+            heads=self.heads,
+            kv_heads=self.kv_heads,
+            head_size=self.head_size,
+            value_size=self.head_size,
+            scale=self.score_scale or self.head_size**-0.5,
+            qkv_bias=self.qkv_bias,
+            out_bias=self.attention_out_bias,
+            qkv_clip=self.qkv_clip,
+            soft_cap=self.score_cap,
+            window=window,
+            rope=self.window_rope if window and self.window_rope else self.rope,
+            alibi_slopes=self.alibi_slopes,
+        )
+
+    def feed_forward(self, index: int) -> MlpSpec | ExpertStyle:
+        return self.experts if self.experts and index not in self.experts.plain_layers else MlpSpec(self.mlp_size)

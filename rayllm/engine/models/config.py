@@ -2,12 +2,15 @@
 
 import re
 from collections.abc import Mapping
+from reprlib import Repr
 from typing import Any
 
 from rayllm.engine.ops.elementwise.activation import Activation
 from rayllm.errors import SetupError
 
 NUMBER = re.compile(r"-?\d+(\.\d*)?([eE][-+]?\d+)?")
+BRIEF = Repr()
+BRIEF.maxlevel, BRIEF.maxlist, BRIEF.maxdict = 1, 3, 2
 ACTIVATIONS = {
     "silu": Activation.SILU,
     "swish": Activation.SILU,
@@ -16,6 +19,7 @@ ACTIVATIONS = {
     "gelu_fast": Activation.GELU_TANH,
     "gelu_pytorch_tanh": Activation.GELU_TANH,
     "relu": Activation.RELU,
+    "relu2": Activation.RELU2,
 }
 
 
@@ -69,5 +73,5 @@ class Config:
                 raise self.refusal(key)
 
     def refusal(self, key: str, advice: str = "") -> SetupError:
-        setting = f"`{self.path}{key}` to {self.get(key)!r}"
+        setting = f"`{self.path}{key}` to {BRIEF.repr(self.get(key))}"
         return SetupError(f"config.json sets {setting}, which rayllm does not implement. {advice}".strip())

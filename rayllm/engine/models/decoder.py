@@ -1,13 +1,16 @@
 """The one model: every family is this, with other parts."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from rayllm.engine.layers.decoder_layer import Layer
+from rayllm.engine.layers.per_layer import PerLayerEmbedding
 from rayllm.engine.layers.vocabulary import Embedding, Head
 from rayllm.engine.models.lora.targets import LoRATargets
+from rayllm.engine.models.shard import Shard
 from rayllm.engine.ops.cache.batch import Batch
 from rayllm.engine.ops.elementwise.norm import Norm, normalize
 
@@ -16,33 +19,34 @@ from rayllm.engine.ops.elementwise.norm import Norm, normalize
 class Decoder:
     """One rank's share of a model. Only the first stage has an embedding, and only the last a head."""
 
+    shard: Shard
     embedding: Embedding | None
+    per_layer_embedding: PerLayerEmbedding | None
     layers: list[Layer]
     final_norm: Norm | None
     head: Head | None
-    heads: int
-    kv_heads: int
-    head_size: int
-    hidden_size: int
-    vocab_size: int
     lora_targets: LoRATargets
-    has_fp8_cache: bool
+
+    @property
+    def hidden_size(self) -> int:
+        return self.shard.model.hidden_size
 
     def forward(
-        self, batch: Batch, cache: Tensor, wanted: Tensor | None = None, hidden: Tensor | None = None
+        self, batch: Batch, caches: list[Any], wanted: Tensor | None = None, hidden: Tensor | None = None
     ) -> Tensor:
         """Gives the hidden states [tokens, hidden_size], or only the rows `wanted`.
 
-        cache is [layers, 2, blocks, kv_heads, block_size, head_size]. A later stage takes, as
-        `hidden`, what the stage before it gave. The next stage needs every row, so only the last
-        heeds `wanted`.
+        Each layer has a cache of its mixer's kind. A later stage takes, as `hidden`, what the stage before
+        it gave. The next stage needs every row, so only the last heeds `wanted`.
         """
         x = self.embedding(batch) if self.embedding else hidden
         assert x is not None, "a later stage needs the hidden states of the one before"
+        if self.per_layer_embedding:
+            self.per_layer_embedding(batch)
         residual = torch.zeros_like(x)
-        for layer, layer_cache in zip(self.layers, cache.unbind(), strict=True):
+        for layer, cache in zip(self.layers, caches, strict=True):
             is_final = layer is self.layers[-1] and self.head is not None
-            x, residual = layer(x, residual, batch, layer_cache, wanted if is_final else None)
+            x, residual = layer(x, residual, batch, cache, wanted if is_final else None)
         return normalize(x, self.final_norm, residual) if self.final_norm else residual.add_(x)
 
     def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:

@@ -2,11 +2,31 @@
 
 import re
 from collections.abc import Callable
+from difflib import get_close_matches
 from importlib.metadata import entry_points
 
+from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.models.architecture import Architecture
 from rayllm.engine.models.config import Config
-from rayllm.engine.models.families import alibi, gemma, glm, gpt, llama, llama_relatives, mixtral, neox, qwen
+from rayllm.engine.models.families import (
+    alibi,
+    deepseek,
+    gemma,
+    glm,
+    gpt,
+    gpt_oss,
+    llama,
+    llama4,
+    llama_relatives,
+    mimo,
+    mixtral,
+    muse,
+    nemotron,
+    neox,
+    qwen,
+    qwen_next,
+    sigmoid_moe,
+)
 from rayllm.errors import SetupError
 
 Family = Callable[[Config], Architecture]
@@ -22,33 +42,53 @@ FAMILIES: dict[str, Family] = {
     "CohereForCausalLM": neox.cohere,
     "DbrxForCausalLM": mixtral.dbrx,
     "DeciLMForCausalLM": llama_relatives.decilm,
+    "DeepseekV2ForCausalLM": deepseek.deepseek_v2,
+    "DeepseekV32ForCausalLM": deepseek.deepseek_v32,
+    "DeepseekV3ForCausalLM": deepseek.deepseek_v3,
     "FalconForCausalLM": alibi.falcon,
     "Gemma2ForCausalLM": gemma.gemma2,
     "Gemma3ForCausalLM": gemma.gemma3,
+    "Gemma4ForCausalLM": gemma.gemma4,
     "GemmaForCausalLM": gemma.gemma,
     "Glm4ForCausalLM": glm.glm4,
+    "Glm4MoeForCausalLM": sigmoid_moe.glm4_moe,
     "GlmForCausalLM": glm.glm,
+    "GlmMoeDsaForCausalLM": deepseek.glm_moe_dsa,
     "GPT2LMHeadModel": gpt.gpt2,
     "GPTBigCodeForCausalLM": gpt.gpt_bigcode,
     "GPTJForCausalLM": gpt.gptj,
     "GPTNeoXForCausalLM": neox.gpt_neox,
+    "GptOssForCausalLM": gpt_oss.gpt_oss,
     "GraniteForCausalLM": llama.granite,
+    "HYV3ForCausalLM": sigmoid_moe.hy_v3,
     "InternLM2ForCausalLM": llama_relatives.internlm2,
     "InternLMForCausalLM": llama_relatives.internlm,
     "JAISLMHeadModel": gpt.jais,
+    "KimiK2ForCausalLM": deepseek.deepseek_v3,
+    "Llama4ForCausalLM": llama4.llama4,
     "LlamaForCausalLM": llama.llama,
+    "MiMoV2FlashForCausalLM": mimo.mimo_v2_flash,
     "MiniCPMForCausalLM": llama_relatives.minicpm,
+    "MiniMaxM2ForCausalLM": sigmoid_moe.minimax_m2,
+    "Ministral3ForCausalLM": llama.ministral3,
     "MistralForCausalLM": llama.mistral,
     "MixtralForCausalLM": mixtral.mixtral,
     "MptForCausalLM": alibi.mpt,
+    "MuseGlimmerForCausalLM": muse.muse_glimmer,
+    "NemotronHForCausalLM": nemotron.nemotron_h,
     "OlmoForCausalLM": llama.olmo,
     "OPTForCausalLM": gpt.opt,
     "Phi3ForCausalLM": llama.phi3,
     "PhiForCausalLM": neox.phi,
     "Qwen2ForCausalLM": qwen.qwen2,
     "Qwen2MoeForCausalLM": mixtral.qwen2_moe,
+    "Qwen3_5ForCausalLM": qwen_next.qwen3_5,
+    "Qwen3_5MoeForCausalLM": qwen_next.qwen3_5_moe,
     "Qwen3ForCausalLM": qwen.qwen3,
     "Qwen3MoeForCausalLM": mixtral.qwen3_moe,
+    "Qwen3NextForCausalLM": qwen_next.qwen3_next,
+    "Qwen3VLForCausalLM": qwen.qwen3_vl,
+    "Qwen3VLMoeForCausalLM": mixtral.qwen3_vl_moe,
     "QWenLMHeadModel": qwen.qwen1,
     "RWForCausalLM": alibi.falcon,
     "StableLmForCausalLM": neox.stablelm,
@@ -57,14 +97,22 @@ FAMILIES: dict[str, Family] = {
 }
 
 
-def describe(config: Config) -> Architecture:
+def describe(checkpoint: Checkpoint) -> Architecture:
+    config = Config(checkpoint.config, checkpoint.max_model_len)
+    if config.get("draft_vocab_size"):
+        raise SetupError(f"{checkpoint.name} is an EAGLE head (`draft_vocab_size`), which cannot be served by itself.")
+    family = find_family((config.get("architectures") or [config["model_type"]])[0])
+    config.require(is_causal=True)
+    if (checkpoint.folder / "modules.json").exists():
+        raise SetupError(f"{checkpoint.name} is an embedding model (it has modules.json), and cannot generate text.")
     try:
-        model = find_family((config.get("architectures") or [config["model_type"]])[0])(config)
-    except (TypeError, ArithmeticError, RuntimeError) as error:
+        model = family(config)
+        for name in SIZES:
+            if not (isinstance(size := getattr(model, name), int) and size > 0):
+                raise SetupError(f"config.json makes the model's `{name}` {size!r}, which is no positive integer.")
+        _ = model.specs
+    except (TypeError, ArithmeticError, RuntimeError, IndexError) as error:
         raise SetupError(f"config.json has a value of the wrong kind or size: {error}") from error
-    for name in SIZES:
-        if not (isinstance(size := getattr(model, name), int) and size > 0):
-            raise SetupError(f"config.json makes the model's `{name}` {size!r}, which is no positive integer.")
     return model
 
 
@@ -76,8 +124,9 @@ def find_family(name: str) -> Family:
     for plugin in plugins:
         if stem(plugin.name) == stem(name):
             return plugin.load()
-    choices = ", ".join(sorted({*FAMILIES, *plugins.names}))
-    raise SetupError(f"rayllm does not know the architecture {name}. It knows: {choices}.")
+    near = get_close_matches(name, [*FAMILIES, *plugins.names], n=2)
+    hint = f" The nearest that it knows: {', '.join(near)}." if near else ""
+    raise SetupError(f"rayllm does not know the architecture {name}.{hint} docs/models.md lists all.")
 
 
 def stem(name: str) -> str:

@@ -22,6 +22,6 @@ class PendingLogprobs:
         return [TokenLogprobs(token, logprob, rank, ids[:n], best[:n]) for token, logprob, rank, ids, best, n in rows]
 
 
-def score(logits: Tensor, token_ids: Tensor, alternatives: np.ndarray) -> PendingLogprobs:
+def gather(logits: Tensor, token_ids: Tensor, alternatives: np.ndarray) -> PendingLogprobs:
     fields = token_ids, *gather_logprobs(logits, token_ids, int(alternatives.max()))
     return PendingLogprobs([field.to("cpu", non_blocking=True) for field in fields], alternatives)

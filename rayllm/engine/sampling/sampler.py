@@ -12,7 +12,7 @@ from rayllm.engine.ops.sampling.penalties import penalize
 from rayllm.engine.ops.sampling.sample import SamplingTables, sample
 from rayllm.engine.sampling.constraints import Constraint, Constraints
 from rayllm.engine.sampling.grammars import Grammars
-from rayllm.engine.sampling.logprobs import PendingLogprobs, score
+from rayllm.engine.sampling.logprobs import PendingLogprobs, gather
 from rayllm.engine.sampling.metadata import SamplingMetadata
 from rayllm.engine.step import Admission
 
@@ -20,7 +20,7 @@ from rayllm.engine.step import Admission
 @dataclass(frozen=True)
 class Sampled:
     spans: Tensor  # int32 [3, rows]: each row's slot, and the positions of its first and last new token
-    scores: PendingLogprobs | None  # of every draw
+    logprobs: PendingLogprobs | None  # of every draw
 
 
 class Sampler:
@@ -79,7 +79,7 @@ class Sampler:
         # Logprobs are the model's own. Beams are chosen by them, though, so theirs must obey the controls.
         if processed is not logits and self.in_beam[draw_slots].any():
             logits = processed.where(upload(self.in_beam[draw_slots, None], bool, self.device), logits)
-        return Sampled(spans, score(logits, tokens, alternatives))
+        return Sampled(spans, gather(logits, tokens, alternatives))
 
     def process(
         self,

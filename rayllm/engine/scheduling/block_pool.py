@@ -2,94 +2,111 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
+from dataclasses import dataclass
 
-from rayllm.engine.step import Step
+from rayllm.engine.step import PageCopy
 
-Key = bytes
+Key = tuple[int, bytes]  # the cache group, and the hash of the prefix
 
 
-class Pool:
-    """The blocks of one tier. A free block keeps its key until it is reused: that is the cache."""
+@dataclass(slots=True, eq=False)
+class Block:
+    pages: list[int]
+    key: Key | None = None
+    ref_count: int = 1
 
-    def __init__(self, size: int) -> None:
-        self.holders = [0] * size
-        self.keys: list[Key | None] = [None] * size
-        self.by_key: dict[Key, int] = {}
-        self.free = OrderedDict.fromkeys(range(size))  # the first is the next to be reused
 
-    def allocate(self) -> tuple[int, Key | None]:
-        """Gives a block, and the key of what it held."""
-        block, _ = self.free.popitem(last=False)
-        self.holders[block] = 1
-        evicted, self.keys[block] = self.keys[block], None
-        if evicted:
-            del self.by_key[evicted]
-        return block, evicted
+class BlockPool:
+    """The pages of one tier. A block that nobody holds keeps its pages until they are needed: the prefix cache."""
 
-    def publish(self, block: int, key: Key) -> None:
-        if self.by_key.setdefault(key, block) == block:
-            self.keys[block] = key
+    def __init__(self, pages: int) -> None:
+        self.size = pages
+        self.available = pages  # free, or in evictable blocks
+        self.free_pages = list(reversed(range(pages)))
+        self.cached: dict[Key, Block] = {}
+        self.evictable: OrderedDict[Block, None] = OrderedDict()  # least recently used first
 
-    def hold(self, key: Key) -> int:
-        block = self.by_key[key]
-        self.holders[block] += 1
-        self.free.pop(block, None)
+    def allocate(self, pages: int) -> Block:
+        while len(self.free_pages) < pages:
+            self.evict()
+        self.available -= pages
+        taken = self.free_pages[-pages:]
+        del self.free_pages[-pages:]
+        return Block(taken)
+
+    def evict(self) -> Block:
+        block, _ = self.evictable.popitem(last=False)
+        self.forget(block)
+        self.free_pages += block.pages
         return block
 
-    def release(self, blocks: Iterable[int]) -> None:
+    def publish(self, block: Block, key: Key) -> None:
+        if self.cached.setdefault(key, block) is block:
+            block.key = key
+
+    def forget(self, block: Block) -> None:
+        assert block.key
+        del self.cached[block.key]
+        block.key = None
+
+    def hold(self, key: Key) -> Block:
+        block = self.cached[key]
+        if not block.ref_count:
+            del self.evictable[block]
+            self.available -= len(block.pages)
+        block.ref_count += 1
+        return block
+
+    def release(self, blocks: Iterable[Block]) -> None:
         for block in blocks:
-            self.holders[block] -= 1
-            if not self.holders[block]:
-                self.free[block] = None
-                self.free.move_to_end(block, last=self.keys[block] is not None)
+            block.ref_count -= 1
+            if block.ref_count:
+                continue
+            self.available += len(block.pages)
+            if block.key:
+                self.evictable[block] = None
+            else:
+                self.free_pages += block.pages
 
 
-class BlockCache:
-    """Both tiers. What leaves the device moves to the host, by copies that it adds to a step."""
+class DevicePool(BlockPool):
+    """Swaps what it evicts to a second tier in host memory."""
 
-    def __init__(self, device_blocks: int, host_blocks: int) -> None:
-        self.device = Pool(device_blocks)
-        self.host = Pool(host_blocks)
-        # Held until the step is built: its copies run together, so none may overwrite another's block.
-        self.copying: list[int] = []
+    def __init__(self, pages: int, host_pages: int) -> None:
+        super().__init__(pages)
+        self.host = BlockPool(host_pages)
+        self.copies: list[PageCopy] = []  # for the next step
 
-    def match(self, keys: list[Key]) -> list[Key]:
-        """The leading keys whose blocks are in either tier."""
-        for count, key in enumerate(keys):
-            if key not in self.device.by_key and key not in self.host.by_key:
-                return keys[:count]
-        return keys
+    def __contains__(self, key: Key) -> bool:
+        return key in self.cached or key in self.host.cached
 
-    def count_held(self, keys: list[Key]) -> int:
-        """How many of these blocks are in use on the device, so that sharing them takes no room."""
-        blocks = map(self.device.by_key.get, keys)
-        return sum(block is not None and self.device.holders[block] > 0 for block in blocks)
-
-    def claim(self, keys: list[Key], step: Step) -> list[int]:
-        """Holds matched blocks on the device, and fetches those that only the host has."""
-        # Hold them all before any allocation can evict one.
-        blocks = {key: self.device.hold(key) for key in keys if key in self.device.by_key}
-        sources = {key: self.host.hold(key) for key in keys if key not in blocks}
-        self.copying += sources.values()
-        for key, source in sources.items():
-            blocks[key] = self.allocate(step)
-            self.device.publish(blocks[key], key)
-            step.swap_in.append((source, blocks[key]))
-        return [blocks[key] for key in keys]
-
-    def allocate(self, step: Step) -> int:
-        block, evicted = self.device.allocate()
-        if evicted and self.host.free and evicted not in self.host.by_key:
-            target, _ = self.host.allocate()
-            self.host.publish(target, evicted)
-            self.copying.append(target)
-            step.swap_out.append((block, target))
+    def evict(self) -> Block:
+        key = next(iter(self.evictable)).key
+        block = super().evict()
+        if key and key not in self.host.cached and len(block.pages) <= self.host.available:
+            target = self.host.allocate(len(block.pages))
+            self.host.publish(target, key)
+            self.host.release([target])
+            self.copies.append(PageCopy(block.pages, target.pages, to_host=True))
         return block
 
-    def release(self, blocks: list[int]) -> None:
-        # A block is of no use without those before it, so the last ones are reused first.
-        self.device.release(reversed(blocks))
+    def is_held(self, key: Key) -> bool:
+        """Whether sharing this block takes no room."""
+        return key in self.cached and self.cached[key].ref_count > 0
 
-    def end_step(self) -> None:
-        self.host.release(self.copying)
-        self.copying.clear()
+    def claim(self, keys: list[Key]) -> dict[Key, Block]:
+        """Holds cached blocks on the device, and swaps in those that only the host has."""
+        # Hold them all before any allocation can evict one.
+        blocks = {key: self.hold(key) for key in keys if key in self.cached}
+        sources = {key: self.host.hold(key) for key in keys if key not in blocks}
+        for key, source in sources.items():
+            blocks[key] = self.allocate(len(source.pages))
+            self.publish(blocks[key], key)
+            self.copies.append(PageCopy(source.pages, blocks[key].pages, from_host=True))
+        self.host.release(sources.values())
+        return blocks
+
+    def clone(self, block: Block) -> Block:
+        copy = self.allocate(len(block.pages))
+        self.copies.append(PageCopy(block.pages, copy.pages))
+        return copy

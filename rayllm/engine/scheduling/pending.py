@@ -41,7 +41,7 @@ class PendingRequests:
         self.woken: SimpleQueue[int] = SimpleQueue()  # the ids of those that have had a job end
         self.loads: OrderedDict[str, Future[None]] = OrderedDict()  # by digest, least recently used first
         self.loader = ThreadPoolExecutor(1, "adapters")  # one, so that loads and drops keep their order
-        self.grammars = GrammarQueue(lambda text: executor.compile_grammar(text), executor.capacity.slots)
+        self.grammars = GrammarQueue(lambda text: executor.compile_grammar(text), executor.capacity.max_num_seqs)
 
     def enter(self, request: SequenceRequest, adapters_in_use: Callable[[], set[str]]) -> None:
         jobs = [self.load(request.adapter, adapters_in_use)] if request.adapter else []

@@ -1,14 +1,14 @@
-"""What the host knows of a sequence, and of its stay on the device."""
+"""What the host knows of a sequence, and of its run in a slot."""
 
 import time
 from array import array
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from hashlib import sha256
 
 from msgspec.structs import replace
 
 from rayllm.engine.request import SequenceRequest, SequenceUpdate
-from rayllm.engine.scheduling.block_pool import Key
+from rayllm.engine.scheduling.block_pool import Block
 from rayllm.engine.scheduling.draft_length import AdaptiveDraftLength
 from rayllm.engine.step import Admission, TokenLogprobs
 
@@ -16,35 +16,41 @@ from rayllm.engine.step import Admission, TokenLogprobs
 class Sequence:
     """Holds only what the worker has confirmed, so it outlasts a preemption."""
 
-    def __init__(self, request: SequenceRequest, namespace: str, block_size: int) -> None:
+    def __init__(self, request: SequenceRequest, namespace: str, block_size: int, arrival: int) -> None:
         assert request.params.max_tokens is not None
         self.request = request
         self.id = request.id
+        self.order = request.priority, arrival  # the least runs first
         self.tokens = list(request.tokens)
         self.end_token_ids = frozenset(request.end_token_ids)
         self.max_length = request.prompt_length + request.params.max_tokens
         # The last token of a reply is never read. The last of a prompt is, even if no reply is wanted.
         self.positions = max(self.max_length - 1, len(self.tokens))
         self.block_size = block_size
-        self.chain = [sha256(namespace.encode()).digest()]  # the root, then the key of each block
+        self.hashes = [sha256(namespace.encode()).digest()]  # the root, then one for each block
         self.cached_tokens: int | None = None  # set by the first admission
         self.arrived = time.monotonic()
         self.queued_s = 0.0
-        # None unless the prompt's scores are wanted and have not been handed over.
+        # None unless the prompt's logprobs are wanted and have not been handed over.
         self.prompt_logprobs: list[TokenLogprobs] | None = None if request.params.prompt_logprobs is None else []
 
-    def keys(self, start: int, end: int) -> list[Key]:
-        """The keys of blocks `start` to `end`, each a hash of its tokens and of the key before it."""
+    def prefix_hash(self, blocks: int) -> bytes:
+        """Of the namespace and the tokens of the first so many blocks."""
         size = self.block_size
-        for index in range(len(self.chain) - 1, end):
+        for index in range(len(self.hashes) - 1, blocks):
             tokens = array("i", self.tokens[index * size : (index + 1) * size])
-            self.chain.append(sha256(self.chain[-1] + tokens.tobytes()).digest())
-        return self.chain[start + 1 : end + 1]
+            self.hashes.append(sha256(self.hashes[-1] + tokens.tobytes()).digest())
+        return self.hashes[blocks]
 
-    def reusable_keys(self) -> list[Key]:
-        """A hit stops short of any position whose logits are still needed."""
+    def switch_rope(self) -> None:
+        """From now on its keys are not those of a shorter sequence with the same tokens."""
+        self.hashes = [sha256(self.hashes[0] + b"long rope").digest()]
+
+    @property
+    def reusable_blocks(self) -> int:
+        """A prefix hit stops short of any position whose logits are still needed."""
         positions = len(self.tokens) - 1 if self.prompt_logprobs is None else len(self.prompt_logprobs)
-        return self.keys(0, positions // self.block_size)
+        return positions // self.block_size
 
     def admission(self, slot: int, num_computed_tokens: int, adapter_slot: int) -> Admission:
         request = self.request
@@ -64,7 +70,7 @@ class Sequence:
             adapter_slot=adapter_slot,
         )
 
-    def extend(self, tokens: list[int], scores: list[TokenLogprobs] | None) -> SequenceUpdate:
+    def extend(self, tokens: list[int], logprobs: list[TokenLogprobs] | None) -> SequenceUpdate:
         """Takes a step's tokens, up to the one that ends the sequence."""
         tokens = tokens[: self.max_length - len(self.tokens)]
         if stopped := not self.end_token_ids.isdisjoint(tokens):
@@ -76,7 +82,7 @@ class Sequence:
             tokens,
             "stop" if stopped else "length" if len(self.tokens) >= self.max_length else None,
             self.cached_tokens or 0,
-            scores and scores[: len(tokens)],
+            logprobs and logprobs[: len(tokens)],
             self.prompt_logprobs,
             queued_s=self.queued_s,
         )
@@ -85,8 +91,18 @@ class Sequence:
 
 
 @dataclass(slots=True)
+class BlockTable:
+    """The blocks that a sequence holds in one cache group."""
+
+    blocks: list[Block]
+    first: int = 0  # the index of blocks[0]; a window has let go of those before
+    cached: int = 0  # leading blocks that have been offered to the prefix cache; of a state, that it has taken in
+    snapshots: set[int] = field(default_factory=set)  # values of `cached` at which a state is worth a copy
+
+
+@dataclass(slots=True)
 class RunningSequence:
-    """One spell of a sequence in a slot.
+    """A sequence from its admission until it ends or is preempted.
 
     Its counts run ahead: they take every dispatched step as done, and every draft as accepted.
     """
@@ -94,11 +110,17 @@ class RunningSequence:
     sequence: Sequence
     slot: int
     adapter_slot: int
-    blocks: list[int]
-    published: int  # leading blocks that have been offered to the cache
-    num_computed_tokens: int  # positions in the cache
-    length: int  # tokens in the slot
+    num_computed_tokens: int
+    num_tokens: int
+    max_positions: int
     draft_length: AdaptiveDraftLength
+    tables: list[BlockTable] = field(default_factory=list)  # by group
+    chunk_end: int = 0  # no row crosses this position, so that the state there can be cached
     drafts: int = 0  # proposed by its last step, for its next
     awaits_tokens: bool = False  # set only where the next step must wait for them
     ended: bool = False
+
+    @property
+    def num_confirmed_tokens(self) -> int:
+        """The positions that are computed from confirmed tokens, so that no rejected draft takes them back."""
+        return min(self.num_computed_tokens, len(self.sequence.tokens))

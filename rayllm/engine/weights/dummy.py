@@ -22,16 +22,21 @@ class Dummy(Source):
         self.bits = torch.randint(-(2**31), 2**31, (2 * NOISE,), generator=generator).int().to(device)
         self.floats = (self.noise * 200).to(torch.float8_e4m3fn)
         self.scales = self.noise.abs() * 0.1 + 0.001
+        self.exponents = self.bits.view(torch.uint8)[: 2 * NOISE] % 2 + 119
 
     @property
     def names(self) -> Collection[str]:
         return ()
 
     def get(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
-        if len(shape) == 1 and name.endswith(".weight"):  # of a norm
+        if len(shape) == 1 and name.endswith(
+            (".weight", "scalar", "router.scale", "expert_scale")
+        ):  # of a norm, or its like
             return self.noise.new_ones(shape)
         noise = self.noise
-        if "scale" in name:
+        if "scale" in name and dtype == torch.uint8:
+            noise = self.exponents
+        elif "scale" in name and not dtype:
             noise = self.scales
         elif dtype:
             noise = self.floats if dtype.is_floating_point else self.bits.view(dtype)

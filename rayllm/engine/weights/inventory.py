@@ -14,6 +14,7 @@ LEFTOVER_BUFFER = re.compile(
     r"\.(inv_freq|cos_cached|sin_cached|masked_bias|causal_mask|embed_positions|slopes)$"
     r"|(^|\.(attn|attention)\.)bias$"
 )
+TEXT_MODULES = re.compile(r"(^|\.)(language_model|lm_head)\.")
 
 
 class Inventory:
@@ -23,17 +24,33 @@ class Inventory:
         self.source = source
         self.stored_names = {re.sub(f"^({base})", "", name): name for name in source.names}
         self.untaken = {name for name in self.stored_names if not LEFTOVER_BUFFER.search(name)}
+        self.modules = {name.rsplit(".", depth)[0] for name in self.stored_names for depth in (1, 2)}
         self.excused: set[str] = set()
         self.prefix = next(
-            (stored.removesuffix(name) for name, stored in self.stored_names.items() if name != stored), ""
+            (self.stored_names[name].removesuffix(name) for name in self.stored_names if re.match(r"\w+\.\d+\.", name)),
+            "",
         )
 
     def __contains__(self, name: str) -> bool:
         return name in self.stored_names
 
+    @property
+    def is_made_up(self) -> bool:
+        return not self.stored_names
+
     def offers(self, name: str) -> bool:
         """A source that makes its tensors up offers any."""
-        return name in self.stored_names or not self.stored_names
+        return name in self.stored_names or self.is_made_up
+
+    def has_module(self, module: str) -> bool:
+        return module in self.modules
+
+    def spelling(self, *names: str) -> str:
+        """The one of these that the checkpoint has, as a tensor or as a module with a weight; else the first."""
+        return next((name for name in names if name in self or f"{name}.weight" in self), names[0])
+
+    def stored_shape(self, name: str) -> tuple[int, ...] | None:
+        return tuple(self.find(name, (), None).shape) if name in self else None
 
     def stored_name(self, module: str) -> str:
         return self.prefix + module
@@ -74,6 +91,12 @@ class Inventory:
     def excuse(self, names: Iterable[str]) -> None:
         """Lets these tensors, and those of these modules, go untaken."""
         self.excused.update(names)
+
+    def excuse_other_towers(self) -> None:
+        """Of a multimodal checkpoint, whatever lies outside its language model and its head."""
+        others = [name for name, stored in self.stored_names.items() if not TEXT_MODULES.search(stored)]
+        if len(others) < len(self.stored_names) - 1:
+            self.excuse(others)
 
     def is_excused(self, name: str) -> bool:
         return name in self.excused or ("." in name and self.is_excused(name.rpartition(".")[0]))

@@ -9,10 +9,11 @@ from torch import Tensor
 
 from rayllm.engine.ops.elementwise.activation import Activation, activate
 from rayllm.engine.ops.elementwise.fp8 import quantize
+from rayllm.engine.ops.gemm.dequantize import QuantFormat, QuantizedMatrix
 from rayllm.engine.ops.gemm.fp8_linear import fp8_linear
 from rayllm.engine.ops.gemm.linear import gated_linear, linear
 from rayllm.engine.ops.gemm.onednn import lay_out_for_onednn, suits_onednn
-from rayllm.engine.ops.gemm.quantized import QuantFormat, QuantizedMatrix, quantized_linear
+from rayllm.engine.ops.gemm.quantized import quantized_linear
 from rayllm.engine.weights.copier import Copier
 
 
@@ -42,7 +43,7 @@ class Dense:
     matrix: Tensor
 
     def select_outputs(self, outputs: range) -> "Dense":
-        return Dense(self.matrix[outputs.start : outputs.stop])
+        return Dense(self.matrix[outputs.start : outputs.stop : outputs.step])
 
     def select_inputs(self, inputs: range) -> "Dense":
         return Dense(self.matrix[:, inputs.start : inputs.stop])
@@ -69,11 +70,11 @@ class Dense:
 
 @dataclass(frozen=True)
 class QuantizedWeight:
-    packed: QuantizedMatrix
+    matrix: QuantizedMatrix
     order: Tensor | None = None  # of the inputs, where they were sorted into their groups
 
     def multiply(self, x: Tensor, bias: Tensor | None, gate: Activation | None = None) -> Tensor:
-        return quantized_linear(x if self.order is None else x.index_select(1, self.order), self.packed, bias, gate)
+        return quantized_linear(x if self.order is None else x.index_select(1, self.order), self.matrix, bias, gate)
 
 
 @dataclass(frozen=True)

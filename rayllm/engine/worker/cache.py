@@ -1,17 +1,23 @@
-"""The KV cache on the device, its second tier in host memory, and how large they can be."""
+"""The pool of cache pages on the device, its second tier in host memory, and how large they can be."""
 
-import math
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from rayllm.config import EngineConfig
-from rayllm.engine.ops.cache.copy_pages import copy_blocks
+from rayllm.engine.cache_spec import GroupLayout
+from rayllm.engine.models.cache_layout import CacheEntry, CacheLayout, Limits, Place
+from rayllm.engine.models.shard import Shard
+from rayllm.engine.ops.attention.kv_cache import KVCache
+from rayllm.engine.ops.attention.plan import AttentionPlan, AttentionShape
+from rayllm.engine.ops.cache.batch import Batch, SlotTables
+from rayllm.engine.ops.cache.copy_pages import copy_pages
 from rayllm.engine.ops.common.transfer import upload
+from rayllm.engine.ops.recurrent.plan import SLAB_BYTES, RecurrentPlan, RecurrentShape, StateCache
 from rayllm.engine.rounding import ceil_div
-from rayllm.engine.step import Step
+from rayllm.engine.step import PageCopy
 from rayllm.errors import SetupError
 
 GIB = 2**30
@@ -20,60 +26,117 @@ CONTEXT_BYTES = GIB  # the most that we put down to our own CUDA context; more i
 SPARE_BYTES = 350 * 2**20  # for CUDA graphs, kernels not loaded yet, and the allocator's fragments
 
 
-@dataclass(frozen=True)
-class BlockShape:
-    layers: int
-    kv_heads: int
-    block_size: int
-    head_size: int
-    dtype: torch.dtype
+def plan_layout(shard: Shard, draft: Shard | None, dtype: torch.dtype, fp8: bool, limits: Limits) -> CacheLayout:
+    """A draft model's entries follow those of the last stage. It computes lazily, so it keeps every position."""
 
-    @property
-    def bytes(self) -> int:
-        return math.prod(self.of(1)) * self.dtype.itemsize
+    def entries(of: Shard, stage: int, fp8: bool) -> list[CacheEntry]:
+        return [
+            CacheEntry(shape, 1 if fp8 and isinstance(shape, AttentionShape) else dtype.itemsize, of is draft)
+            for shape in of.cache_shapes(stage).values()
+        ]
 
-    def of(self, blocks: int) -> tuple[int, ...]:
-        return self.layers, 2, blocks, self.kv_heads, self.block_size, self.head_size
-
-    def allocate(self, blocks: int, device: torch.device) -> Tensor:
-        # The kernels read whole blocks and weigh what is past the end by zero, so it must be finite.
-        # The references read only what was written, and untouched pages cost a CPU nothing.
-        make = torch.zeros if device.type == "cuda" else torch.empty
-        return make(self.of(blocks), dtype=self.dtype, device=device)
+    stages = [entries(shard, stage, fp8) for stage in range(shard.ranks.stages)]
+    stages[-1] += entries(draft, 0, False) if draft else []
+    return CacheLayout(stages, shard.ranks.stage, limits)
 
 
-class HostCache:
-    def __init__(self, shape: BlockShape, blocks: int, device: torch.device) -> None:
-        self.blocks = torch.empty(shape.of(blocks), dtype=shape.dtype, pin_memory=device.type == "cuda")
+class ModelCache:
+    """One model's views of the pool, a cache for each layer, and the plans that they share."""
 
-    def swap(self, step: Step, cache: Tensor) -> None:
-        if step.swap_out:
-            copy_blocks(cache, self.blocks, upload(step.swap_out, np.int32, cache.device))
-        if step.swap_in:
-            copy_blocks(self.blocks, cache, upload(step.swap_in, np.int32, cache.device))
+    def __init__(
+        self,
+        shard: Shard,
+        layout: CacheLayout,
+        places: list[Place],
+        tables: SlotTables,
+        dtype: torch.dtype,
+        fp8: bool,
+        max_tokens: int,
+    ) -> None:
+        self.shard = shard
+        self.shapes = shard.cache_shapes(shard.ranks.stage)
+        self.places = dict(zip(self.shapes, places, strict=True))
+        self.tables = tables
+        self.kv_dtype = torch.uint8 if fp8 else dtype
+        device = tables.tokens.device
+        self.on_kernels = device.type == "cuda" and dtype != torch.float32
+        self.attention_plans = {
+            shape: AttentionPlan(shape, tables.block_size, fp8, max_tokens, device)
+            for shape in dict.fromkeys(self.shapes.values())
+            if self.on_kernels and isinstance(shape, AttentionShape)
+        }
+        is_recurrent = any(isinstance(shape, RecurrentShape) for shape in self.shapes.values())
+        self.recurrent_plans = [RecurrentPlan(layout.ring, self.on_kernels)] if is_recurrent else []
+        self.layers: list[Any] = []
+
+    def bind(self, pool: Tensor) -> None:
+        owners = map(self.shard.cache_owner, self.shard.layers)
+        self.layers = [None if owner is None else self.view(pool, owner) for owner in owners]
+
+    def view(self, pool: Tensor, layer: int) -> KVCache | StateCache:
+        shape, place = self.shapes[layer], self.places[layer]
+        tables = self.block_tables(place.group)
+        if isinstance(shape, RecurrentShape):
+            first_slab = (place.piece * pool.shape[2] + place.offset) // SLAB_BYTES
+            return StateCache(shape, pool, tables[:, :, 0], first_slab, self.recurrent_plans[0])
+        page, plane = divmod(place.piece, len(pool))
+        pages = pool[plane, :, place.offset :].view(self.kv_dtype)
+        return KVCache.view(shape, pages, self.tables.block_size, tables[:, page], self.attention_plans.get(shape))
+
+    def block_tables(self, group: GroupLayout) -> Tensor:
+        """[slots, pages of a block, max_blocks]"""
+        columns = self.tables.pages[:, group.first_column :][:, : group.pages_per_block * group.max_blocks]
+        return columns.unflatten(1, (group.pages_per_block, group.max_blocks))
+
+    def plan(self, batch: Batch) -> None:
+        for plan in (*self.attention_plans.values(), *self.recurrent_plans):
+            plan.fill(batch)  # type: ignore[attr-defined]
 
 
-def count_blocks(block_bytes: int, settings: EngineConfig, max_model_len: int, device: torch.device) -> int:
-    """The device's number of blocks. On a GPU, torch must still hold the memory of a largest step."""
-    needed = ceil_div(max_model_len, settings.block_size)
+class PagePool:
+    """No kernel and no reference reads what was never written, so the pages begin with any bytes."""
+
+    def __init__(
+        self, layout: CacheLayout, pages: int, host_pages: int, device: torch.device, on_kernels: bool
+    ) -> None:
+        planes, piece = layout.planes, layout.piece_bytes
+        self.device = torch.empty(planes, pages, piece, dtype=torch.uint8, device=device)
+        self.host = torch.empty(planes, host_pages, piece, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        self.on_kernels = on_kernels
+
+    def copy(self, copies: list[PageCopy]) -> None:
+        pairs = [pair for copy in copies for pair in zip(copy.sources, copy.targets, strict=True)]
+        own_pairs = upload(pairs, np.int32, self.device.device).split([len(copy.sources) for copy in copies])
+        for copy, own in zip(copies, own_pairs, strict=True):
+            source, target = (self.host if is_host else self.device for is_host in (copy.from_host, copy.to_host))
+            copy_pages(source, target, own, self.on_kernels)
+
+
+def count_pages(layout: CacheLayout, settings: EngineConfig, gpu_bytes: int | None) -> int:
+    """The device's number of pages. `gpu_bytes` is what a GPU has left for them, and None on a CPU."""
     if settings.num_gpu_blocks_override:
-        blocks = settings.num_gpu_blocks_override
-        remedy = f"raise num_gpu_blocks_override to {needed}"
-    elif device.type == "cpu":
-        return max(needed, CPU_CACHE_BYTES // block_bytes)
-    else:
-        blocks = max(0, gpu_bytes_left(settings.gpu_memory_utilization, device) // block_bytes)
-        remedy = f"raise gpu_memory_utilization from {settings.gpu_memory_utilization}, or use more GPUs"
-    if blocks < needed:
-        tokens = blocks * settings.block_size
-        raise SetupError(
-            f"The KV cache holds {tokens} tokens, but max_model_len is {max_model_len}. "
-            + (f"Lower max_model_len to {tokens}, or {remedy}." if tokens > 1 else f"To make room, {remedy}.")
-        )
-    return blocks
+        return layout.pages_for(settings.num_gpu_blocks_override)
+    if gpu_bytes is None:
+        return max(layout.min_pages, CPU_CACHE_BYTES // layout.page_bytes)
+    return max(0, gpu_bytes // layout.page_bytes)
 
 
-def gpu_bytes_left(utilization: float, device: torch.device) -> int:
+def check_one_sequence_fits(layout: CacheLayout, pages: int, settings: EngineConfig) -> None:
+    if pages >= layout.min_pages:
+        return
+    limits, tokens = layout.limits, layout.longest_sequence(pages)
+    remedy = f"raise gpu_memory_utilization from {settings.gpu_memory_utilization}, or use more GPUs"
+    if settings.num_gpu_blocks_override:
+        remedy = f"raise num_gpu_blocks_override to {ceil_div(limits.max_model_len, limits.block_size)}"
+    raise SetupError(
+        f"The KV cache holds {tokens} tokens, but max_model_len is {limits.max_model_len}. "
+        + (f"Lower max_model_len to {tokens}, or {remedy}." if tokens > 1 else f"To make room, {remedy}.")
+    )
+
+
+def gpu_bytes_left(utilization: float, device: torch.device) -> int | None:
+    if device.type != "cuda":
+        return None
     free, total = torch.cuda.mem_get_info(device)
     reserved = torch.cuda.memory_reserved(device)
     context = min(total - free - reserved, CONTEXT_BYTES)

@@ -1,7 +1,7 @@
 """Replays the forward pass of small steps from CUDA graphs.
 
 The kernels read a step's rows from device memory, so one graph serves every step of its size,
-whatever the rows' widths.
+however its tokens fall into rows.
 """
 
 import bisect
@@ -21,8 +21,8 @@ Forward = Callable[[Tensor, Tensor, int], Tensor]  # (slots, starts, token count
 
 
 class CudaGraphs:
-    def __init__(self, forward: Forward, step_tokens: int, device: torch.device) -> None:
-        self.sizes = SIZES[: bisect.bisect_left(SIZES, step_tokens) + 1]
+    def __init__(self, forward: Forward, max_tokens: int, device: torch.device) -> None:
+        self.sizes = SIZES[: bisect.bisect_left(SIZES, max_tokens) + 1]
         self.rows = torch.zeros(2, self.sizes[-1] + 1, dtype=torch.int32, device=device)
         self.captured: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         slots, starts = self.rows

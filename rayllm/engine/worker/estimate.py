@@ -1,65 +1,98 @@
-"""What a model will take of memory, from its config alone."""
+"""What a model will take of memory, from its config alone: it is built on torch's meta device, and measured."""
 
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, is_dataclass, replace
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, NamedTuple, Self
+
+import torch
+from torch import Tensor
 
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.layers.ranks import Ranks
-from rayllm.engine.models.architecture import Architecture
-from rayllm.engine.models.config import Config
-from rayllm.engine.models.quantization import find_quantization, find_settings
+from rayllm.engine.models.loader import build_model
+from rayllm.engine.models.quantization import Quantization, find_quantization
 from rayllm.engine.models.registry import describe
 from rayllm.engine.models.shard import Shard
-from rayllm.engine.worker.cache import CONTEXT_BYTES, CPU_CACHE_BYTES, GIB, SPARE_BYTES
+from rayllm.engine.ops.gemm.dequantize import QuantFormat, QuantizedMatrix
+from rayllm.engine.weights.copier import Copier
+from rayllm.engine.weights.dummy import Dummy
+from rayllm.engine.weights.quantized.sliced import SlicedWeight
+from rayllm.engine.worker.cache import CONTEXT_BYTES, GIB, SPARE_BYTES, count_pages, plan_layout
+from rayllm.engine.worker.device import choose_dtype
+from rayllm.engine.worker.state import find_draft_model, limits_of
 
 STEP_BYTES = GIB  # a largest step of an 8B model, and its logits
+META = torch.device("meta")
 
 
-def estimate_memory(checkpoint: Checkpoint, settings: EngineConfig, gpu_bytes: int) -> tuple[int, int]:
-    """Gives the bytes of the weights, and the tokens that one replica's cache holds."""
-    model = describe(Config(checkpoint.config, checkpoint.max_model_len))
-    on_gpu = settings.device != "cpu"
+class Estimate(NamedTuple):
+    weight_bytes: int  # of all ranks
+    cache_tokens: int  # that one replica holds, in sequences of max_model_len
+
+
+class MetaCopier(Copier):
+    def place(self, pieces: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
+        return torch.empty(sum(map(len, pieces)), *pieces[0].shape[1:], dtype=dtype or self.dtype, device=META)
+
+
+@dataclass(frozen=True)
+class Sized(SlicedWeight):
+    """Stands for a quantized matrix, whose repacking would need its values."""
+
+    bits: float
+
+    def pack(self, pieces: Sequence[Self], copier: Copier) -> QuantizedMatrix:
+        rows, inputs = sum(len(piece.outputs) for piece in pieces), len(self.inputs)
+        stored = torch.empty(int(rows * inputs * self.bits / 8), dtype=torch.uint8, device=META)
+        return QuantizedMatrix(QuantFormat.PLAIN, inputs, stored[:1].expand(rows, inputs))
+
+
+class SizedQuantization(Quantization):
+    def read_stack(self, inventory: Any, name: str, count: int, shape: tuple[int, int], transposed: bool) -> Any:
+        return [Sized(name, range(shape[0]), range(shape[1]), self.bits)] * count if self.bits < 16 else None
+
+
+def tensors_in(value: Any) -> Iterator[Tensor]:
+    if isinstance(value, Tensor):
+        yield value
+    elif isinstance(value, list | tuple) or (is_dataclass(value) and not isinstance(value, Shard)):
+        for part in value if isinstance(value, list | tuple) else vars(value).values():
+            yield from tensors_in(part)
+
+
+def weight_bytes(shard: Shard, checkpoint: Checkpoint, settings: EngineConfig, dtype: torch.dtype) -> int:
+    real = find_quantization(checkpoint, settings)
+    bits = 8 if real.converts else real.bits
+
+    def read(inventory: Any, name: str, shape: tuple[int, int]) -> Sized | None:
+        return Sized(name, range(shape[0]), range(shape[1]), bits) if bits < 16 else None
+
+    quantization = SizedQuantization(**vars(replace(real, read=read, converts=False, bits=bits)))
+    plain_cache = settings.model_copy(update={"kv_cache_dtype": "auto"})  # whose scales would need the values too
+    copier = MetaCopier(Dummy(torch.device("cpu")), META, dtype)
+    model = build_model(shard, copier, quantization, checkpoint.max_model_len, plain_cache)
+    storages = (tensor.untyped_storage() for tensor in tensors_in(model))
+    return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
+
+
+def estimate_memory(checkpoint: Checkpoint, settings: EngineConfig, gpu_bytes: int) -> Estimate:
+    device = torch.device("cpu" if settings.device == "cpu" else "cuda")
+    dtype, limits = choose_dtype(settings, checkpoint, device), limits_of(checkpoint, settings, device.type)
     group: Any = SimpleNamespace(rank=0, size=settings.tensor_parallel_size)
-    stages = settings.pipeline_parallel_size
-    shard = Shard(model, Ranks(group, stages - 1, stages))
-    is_single = settings.dtype in ("float", "float32") or (settings.dtype == "auto" and not on_gpu)
-    number = 4 if is_single else 2
-    tables = (1 if model.tied_head else 2) * model.vocab_size * (model.embedding_size or model.hidden_size)
-    weights = int(
-        tables * number + count_projections(model) * (bits_per_weight(checkpoint, settings) or 8 * number) / 8
-    )
-    token_bytes = 2 * len(shard.layers) * len(shard.kv_heads) * model.head_size
-    token_bytes *= number if settings.kv_cache_dtype == "auto" else 1
-    if settings.num_gpu_blocks_override:
-        return weights, settings.num_gpu_blocks_override * settings.block_size
-    if not on_gpu:
-        return weights, max(CPU_CACHE_BYTES // token_bytes, checkpoint.max_model_len)
-    room = (
-        gpu_bytes * settings.gpu_memory_utilization
-        - weights / settings.ranks
-        - STEP_BYTES
-        - CONTEXT_BYTES
-        - SPARE_BYTES
-    )
-    return weights, max(0, int(room // token_bytes))
-
-
-def count_projections(model: Architecture) -> int:
-    experts, plain_layers = model.experts, model.layers
-    widths = model.layers * 2 * (model.heads + model.kv_heads) * model.head_size
-    if experts:
-        plain_layers = len(set(experts.plain_layers))
-        widths += (model.layers - plain_layers) * 3 * (experts.count * experts.size + experts.shared_size)
-    return (widths + plain_layers * (3 if model.gated else 2) * model.mlp_size) * model.hidden_size
-
-
-def bits_per_weight(checkpoint: Checkpoint, settings: EngineConfig) -> float | None:
-    """With a quarter of a bit for the scales. None for ordinary weights."""
-    if find_quantization(checkpoint, settings).converts:
-        return 8
-    if (config := find_settings(checkpoint)) is None:
-        return None
-    groups = [group["weights"]["num_bits"] for group in config.get("config_groups", {}).values()]
-    bits = {"fp8": 8, "aqlm": 2}.get(config["quant_method"]) or max(groups, default=config.get("bits", 4))
-    return (4 if bits == 3 else bits) + 0.25
+    model, stages = describe(checkpoint), settings.pipeline_parallel_size
+    draft = find_draft_model(checkpoint, settings)
+    draft_shard = draft and Shard(describe(draft[0]), Ranks())
+    total, tokens = 0, []
+    for stage in range(stages):
+        shard = Shard(model, Ranks(group, stage, stages))
+        own = weight_bytes(shard, checkpoint, settings, dtype)
+        drafter = weight_bytes(draft_shard, *draft, dtype) if draft and draft_shard and stage == stages - 1 else 0
+        total += own * group.size + drafter
+        room = (
+            int(gpu_bytes * settings.gpu_memory_utilization) - own - drafter - STEP_BYTES - CONTEXT_BYTES - SPARE_BYTES
+        )
+        layout = plan_layout(shard, draft_shard, dtype, settings.kv_cache_dtype != "auto", limits)
+        tokens.append(layout.cache_tokens(count_pages(layout, settings, room if device.type == "cuda" else None)))
+    return Estimate(total, min(tokens))

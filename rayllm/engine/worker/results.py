@@ -11,17 +11,17 @@ from torch import Tensor
 from rayllm.engine.sampling.constraints import Constraint
 from rayllm.engine.sampling.logprobs import PendingLogprobs
 from rayllm.engine.step import StepResult, TokenLogprobs
-from rayllm.engine.worker.slots import Work
+from rayllm.engine.worker.slots import StepInputs
 
 
 @dataclass
 class InFlight:
     """Its tensors are on the host, and valid once `done` is."""
 
-    work: Work
+    inputs: StepInputs
     prompt_logprobs: list[PendingLogprobs] = field(default_factory=list)
     outcome: Tensor | None = None  # see `Slots.read_outcome`
-    scores: PendingLogprobs | None = None
+    logprobs: PendingLogprobs | None = None
     constrained: dict[int, Constraint] = field(default_factory=dict)
     done: torch.cuda.Event | None = None
 
@@ -33,8 +33,8 @@ class InFlight:
         result = StepResult([], prompt_logprobs=self.read_prompt_logprobs())
         if self.outcome is None:
             return result
-        draws, outcome = self.work.draws, self.outcome.numpy()
-        slots = draws.slots.tolist()
+        sampling, outcome = self.inputs.sampling, self.outcome.numpy()
+        slots = sampling.slots.tolist()
         counts = (outcome[:, 2] - outcome[:, 1] + 1).tolist()
         windows = result.tokens = outcome[:, 3:].tolist()
         if outcome.shape[1] > 4:
@@ -45,15 +45,15 @@ class InFlight:
             if failure and failure[0] < count:
                 result.tokens[row] = windows[row][: failure[0]]
                 result.errors[slots[row]] = failure[1]
-        if self.scores:
-            scores, firsts = self.scores.read(), draws.first.tolist()
-            for row in np.flatnonzero(self.scores.alternatives[draws.first] >= 0).tolist():
-                result.logprobs[slots[row]] = scores[firsts[row] : firsts[row] + counts[row]]
+        if self.logprobs:
+            logprobs, firsts = self.logprobs.read(), sampling.first.tolist()
+            for row in np.flatnonzero(self.logprobs.alternatives[sampling.first] >= 0).tolist():
+                result.logprobs[slots[row]] = logprobs[firsts[row] : firsts[row] + counts[row]]
         return result
 
     def read_prompt_logprobs(self) -> dict[int, list[TokenLogprobs]]:
         by_slot = defaultdict(list)
-        scores = (score for chunk in self.prompt_logprobs for score in chunk.read())
-        for slot, score in zip(self.work.scoring[1].tolist(), scores, strict=True):
+        logprobs = (score for chunk in self.prompt_logprobs for score in chunk.read())
+        for slot, score in zip(self.inputs.prompt_indices[1].tolist(), logprobs, strict=True):
             by_slot[slot].append(score)
         return by_slot

@@ -1,14 +1,15 @@
-"""Keeps the device's tables of the sequences that stay on it."""
+"""Keeps the device's tables of the sequences that run on it."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rayllm.engine.models.cache_layout import CacheLayout
 from rayllm.engine.ops.cache.batch import SlotTables
 from rayllm.engine.ops.common.transfer import upload
-from rayllm.engine.rounding import ceil_div
 from rayllm.engine.sampling.metadata import SamplingMetadata
 from rayllm.engine.step import NO_ADAPTER, Admission, Step
 
@@ -22,8 +23,8 @@ class Rows:
     adapted: bool = False  # whether any has an adapter
 
     @classmethod
-    def of(cls, slots: np.ndarray, widths: np.ndarray, adapted: bool = False) -> "Rows":
-        return cls(slots, np.concatenate([[0], widths.cumsum()]), adapted)
+    def of(cls, slots: np.ndarray, num_scheduled_tokens: np.ndarray, adapted: bool = False) -> "Rows":
+        return cls(slots, np.concatenate([[0], num_scheduled_tokens.cumsum()]), adapted)
 
     @property
     def token_count(self) -> int:
@@ -31,67 +32,81 @@ class Rows:
 
 
 @dataclass(frozen=True)
-class Work:
+class StepInputs:
     """A step's rows, and the tokens among them whose logits are needed."""
 
     rows: Rows
-    draws: SamplingMetadata
-    drawing: np.ndarray  # a token for each draw
-    scoring: np.ndarray  # [3, tokens of prompts to score]: the token, its slot, and the next position
+    sampling: SamplingMetadata
+    logits_indices: np.ndarray  # a token for each draw
+    prompt_indices: np.ndarray  # [3, tokens whose prompt logprobs are wanted]: the token, its slot, the next position
 
 
 class Slots:
-    def __init__(self, count: int, positions: int, block_size: int, device: torch.device, drafts: int = 0):
+    def __init__(self, count: int, layout: CacheLayout, device: torch.device, rope_switch: int = 0) -> None:
         self.device = device
+        self.rope_switch = rope_switch
+        limits, zeros = layout.limits, partial(torch.zeros, count, dtype=torch.int32, device=device)
+        self.counters = zeros(5).T.contiguous()  # one tensor, so that an admission sets them in one launch
+        num_computed_tokens, committed, commits, adapters, rope_offsets = self.counters
+        adapters.fill_(NO_ADAPTER)
         self.tables = SlotTables(
             # Every row of an outcome is as long as the longest, so it may reach past the context.
-            tokens=torch.zeros(count, positions + 1 + 2 * drafts, dtype=torch.int32, device=device),
-            num_computed_tokens=torch.zeros(count, dtype=torch.int32, device=device),
-            blocks=torch.zeros(count, ceil_div(positions, block_size), dtype=torch.int32, device=device),
-            adapters=torch.full((count,), NO_ADAPTER, dtype=torch.int32, device=device),
-            block_size=block_size,
+            tokens=zeros(limits.max_model_len + 1 + 2 * limits.max_drafts),
+            num_computed_tokens=num_computed_tokens,
+            pages=zeros(layout.columns),
+            adapters=adapters,
+            rope_offsets=rope_offsets,
+            commits=commits,
+            committed=committed,
+            block_size=limits.block_size,
         )
-        # Within the admitted tokens the host can count for itself, which is all it needs to do.
-        self.fed = np.zeros(count, np.int64)
-        self.admitted = np.zeros(count, np.int64)
-        self.scored = np.zeros(count, np.int64)  # leading positions whose next token is to be scored
+        # On the host:
+        self.admitted = np.zeros(count, np.int64)  # the tokens that each came with
+        self.logprob_positions = np.zeros(count, np.int64)  # leading ones whose next token's logprob is wanted
         self.prompt_alternatives = np.zeros(count, np.int64)
         self.adapters = np.full(count, NO_ADAPTER)
 
+    def update(self, step: Step) -> None:
+        if step.admissions:
+            self.admit(step.admissions)
+        if step.new_pages:
+            slots, columns, pages = upload(step.new_pages, np.int32, self.device).T
+            self.tables.pages[slots, columns] = pages
+        if step.commits:
+            slots, positions = upload(step.commits, np.int32, self.device).T
+            self.tables.commits[slots] = positions
+
     def admit(self, admissions: list[Admission]) -> None:
+        counters = []
         for admission in admissions:
-            slot, alternatives = admission.slot, admission.params.prompt_logprobs
-            self.fed[slot], self.admitted[slot] = admission.num_computed_tokens, len(admission.tokens)
-            self.scored[slot] = 0 if alternatives is None else admission.prompt_length - 1
+            slot, alternatives, length = admission.slot, admission.params.prompt_logprobs, len(admission.tokens)
+            self.admitted[slot] = length
+            self.logprob_positions[slot] = 0 if alternatives is None else admission.prompt_length - 1
             self.prompt_alternatives[slot] = alternatives or 0
             self.adapters[slot] = admission.adapter_slot
-        tables, stride = self.tables, self.tables.tokens.shape[1]
+            rope_offset = self.rope_switch if length > self.rope_switch else 0
+            counters.append((slot, *[admission.num_computed_tokens] * 3, admission.adapter_slot, rope_offset))
+        stride = self.tables.tokens.shape[1]
         places = np.concatenate([a.slot * stride + np.arange(len(a.tokens)) for a in admissions])
         tokens = upload(np.concatenate([np.array(a.tokens) for a in admissions]), np.int32, self.device)
-        tables.tokens.view(-1)[upload(places, np.int64, self.device)] = tokens
-        counts = [(admission.slot, admission.num_computed_tokens, admission.adapter_slot) for admission in admissions]
-        slots, num_computed_tokens, adapters = upload(counts, np.int32, self.device).T
-        tables.num_computed_tokens[slots], tables.adapters[slots] = num_computed_tokens, adapters
+        self.tables.tokens.view(-1)[upload(places, np.int64, self.device)] = tokens
+        uploaded = upload(counters, np.int32, self.device).T
+        self.counters[:, uploaded[0]] = uploaded[1:]
 
-    def add_blocks(self, new_blocks: list[tuple[int, int, int]]) -> None:
-        slots, indices, blocks = upload(new_blocks, np.int32, self.device).T
-        self.tables.blocks[slots, indices] = blocks
-
-    def take(self, step: Step) -> Work:
-        slots, widths, drafts, proposals = np.array(
-            [step.slots, step.num_scheduled_tokens, step.drafts, step.proposals]
+    def inputs_of(self, step: Step) -> StepInputs:
+        slots, computed, scheduled, drafts, proposals = np.array(
+            [step.slots, step.num_computed_tokens, step.num_scheduled_tokens, step.drafts, step.proposals]
         )
-        rows = Rows.of(slots, widths, adapted=bool((self.adapters[slots] != NO_ADAPTER).any()))
-        fed = self.fed[slots]
-        self.fed[slots] += widths
-        samples = fed + widths >= self.admitted[slots]
-        draws = SamplingMetadata(slots[samples], drafts[samples], proposals[samples])
-        drawing = rows.starts[1:][samples][draws.row] - 1 - draws.later
+        rows = Rows.of(slots, scheduled, adapted=bool((self.adapters[slots] != NO_ADAPTER).any()))
+        samples = computed + scheduled >= self.admitted[slots]
+        sampling = SamplingMetadata(slots[samples], drafts[samples], proposals[samples])
+        logits_indices = rows.starts[1:][samples][sampling.row] - 1 - sampling.later
 
-        scored = np.clip(self.scored[slots] - fed, 0, widths)
-        row = np.repeat(np.arange(len(slots)), scored)
-        offset = np.arange(len(row)) - (scored.cumsum() - scored)[row]
-        return Work(rows, draws, drawing, np.stack([rows.starts[row] + offset, slots[row], fed[row] + offset + 1]))
+        wanted = np.clip(self.logprob_positions[slots] - computed, 0, scheduled)
+        row = np.repeat(np.arange(len(slots)), wanted)
+        offset = np.arange(len(row)) - (wanted.cumsum() - wanted)[row]
+        prompt_indices = np.stack([rows.starts[row] + offset, slots[row], computed[row] + offset + 1])
+        return StepInputs(rows, sampling, logits_indices, prompt_indices)
 
     def read_outcome(self, spans: Tensor, tokens: int) -> Tensor:
         """What sampling has changed: for each row, its span and then so many tokens from the first on."""

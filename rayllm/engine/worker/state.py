@@ -6,27 +6,53 @@ import numpy as np
 import torch
 
 from rayllm.config import DEFAULT_MAX_NUM_SEQS, EngineConfig
+from rayllm.engine.cache_spec import RecurrentState
 from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.drafting.drafter import Drafter
 from rayllm.engine.drafting.model import ModelDrafter, open_draft_model
 from rayllm.engine.drafting.ngram import NgramDrafter
+from rayllm.engine.layers.ranks import Ranks
+from rayllm.engine.models.cache_layout import Limits, Place
+from rayllm.engine.models.decoder import Decoder
 from rayllm.engine.models.loader import load_model
 from rayllm.engine.models.lora.store import AdapterStore
+from rayllm.engine.models.registry import describe
+from rayllm.engine.models.shard import Shard
+from rayllm.engine.ops.cache.batch import SlotTables
 from rayllm.engine.rounding import ceil_div
 from rayllm.engine.sampling.grammars import Grammars
 from rayllm.engine.sampling.sampler import Sampler
 from rayllm.engine.step import Capacity
-from rayllm.engine.worker.cache import GIB, HostCache, count_blocks
+from rayllm.engine.worker.cache import (
+    GIB,
+    ModelCache,
+    PagePool,
+    check_one_sequence_fits,
+    count_pages,
+    gpu_bytes_left,
+    plan_layout,
+)
+from rayllm.engine.worker.collectives import Transport
+from rayllm.engine.worker.cuda_graphs import SIZES
 from rayllm.engine.worker.device import choose_device, choose_dtype
 from rayllm.engine.worker.model_runner import ModelRunner
 from rayllm.engine.worker.peers import Peers
 from rayllm.engine.worker.slots import Rows, Slots
 
-STEP_TOKENS = {"cuda": 8192, "cpu": 512}
-CHEAP_TOKENS = {"cuda": 256, "cpu": 64}
-STEP_UNIT = 512
-# With fewer bytes of weights on a GPU a thin step is cheap, and spreading a batch would only burden the host.
-SPREADING_BYTES = 4 * GIB
+MAX_NUM_BATCHED_TOKENS = {"cuda": 8192, "cpu": 512}
+MEMORY_BOUND_TOKENS = {"cuda": 256, "cpu": 64}
+NGRAM = ("ngram", "[ngram]")
+
+
+def limits_of(checkpoint: Checkpoint, settings: EngineConfig, device_type: str) -> Limits:
+    tokens = settings.max_num_batched_tokens or MAX_NUM_BATCHED_TOKENS[device_type]
+    drafts = settings.num_speculative_tokens if settings.speculative_model else 0
+    return Limits(settings.block_size, checkpoint.max_model_len, tokens, drafts)
+
+
+def find_draft_model(checkpoint: Checkpoint, settings: EngineConfig) -> tuple[Checkpoint, EngineConfig] | None:
+    name = settings.speculative_model
+    return open_draft_model(name, checkpoint, settings) if name and name not in NGRAM else None
 
 
 def gpu_bytes_held(device: torch.device) -> int:
@@ -35,71 +61,102 @@ def gpu_bytes_held(device: torch.device) -> int:
 
 class WorkerState:
     def __init__(self, checkpoint: Checkpoint, settings: EngineConfig, peers: Peers, grammars: Grammars):
+        self.settings = settings
         self.device = device = choose_device(settings)
         self.dtype = choose_dtype(settings, checkpoint, device)
-        slots = settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS[device.type]
-        self.step_tokens = settings.max_num_batched_tokens or STEP_TOKENS[device.type]
-        drafts = settings.num_speculative_tokens if settings.speculative_model else 0
-        context = checkpoint.max_model_len
+        self.limits = limits = limits_of(checkpoint, settings, device.type)
 
         bytes_before = gpu_bytes_held(device)
         with peers.turn_to_load():
             model = load_model(checkpoint, settings, device, self.dtype, peers.ranks)
-        spreads_batches = gpu_bytes_held(device) - bytes_before >= SPREADING_BYTES
-        self.adapters = AdapterStore(model.lora_targets, settings)
-        self.slots = Slots(slots, context, settings.block_size, device, drafts)
-        self.sampler = Sampler(self.slots.tables, model.vocab_size, grammars)
-        self.runner = ModelRunner(model, self.slots.tables, self.dtype, self.step_tokens, peers.pipe)
-        self.runners = [self.runner]
-        self.draft_positions = min(settings.speculative_max_model_len or context, context)
-        self.drafter = self.make_drafter(checkpoint, settings) if peers.is_driver else None
-
-        if device.type == "cuda":
-            self.profile_run(min(slots, self.step_tokens), context, settings.enable_lora)
-        block_bytes = sum(runner.shape.bytes for runner in self.runners)
-        blocks = peers.least("blocks", count_blocks(block_bytes, settings, context, device))
-        host_blocks = peers.least("host blocks", int(settings.swap_space * GIB) // self.runner.shape.bytes)
-        self.host_cache = HostCache(self.runner.shape, host_blocks, device)
-        for runner in self.runners:
-            runner.cache = runner.shape.allocate(blocks, device)
-            if not settings.enforce_eager:
-                runner.capture(adapters=settings.enable_lora and runner is self.runner)
-        self.capacity = Capacity(
-            slots=slots,
-            step_tokens=self.step_tokens,
-            block_size=settings.block_size,
-            device_blocks=blocks,
-            host_blocks=host_blocks,
-            stages=peers.ranks.stages,
-            adapter_slots=settings.max_loras if settings.enable_lora else 0,
-            drafts=drafts,
-            draft_positions=self.draft_positions,
-            cheap_tokens=CHEAP_TOKENS[device.type],
-            step_unit=STEP_UNIT if spreads_batches else 0,
+        weight_bytes = gpu_bytes_held(device) - bytes_before
+        draft, fp8 = find_draft_model(checkpoint, settings), settings.kv_cache_dtype != "auto"
+        self.layout = layout = plan_layout(
+            model.shard, draft and Shard(describe(draft[0]), Ranks()), self.dtype, fp8, limits
         )
 
-    def make_drafter(self, checkpoint: Checkpoint, settings: EngineConfig) -> Drafter | None:
-        tables = self.slots.tables
-        if not settings.speculative_model:
-            return None
-        if settings.speculative_model in ("ngram", "[ngram]"):
-            return NgramDrafter(tables, settings.ngram_prompt_lookup_min, settings.ngram_prompt_lookup_max)
-        draft, draft_settings = open_draft_model(settings.speculative_model, checkpoint, settings)
-        self.draft_positions = min(self.draft_positions, draft.max_model_len)
-        own = replace(tables, num_computed_tokens=torch.zeros_like(tables.num_computed_tokens))
-        model = load_model(draft, draft_settings, self.device, self.dtype)
-        self.runners.append(runner := ModelRunner(model, own, self.dtype, self.step_tokens))
-        return ModelDrafter(runner.predict, tables, own.num_computed_tokens, self.sampler.draws, self.step_tokens)
+        slots = peers.least("slots", self.count_slots())
+        rope_switch = model.shard.model.rope_switch
+        self.slots = Slots(slots, layout, device, rope_switch)
+        self.adapters = AdapterStore(model.lora_targets, settings)
+        self.sampler = Sampler(self.slots.tables, checkpoint.vocab_size, grammars)
+        own_places = len(model.shard.cache_shapes(peers.ranks.stage))
+        self.runners: list[ModelRunner] = []
+        self.runner = self.add_runner(model, layout.places[:own_places], self.slots.tables, fp8, peers.pipe)
+        self.max_draft_position = min(settings.speculative_max_model_len or limits.max_model_len, limits.max_model_len)
+        self.drafter = self.make_drafter(draft, layout.places[own_places:]) if peers.is_driver else None
 
-    def profile_run(self, count: int, context: int, adapted: bool) -> None:
+        if device.type == "cuda":
+            self.bind_pool(1, 0)
+            self.profile_run(min(slots, limits.max_num_batched_tokens))
+        pages = peers.least(
+            "pages", count_pages(layout, settings, gpu_bytes_left(settings.gpu_memory_utilization, device))
+        )
+        check_one_sequence_fits(layout, pages, settings)
+        host_pages = peers.least("host pages", int(settings.swap_space * GIB) // layout.page_bytes)
+        self.bind_pool(pages, host_pages)
+        for runner in () if settings.enforce_eager else self.runners:
+            runner.capture(limits.max_num_batched_tokens, adapters=settings.enable_lora and runner is self.runner)
+        self.capacity = Capacity(
+            max_num_seqs=slots,
+            max_num_batched_tokens=limits.max_num_batched_tokens,
+            block_size=settings.block_size,
+            device_pages=pages,
+            host_pages=host_pages,
+            groups=layout.groups,
+            cache_tokens=layout.cache_tokens(pages),
+            stages=peers.ranks.stages,
+            max_loras=settings.max_loras if settings.enable_lora else 0,
+            max_drafts=limits.max_drafts,
+            max_draft_position=self.max_draft_position,
+            memory_bound_tokens=MEMORY_BOUND_TOKENS[device.type],
+            gpu_weight_bytes=weight_bytes,
+            rope_switch=rope_switch,
+        )
+
+    def count_slots(self) -> int:
+        """A slot costs memory in a profile run, so there are no more than recurrent states fit."""
+        settings, last = self.settings, self.layout.groups[-1]
+        slots = settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS[self.device.type]
+        if not isinstance(last.spec, RecurrentState):
+            return slots
+        pages = count_pages(self.layout, settings, gpu_bytes_left(settings.gpu_memory_utilization, self.device))
+        return min(slots, max(pages // last.pages_per_block, 1))
+
+    def add_runner(
+        self, model: Decoder, places: list[Place], tables: SlotTables, fp8: bool, pipe: Transport | None = None
+    ) -> ModelRunner:
+        max_tokens = max(self.limits.max_num_batched_tokens, *SIZES)
+        cache = ModelCache(model.shard, self.layout, places, tables, self.dtype, fp8, max_tokens)
+        self.runners.append(ModelRunner(model, cache, self.dtype, pipe))
+        return self.runners[-1]
+
+    def make_drafter(self, draft: tuple[Checkpoint, EngineConfig] | None, places: list[Place]) -> Drafter | None:
+        settings, tables = self.settings, self.slots.tables
+        if not draft:
+            lookups = settings.ngram_prompt_lookup_min, settings.ngram_prompt_lookup_max
+            return NgramDrafter(tables, *lookups) if settings.speculative_model else None
+        model = load_model(*draft, self.device, self.dtype)
+        self.max_draft_position = min(self.max_draft_position, model.shard.model.rope_switch or draft[0].max_model_len)
+        computed, committed, offsets = tables.committed.new_zeros(3, len(tables.committed))
+        own = replace(tables, num_computed_tokens=computed, committed=committed, rope_offsets=offsets)
+        runner = self.add_runner(model, places, own, fp8=False)
+        return ModelDrafter(runner.predict, tables, own, self.sampler.draws, self.limits.max_num_batched_tokens)
+
+    def bind_pool(self, pages: int, host_pages: int) -> None:
+        self.pool = PagePool(self.layout, pages, host_pages, self.device, self.runner.cache.on_kernels)
+        for runner in self.runners:
+            runner.cache.bind(self.pool.device)
+
+    def profile_run(self, count: int) -> None:
         """Runs a largest step, so that its memory is taken before the cache gets the rest."""
-        width = min(ceil_div(self.step_tokens, count), context)
-        starts = np.minimum(np.arange(count + 1) * width, self.step_tokens + np.arange(-count, 1))
-        model = self.runner.model
+        tokens, model = self.limits.max_num_batched_tokens, self.runner.model
+        each = min(ceil_div(tokens, count), self.limits.max_model_len)
+        starts = np.minimum(np.arange(count + 1) * each, tokens + np.arange(-count, 1))
         torch.cuda.empty_cache()
         # Logits are the largest tensors. Made first, they leave memory that the layers can use in between.
         self.profile_logits(torch.zeros(count, model.hidden_size, dtype=self.dtype, device=self.device))
-        self.profile_logits(self.runner.run(Rows(np.arange(count), starts, adapted), starts[1:] - 1))
+        self.profile_logits(self.runner.run(Rows(np.arange(count), starts, self.settings.enable_lora), starts[1:] - 1))
 
     def profile_logits(self, hidden: torch.Tensor) -> None:
         if self.runner.model.head:

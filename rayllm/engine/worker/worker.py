@@ -12,21 +12,21 @@ from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.ops.common.transfer import upload
 from rayllm.engine.sampling.grammars import Grammars
-from rayllm.engine.sampling.logprobs import score
+from rayllm.engine.sampling.logprobs import gather
 from rayllm.engine.step import Adapter, Matcher, Step, StepResult
 from rayllm.engine.worker.peers import SOLO, Peers
 from rayllm.engine.worker.results import InFlight
-from rayllm.engine.worker.slots import Work
+from rayllm.engine.worker.slots import StepInputs
 from rayllm.engine.worker.state import WorkerState
 from rayllm.errors import SetupError
 
-SCORED_AT_ONCE = 256  # positions of prompts, which bounds the memory of their logits
+LOGPROB_ROWS = 256  # positions of prompts at once, which bounds the memory of their logits
 
 
 class Worker:
     """An `Executor`. On a GPU, `submit` only queues work, unless a constraint needs the last tokens.
 
-    With several ranks, all are submitted the same steps, and only the leader samples and is collected.
+    With several ranks, all are submitted the same steps, and only the driver samples and is collected.
     """
 
     @torch.inference_mode()
@@ -54,15 +54,17 @@ class Worker:
     def submit(self, step: Step) -> None:
         state = self.state
         self.update_tables(step)
-        work = state.slots.take(step)
-        hidden = state.runner.run(work.rows, np.concatenate([work.drawing, work.scoring[0]]))
+        inputs = state.slots.inputs_of(step)
+        hidden = state.runner.run(inputs.rows, np.concatenate([inputs.logits_indices, inputs.prompt_indices[0]]))
         if not self.peers.ranks.is_last_stage:
             return
-        flight = InFlight(work)
-        self.compute_prompt_logprobs(hidden[len(work.drawing) :], flight)
-        if len(work.drawing):
-            logits = self.logits(hidden[: len(work.drawing)], work.draws.slots[work.draws.row], work)
-            outcome = self.sample(logits, flight) if self.peers.is_driver else self.blank_outcome(work)
+        flight = InFlight(inputs)
+        self.compute_prompt_logprobs(hidden[len(inputs.logits_indices) :], flight)
+        if len(inputs.logits_indices):
+            logits = self.logits(
+                hidden[: len(inputs.logits_indices)], inputs.sampling.slots[inputs.sampling.row], inputs
+            )
+            outcome = self.sample(logits, flight) if self.peers.is_driver else self.blank_outcome(inputs)
             self.peers.ranks.tensor.broadcast(outcome)
             if not self.peers.is_driver:
                 state.slots.write_outcome(outcome)
@@ -72,49 +74,47 @@ class Worker:
 
     def update_tables(self, step: Step) -> None:
         state = self.state
-        state.host_cache.swap(step, state.runner.cache)
+        if step.copies:
+            state.pool.copy(step.copies)
         for slot, digest in step.adapters:
             state.adapters.install(slot, digest)
-        if step.admissions:
-            state.slots.admit(step.admissions)
+        state.slots.update(step)
         if step.admissions and self.peers.is_driver:
             state.sampler.admit(step.admissions)
-        if step.new_blocks:
-            state.slots.add_blocks(step.new_blocks)
         if state.drafter:
             state.drafter.follow(step)
 
-    def logits(self, hidden: Tensor, slots: np.ndarray, work: Work) -> Tensor:
-        adapters = upload(self.state.slots.adapters[slots], np.int32, self.device) if work.rows.adapted else None
+    def logits(self, hidden: Tensor, slots: np.ndarray, inputs: StepInputs) -> Tensor:
+        adapters = upload(self.state.slots.adapters[slots], np.int32, self.device) if inputs.rows.adapted else None
         return self.state.runner.model.logits(hidden, adapters)
 
     def compute_prompt_logprobs(self, hidden: Tensor, flight: InFlight) -> None:
-        for start in range(0, len(hidden), SCORED_AT_ONCE):
-            _, slots, positions = flight.work.scoring[:, start : start + SCORED_AT_ONCE]
-            logits = self.logits(hidden[start : start + SCORED_AT_ONCE], slots, flight.work)
+        for start in range(0, len(hidden), LOGPROB_ROWS):
+            _, slots, positions = flight.inputs.prompt_indices[:, start : start + LOGPROB_ROWS]
+            logits = self.logits(hidden[start : start + LOGPROB_ROWS], slots, flight.inputs)
             tokens = self.state.slots.tables.tokens[*upload([slots, positions], np.int64, self.device)]
-            flight.prompt_logprobs.append(score(logits, tokens, self.state.slots.prompt_alternatives[slots]))
+            flight.prompt_logprobs.append(gather(logits, tokens, self.state.slots.prompt_alternatives[slots]))
 
     def sample(self, logits: Tensor, flight: InFlight) -> Tensor:
-        state, draws = self.state, flight.work.draws
-        flight.constrained = state.sampler.constraints.of(draws)
+        state, sampling = self.state, flight.inputs.sampling
+        flight.constrained = state.sampler.constraints.of(sampling)
         for earlier in self.in_flight if flight.constrained else ():
             _ = earlier.result  # brings the constraints up to date, while this step's forward pass runs
-        sampled = state.sampler.sample(logits, draws, flight.constrained)
-        if state.drafter and draws.proposals.any():
-            state.drafter.propose(draws)
-        outcome = state.slots.read_outcome(sampled.spans, draws.most_new_tokens)
+        sampled = state.sampler.sample(logits, sampling, flight.constrained)
+        if state.drafter and sampling.proposals.any():
+            state.drafter.propose(sampling)
+        outcome = state.slots.read_outcome(sampled.spans, sampling.most_new_tokens)
         flight.outcome = outcome.to("cpu", non_blocking=True)
-        flight.scores = sampled.scores
+        flight.logprobs = sampled.logprobs
         return outcome
 
-    def blank_outcome(self, work: Work) -> Tensor:
-        shape = len(work.draws.slots), 3 + work.draws.most_new_tokens
+    def blank_outcome(self, inputs: StepInputs) -> Tensor:
+        shape = len(inputs.sampling.slots), 3 + inputs.sampling.most_new_tokens
         return torch.empty(shape, dtype=torch.int32, device=self.device)
 
     @torch.inference_mode()
     def adopt(self, outcome: list[list[int]]) -> None:
-        """Takes in what the leader has sampled. The stages before its own need this."""
+        """Takes in what the driver has sampled. The stages before its own need this."""
         self.state.slots.write_outcome(upload(outcome, np.int32, self.device))
 
     def collect(self) -> StepResult:

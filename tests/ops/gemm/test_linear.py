@@ -64,11 +64,14 @@ def test_threads_launch_one_kernel_with_different_amounts_of_shared_memory():
         assert all(threads.map(multiply, range(8, 65, 8)))
 
 
-def test_cublas_that_rounds_by_the_batch_is_reported(monkeypatch):
+def test_cublas_sees_only_the_row_counts_that_gave_the_same_bits(monkeypatch):
     plain, library = F.linear, torch.backends.cuda.preferred_blas_library()
-    monkeypatch.setattr(F, "linear", lambda x, weight, bias: plain(x, weight, bias) + len(x))
-    with pytest.warns(UserWarning, match=r"\[24, 40\].*vary with the load"):
-        cublas.cublas_linear(noise(3, 40, dtype=torch.half), noise(24, 40, dtype=torch.half), None)
+    monkeypatch.setattr(F, "linear", lambda x, weight, bias: plain(x, weight, bias) + (len(x) in (32, 384, 2048)))
+    x, weight = noise(max(TOKENS), 40, dtype=torch.half), noise(56, 40, dtype=torch.half)
+    whole = cublas.cublas_linear(x, weight, None)
+    assert_rounded(whole, x.double() @ weight.double().T)
+    for tokens in TOKENS:
+        assert cublas.cublas_linear(x[-tokens:], weight, None).equal(whole[-tokens:]), tokens
     assert torch.backends.cuda.preferred_blas_library() == library
     assert torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction
 

@@ -1,47 +1,32 @@
-"""The kernels for quantized weights, for FP8 and for experts."""
+"""The kernels for quantized weights and for FP8."""
 
 from dataclasses import replace
 
 import pytest
 import torch
 
-from rayllm.config import EngineConfig
-from rayllm.engine.checkpoint import Checkpoint
-from rayllm.engine.models.quantization import find_quantization
 from rayllm.engine.ops.common.extension import has_hopper_kernels
 from rayllm.engine.ops.elementwise import fp8
 from rayllm.engine.ops.elementwise.activation import Activation, activate
 from rayllm.engine.ops.elementwise.norm import Norm, normalize
+from rayllm.engine.ops.gemm.dequantize import dequantize, dequantize_reference
 from rayllm.engine.ops.gemm.fp8_linear import fp8_linear, fp8_linear_reference
-from rayllm.engine.ops.gemm.quantized import QuantFormat, QuantizedMatrix, dequantize, dequantize_reference
-from rayllm.engine.ops.moe.experts import Experts, mix_experts, mix_experts_reference
-from rayllm.engine.weights.copier import Copier
-from rayllm.engine.weights.inventory import Inventory
-from rayllm.engine.weights.source import Tensors
 from tests.models.quantizers import WEIGHTS_ONLY
 from tests.ops.compare import assert_quantized, assert_rounded, noise
+from tests.ops.gemm.weights import load_weight
 
 pytestmark = pytest.mark.gpu
-TOKENS = (1, 5, 8, 9, 33, 65, 100, 161, 300)
-FORMATS = [name for name in WEIGHTS_ONLY if name.startswith(("gptq", "fp8-weights", "squeezellm-4", "aqlm"))]
-
-
-def load_weight(name, shape, dtype, folder):
-    (config, write), source = WEIGHTS_ONLY[name], Tensors()
-    stored, matrix = write(*shape)
-    source.tensors = {f"m.{key}": tensor for key, tensor in stored.items()}
-    config = {"quantization_config": {"quant_method": "squeezellm", **config}}
-    quantization = find_quantization(Checkpoint("", folder, config, {}, 0, 0, ()), EngineConfig())
-    unread = quantization.read(Inventory(source, ""), "m", shape)
-    with Copier(source, torch.device("cuda", 0), dtype) as copier:
-        return unread.concatenate([unread], copier), matrix.cuda()
+TOKENS = (1, 5, 8, 9, 33, 65, 100, 161, 300, 700)
+FORMATS = [
+    name for name in WEIGHTS_ONLY if name.startswith(("gptq", "fp8-weights", "squeezellm-4", "aqlm", "mx", "nv"))
+]
 
 
 @pytest.mark.parametrize("shape", [(96, 128), (4448, 1408), (608, 1280), (4448, 2560)], ids=str)
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_row_is_right_and_the_same_in_any_batch(tmp_path, name, shape, dtype):
     weight, matrix = load_weight(name, shape, dtype, tmp_path)
-    assert dequantize(weight.packed, dtype).equal(dequantize_reference(weight.packed).to(dtype))
+    assert dequantize(weight.matrix, dtype).equal(dequantize_reference(weight.matrix, dtype).to(dtype))
     x, bias = noise(max(TOKENS), shape[1], dtype=dtype), noise(shape[0], dtype=dtype)
     whole = weight.multiply(x, bias)
     assert_rounded(whole, x.double() @ matrix.double().T + bias, roundings=4)
@@ -56,26 +41,6 @@ def test_inputs_that_end_within_a_block(tmp_path, dtype):
     for tokens in TOKENS:
         x = noise(tokens, 672, dtype=dtype)
         assert_rounded(weight.multiply(x, None), x.double() @ matrix.double().T, roundings=4)
-
-
-@pytest.mark.parametrize(("count", "top_k", "renormalized"), [(4, 2, True), (60, 4, False), (128, 8, True)])
-def test_experts_are_right_and_the_same_in_any_batch(dtype, count, top_k, renormalized):
-    up, down = (noise(count * 2 * 72, 328, dtype=dtype, scale=0.05), noise(count * 328, 72, dtype=dtype, scale=0.1))
-
-    def experts(kind):
-        matrices = (
-            QuantizedMatrix(QuantFormat.PLAIN, 328, up.to(kind)),
-            QuantizedMatrix(QuantFormat.PLAIN, 72, down.to(kind)),
-        )
-        return Experts(*matrices, Activation.SILU, top_k, renormalized)
-
-    x, logits = noise(max(TOKENS), 328, dtype=dtype), noise(max(TOKENS), count + 4, dtype=dtype)[:, :count]
-    whole = mix_experts(x, logits, experts(dtype))
-    assert_rounded(whole, mix_experts_reference(x.float(), logits, experts(torch.float32)), roundings=10)
-    for tokens in TOKENS:
-        assert mix_experts(x[-tokens:], logits[-tokens:], experts(dtype)).equal(whole[-tokens:]), tokens
-    logits[0] = torch.nan
-    assert mix_experts(x, logits, experts(dtype))[1:].equal(whole[1:])
 
 
 @pytest.mark.parametrize("scale", [fp8.DYNAMIC, 0.004])

@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from rayllm.engine.models.architecture import Architecture, Names, NormStyle, layer_norm
 from rayllm.engine.models.config import Config
-from rayllm.engine.models.positions import read_rope
+from rayllm.engine.models.positions import QueryScaling, read_rope, rope_settings
+from rayllm.engine.models.specs import LayerSpec
 
 
 def llama(config: Config) -> Architecture:
@@ -31,6 +32,13 @@ def llama(config: Config) -> Architecture:
 
 def mistral(config: Config) -> Architecture:
     return replace(llama(config), windows=read_windows(config.with_defaults(sliding_window=4096)))
+
+
+def ministral3(config: Config) -> Architecture:
+    rope = rope_settings(config)
+    scaling = QueryScaling(rope["llama_4_scaling_beta"], rope["original_max_position_embeddings"])
+    model = mistral(config.with_defaults(head_dim=128, rms_norm_eps=1e-5, sliding_window=None))
+    return replace(model, vary=lambda _, attention, mlp: LayerSpec(replace(attention, query_scaling=scaling), mlp))
 
 
 def read_windows(config: Config, slides: Callable[[int], bool] = lambda layer: True) -> tuple[int, ...]:

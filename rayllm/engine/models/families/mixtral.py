@@ -1,11 +1,12 @@
-"""Mixtures of experts."""
+"""Mixtures of experts with softmax routing: Mixtral, Qwen's and DBRX."""
 
 from dataclasses import replace
 
-from rayllm.engine.models.architecture import Architecture, ExpertStyle, Names, layer_norm
+from rayllm.engine.models.architecture import Architecture, Names, layer_norm
 from rayllm.engine.models.config import Config
 from rayllm.engine.models.families.llama import llama, read_windows
-from rayllm.engine.models.families.qwen import qwen2, qwen3
+from rayllm.engine.models.families.qwen import qwen2, qwen3, qwen3_vl
+from rayllm.engine.models.specs import ExpertStyle
 
 
 def mixtral(config: Config) -> Architecture:
@@ -29,6 +30,11 @@ def qwen2_moe(config: Config) -> Architecture:
 def qwen3_moe(config: Config) -> Architecture:
     config.require(use_sliding_window=False)
     return replace(qwen3(config), experts=qwen_experts(config, shared_size=0))
+
+
+def qwen3_vl_moe(config: Config) -> Architecture:
+    model = qwen3_vl(config.with_defaults(head_dim=None))
+    return replace(model, experts=qwen_experts(config.with_values(norm_topk_prob=True), shared_size=0))
 
 
 def qwen_experts(config: Config, shared_size: int) -> ExpertStyle:

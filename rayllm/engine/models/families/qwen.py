@@ -43,3 +43,8 @@ def qwen2(config: Config) -> Architecture:
 def qwen3(config: Config) -> Architecture:
     model = qwen2(config.with_defaults(qkv_bias=config.get("attention_bias", False)))
     return replace(model, names=Names(head_norms=("self_attn.q_norm", "self_attn.k_norm")))
+
+
+def qwen3_vl(config: Config) -> Architecture:
+    """For text, the three axes of its rope are one."""
+    return qwen3(config.with_defaults(rope_theta=5e5, head_dim=128).with_values(use_sliding_window=False))

@@ -1,4 +1,4 @@
-"""Keeps adapters in host memory, cut and laid out for this rank, and moves them into the banks."""
+"""Keeps adapters in host memory, cut and laid out for this rank, and moves them into the device's slots."""
 
 import re
 from dataclasses import dataclass
@@ -19,7 +19,7 @@ from rayllm.errors import RequestError, SetupError, some_of
 
 @dataclass(frozen=True)
 class Entry:
-    """One slot's worth of a bank."""
+    """One slot's worth of a target's weights."""
 
     down: Tensor
     up: Tensor
@@ -30,8 +30,8 @@ class AdapterStore:
     def __init__(self, lora_targets: LoRATargets, settings: EngineConfig) -> None:
         self.lora_targets = lora_targets
         self.settings = settings
-        self.shapes = {name: shares[0].shape for target in lora_targets.all for name, shares in target.parts.items()}
-        self.loaded: dict[str, list[Entry | None]] = {}  # by digest: an entry for each site
+        self.shapes = {run[0].module: run[0].shape for target in lora_targets.all for run in target.parts}
+        self.loaded: dict[str, list[Entry | None]] = {}  # by digest: an entry for each target
 
     def load(self, adapter: Adapter) -> None:
         try:
@@ -70,7 +70,7 @@ class AdapterStore:
                 raise SetupError(f"Its rank is {rank}, and max_lora_rank is {self.settings.max_lora_rank}.")
 
     def lay_out(self, target: LoRATarget, modules: dict[str, LowRank]) -> Entry | None:
-        if not (ranks := [len(modules[name].down) for name in target.parts if name in modules]):
+        if not (ranks := [len(modules[run[0].module].down) for run in target.parts if run[0].module in modules]):
             return None
         down, up = (
             torch.zeros(lora.shape[1:], dtype=lora.dtype, pin_memory=lora.is_cuda)
@@ -78,8 +78,8 @@ class AdapterStore:
         )
         downs = (down.T if target.looks_up else down).chunk(len(target.parts))
         ups = up.tensor_split(target.lora.ends[:-1])
-        for (name, shares), part_down, part_up in zip(target.parts.items(), downs, ups, strict=True):
-            if module := modules.get(name):
+        for shares, part_down, part_up in zip(target.parts, downs, ups, strict=True):
+            if module := modules.get(shares[0].module):
                 rank, inputs = len(module.down), shares[0].inputs
                 part_down[:rank] = module.down[:, inputs.start : inputs.stop]
                 rows = torch.cat([module.up[share.outputs.start : share.outputs.stop] for share in shares])

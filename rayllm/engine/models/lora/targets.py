@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate, groupby
 
 import torch
 from torch import Tensor
@@ -24,7 +25,7 @@ class ModuleSlice:
 @dataclass(frozen=True)
 class LoRATarget:
     lora: LoRAWeights
-    parts: dict[str, list[ModuleSlice]]  # by module, in the order of the bank's outputs
+    parts: list[list[ModuleSlice]]  # runs of outputs that come from one module
     looks_up: bool  # an embedding, whose `down` is [slots, tokens, rank]
 
 
@@ -38,18 +39,15 @@ class LoRATargets:
     all: list[LoRATarget] = field(default_factory=list)
 
     def add(self, shares: Sequence[ModuleSlice], looks_up: bool = False) -> LoRAWeights | None:
-        """Makes the empty bank of a projection with these outputs, if adapters are enabled."""
+        """Makes the empty adapter slots of a projection with these outputs, if adapters are enabled."""
         if not self.settings.enable_lora:
             return None
-        parts: dict[str, list[ModuleSlice]] = {}
-        ends, outputs = {}, 0
-        for share in shares:
-            parts.setdefault(share.module, []).append(share)
-            ends[share.module] = outputs = outputs + len(share.outputs)
+        parts = [list(run) for _, run in groupby(shares, lambda share: share.module)]
+        ends = tuple(accumulate(sum(len(share.outputs) for share in run) for run in parts))
         rank = round_up(self.settings.max_lora_rank, RANK_UNIT)
         inputs = len(shares[0].inputs)
         down = self.zeros(inputs, rank) if looks_up else self.zeros(len(parts) * rank, inputs)
-        lora = LoRAWeights(down, self.zeros(outputs, rank), self.zeros().int(), tuple(ends.values()))
+        lora = LoRAWeights(down, self.zeros(ends[-1], rank), self.zeros().int(), ends)
         self.all.append(LoRATarget(lora, parts, looks_up))
         return lora
 

@@ -1,39 +1,74 @@
-"""Cuts a step's attention into items of work, once for all layers. See `kernels/attention/paged_attention.cuh`."""
+"""Cuts a step's attention into work items, once for all layers of a shape. See `kernels/attention/plan.cu`."""
+
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
+from rayllm.engine.ops.cache.batch import Batch
 from rayllm.engine.ops.common.extension import has_hopper_kernels, kernels
 from rayllm.errors import SetupError
 
 BLOCK_SIZES = (8, 16, 32, 64, 128)
-PARTIALS = 4096  # results of single segments that a step can hold; further rows run unsplit
+MAX_HEAD_SIZE = 576
+HOPPER_HEADS = {(64, 64), (128, 128), (192, 128), (256, 256), (512, 512)}  # sizes of keys and of values
+HOPPER_LATENT = (576, 512)
+# The results of single splits that a step can hold. Further rows run their splits one after another.
+MAX_PARTIALS, MAX_PARTIAL_BYTES = 4096, 96 << 20
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    """Of one rank's share of a layer."""
+
+    heads: int
+    kv_heads: int
+    head_size: int
+    value_size: int
+    window: int = 0  # a query sees this many positions, its own included; 0 for all
+    chunked: bool = False  # the window begins at a multiple of its size, and does not slide
+    latent: bool = False  # the values are the keys' last columns
+    top_k: int = 0  # sparse attention reads only so many keys
+    index_size: int = 0  # of the keys that its indexer caches
+
+    @property
+    def cached_sizes(self) -> tuple[int, int]:
+        return self.head_size, self.index_size if self.latent else self.value_size
+
+    def first_keys(self, positions: Tensor) -> Tensor:
+        if self.chunked:
+            return positions - positions % self.window
+        return (positions - self.window + 1).clamp(min=0) if self.window else torch.zeros_like(positions)
 
 
 class AttentionPlan:
-    """The device's list of items, and the scratch memory of the rows that were split."""
+    """The device's list of items, and the scratch memory of splits that run in parallel."""
 
-    def __init__(
-        self, heads: int, kv_heads: int, head_size: int, block_size: int, tokens: int, device: torch.device
-    ) -> None:
+    def __init__(self, shape: AttentionShape, block_size: int, fp8: bool, tokens: int, device: torch.device) -> None:
         if block_size not in BLOCK_SIZES:
             raise SetupError(f"On a GPU, block_size must be one of {BLOCK_SIZES}, not {block_size}.")
-        self.hopper = has_hopper_kernels() and head_size in (64, 128)
-        rows, group = 128 if self.hopper else 64, heads // kv_heads
-        if head_size % 8 or head_size > 256 or group > rows:
+        sizes = shape.head_size, shape.value_size
+        if any(size % 8 or size > MAX_HEAD_SIZE for size in sizes):
             raise SetupError(
-                f"On this GPU the kernels take heads whose size is a multiple of 8 up to 256, and up to "
-                f"{rows} heads to a key; this model has size {head_size} and {group} to a key. "
-                'Run it with dtype="float32".'
+                f"The kernels take heads whose size is a multiple of 8 up to {MAX_HEAD_SIZE}; this model has "
+                f'{shape.head_size}. Run it with dtype="float32".'
             )
-        self.kv_heads = kv_heads
-        self.item_tokens = rows // group
+        self.shape = shape
+        is_built = sizes == HOPPER_LATENT if shape.latent else sizes in HOPPER_HEADS
+        self.hopper = has_hopper_kernels() and is_built and not shape.top_k and not (fp8 and shape.head_size > 128)
+        rows, ratio = 128 if self.hopper and shape.value_size <= 256 else 64, shape.heads // shape.kv_heads
+        self.group = max(heads for heads in range(1, rows + 1) if ratio % heads == 0)  # that share an item
+        self.item_tokens = rows // self.group
+        partials = min(MAX_PARTIALS, MAX_PARTIAL_BYTES // (4 * shape.heads * shape.value_size))
         self.counts = torch.zeros(3, dtype=torch.int32, device=device)
-        self.items = torch.empty(tokens + PARTIALS, 8, dtype=torch.int32, device=device)
-        self.merges = torch.empty(PARTIALS, 4, dtype=torch.int32, device=device)
-        self.partials = torch.empty(PARTIALS, heads, head_size + 4, dtype=torch.float32, device=device)
+        self.items = torch.empty(tokens + partials, 8, dtype=torch.int32, device=device)
+        self.merges = torch.empty(partials, 4, dtype=torch.int32, device=device)
+        self.partials = torch.empty(partials, shape.heads, shape.value_size + 4, dtype=torch.float32, device=device)
 
-    def fill(self, slots: Tensor, starts: Tensor, positions: Tensor) -> None:
+    def fill(self, batch: Batch) -> None:
+        shape = self.shape
         kernels().plan_attention(
-            self.counts, self.items, self.merges, slots, starts, positions, self.item_tokens, self.kv_heads
+            *(self.counts, self.items, self.merges),
+            *(batch.token_slots if shape.top_k else batch.slots, batch.starts, batch.positions),
+            *(self.item_tokens, shape.heads // self.group, shape.window, shape.chunked, shape.top_k),
         )

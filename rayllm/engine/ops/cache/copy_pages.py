@@ -1,17 +1,14 @@
-"""Copies cache blocks between the device and pinned host memory."""
+"""Copies cache pages, within the device or between it and pinned host memory."""
 
 from torch import Tensor
 
-from rayllm.engine.ops.common.extension import kernels, uses_kernels
+from rayllm.engine.ops.common.extension import kernels
 
 
-def copy_blocks(source: Tensor, target: Tensor, pairs: Tensor) -> None:
-    """Copies block pairs[i, 0] of source to block pairs[i, 1] of target, in every layer.
-
-    Both are [layers, 2, blocks, kv_heads, block_size, size]. pairs is int32, on the cache's device.
-    """
-    if uses_kernels(source) or uses_kernels(target):
-        kernels().copy_blocks(source, target, pairs)
+def copy_pages(source: Tensor, target: Tensor, pairs: Tensor, on_kernels: bool) -> None:
+    """Copies page pairs[i, 0] to page pairs[i, 1]. Pools are [planes, pages, bytes], and pairs is on the device."""
+    if on_kernels:
+        kernels().copy_pages(source, target, pairs)
     else:
         taken, given = pairs.cpu().T
-        target[:, :, given] = source[:, :, taken].to(target.device)
+        target[:, given] = source[:, taken].to(target.device)

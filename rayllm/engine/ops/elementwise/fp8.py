@@ -9,18 +9,18 @@ from torch import Tensor
 from rayllm.engine.ops.common.extension import kernels, uses_kernels
 
 FP8 = torch.float8_e4m3fn
-MOST = 448.0
+FP8_MAX = 448.0
 TAIL = 128  # keeps the rows on cache lines
 DYNAMIC = 0.0  # as a scale: each row gets its own
 
 
 def to_fp8(x: Tensor) -> Tensor:
-    return x.clamp(-MOST, MOST).to(FP8)
+    return x.clamp(-FP8_MAX, FP8_MAX).to(FP8)
 
 
 def row_scales(x: Tensor) -> Tensor:
     """The float32 scales [rows, 1] that take each row's greatest number to FP8's."""
-    return x.abs().amax(1, keepdim=True).float().clamp_(min=1e-12) / x.new_tensor(MOST, dtype=torch.float32)
+    return x.abs().amax(1, keepdim=True).float().clamp_(min=1e-12) / x.new_tensor(FP8_MAX, dtype=torch.float32)
 
 
 def empty_rows(like: Tensor, size: int, fp8_scale: float | None) -> Tensor:

@@ -19,26 +19,15 @@ class Norm:
     fp8_scale: float | None = None  # if set, the result is quantized as `fp8.quantize` would
 
 
-def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None) -> Tensor:
-    """Normalizes x [tokens, size]. With a residual, adds x to it in place and normalizes the sum."""
+def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
+    """Normalizes x [tokens, size]. With a residual, adds x to it in place and normalizes the sum. `out` may be x."""
     if not uses_kernels(x):
-        return quantize(normalize_reference(x if residual is None else residual.add_(x), norm), norm.fp8_scale)
-    out = empty_rows(x, x.shape[1], norm.fp8_scale)
-    launch(out, x, residual, norm)
-    return out
-
-
-def normalize_heads(x: Tensor, norm: Norm) -> None:
-    """Normalizes each head of x [tokens, heads, size] in place. x may be a slice of the heads."""
-    if uses_kernels(x):
-        launch(x, x, None, norm)
-    else:
-        x.copy_(normalize_reference(x, norm))
-
-
-def launch(out: Tensor, x: Tensor, residual: Tensor | None, norm: Norm) -> None:
+        normed = quantize(normalize_reference(x if residual is None else residual.add_(x), norm), norm.fp8_scale)
+        return normed if out is None else out.copy_(normed)
+    out = empty_rows(x, x.shape[1], norm.fp8_scale) if out is None else out
     style = norm.eps, norm.centered, norm.weight_offset, -1.0 if norm.fp8_scale is None else norm.fp8_scale
     kernels().normalize(out, x, residual, norm.weight, norm.bias, *style)
+    return out
 
 
 def normalize_reference(x: Tensor, norm: Norm) -> Tensor:

@@ -1,4 +1,4 @@
-"""Products of FP8 activations with FP8 weights."""
+"""GEMMs of FP8 activations with FP8 weights."""
 
 import torch
 from torch import Tensor

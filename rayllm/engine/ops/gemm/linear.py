@@ -1,4 +1,4 @@
-"""Matrix products whose rows do not depend on one another."""
+"""Batch-invariant GEMMs: a row's result does not depend on the other rows."""
 
 from collections.abc import Sequence
 
@@ -6,12 +6,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rayllm.engine.ops.common.extension import has_hopper_kernels, kernels, uses_kernels
-from rayllm.engine.ops.elementwise.activation import Activation, activate
+from rayllm.engine.ops.elementwise.activation import FUSED_GATES, Activation, activate
 from rayllm.engine.ops.gemm.cublas import cublas_linear
 from rayllm.engine.ops.gemm.onednn import onednn_linear, suits_onednn
 from rayllm.engine.ops.gemm.tiling import BLOCK_N, SMALL_M, SMALL_M_BLOCK_N, SPLIT_K_BLOCK_N, choose_tiling
-
-FUSED_GATES = (Activation.SILU, Activation.GELU_TANH)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, fresh_weight: bool = False) -> Tensor:
@@ -31,7 +29,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, fresh_weight: 
 def gated_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, activation: Activation, fresh_weight: bool = False
 ) -> Tensor:
-    """The gated activation of a product with weight = [gate; up]."""
+    """The gated activation of a GEMM with weight = [gate; up]."""
     if uses_kernels(x) and x.shape[0] and activation in FUSED_GATES and has_hopper_gemm(*weight.shape):
         return hopper_linear(x, weight, bias, activation, fresh_weight)
     return activate(linear(x, weight, bias, fresh_weight), activation, gated=True)
@@ -44,7 +42,7 @@ def has_hopper_gemm(outputs: int, inputs: int) -> bool:
 def hopper_linear(
     x: Tensor, weight: Tensor, bias: Tensor | None, gate: Activation | None, fresh_weight: bool, splits: int = 1
 ) -> Tensor:
-    """With `splits`, so many equal parts of the inputs are summed apart and then added."""
+    """With `splits`, so many equal parts of K are summed apart and then added."""
     width, inputs = weight.shape
     if splits > 1:
         block_n: Sequence[int] = SPLIT_K_BLOCK_N

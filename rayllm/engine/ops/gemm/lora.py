@@ -1,20 +1,21 @@
-"""Low-rank adapters, a different one for each token: shrink to the rank, then expand to the outputs."""
+"""LoRA, with a different adapter for each token: shrink to the rank, then expand to the outputs."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from rayllm.engine.ops.common.extension import kernels, uses_kernels
-from rayllm.engine.ops.elementwise.activation import Activation, activate
-from rayllm.engine.ops.gemm.linear import FUSED_GATES
+from rayllm.engine.ops.elementwise.activation import FUSED_GATES, Activation, activate
 
 RANK_UNIT = 16
+MAX_PARTS = 3
 
 
 @dataclass(frozen=True)
 class LoRAWeights:
-    """One projection's adapters, by slot. A fused projection has a part for each module, up to three."""
+    """One projection's adapters, by slot. A fused projection has a part for each module."""
 
     down: Tensor  # [slots, parts * rank, inputs]
     up: Tensor  # [slots, outputs, rank], with the adapter's scale
@@ -22,16 +23,19 @@ class LoRAWeights:
     ends: tuple[int, ...]  # of each part's outputs
 
 
-def shrink(x: Tensor, lora: LoRAWeights, adapters: Tensor) -> Tensor:
-    """Gives [tokens, parts * rank]. adapters is int32 [tokens], and negative for none.
+def lora_linear(
+    x: Tensor, base: Callable[[Tensor], Tensor], lora: LoRAWeights, adapters: Tensor, gate: Activation | None = None
+) -> Tensor:
+    """base(x) plus each token's adapter; with a gate, f(gate) * up of that. A negative adapter is none.
 
-    The kernel does not wait for the one before it, so that must be the product with this x.
+    The shrink kernel runs beside the base GEMM, and relies on that one having waited for x.
     """
+    out = base(x)
     if not uses_kernels(x):
-        return shrink_reference(x, lora, adapters)
-    out = x.new_empty(len(x), lora.down.shape[1])
-    kernels().shrink(out, x, lora.down, lora.ranks, adapters, lora.up.shape[2])
-    return out
+        return expand(out, shrink_reference(x, lora, adapters), lora, adapters, gate)
+    shrunk = x.new_empty(len(x), lora.down.shape[1])
+    kernels().shrink(shrunk, x, lora.down, lora.ranks, adapters, lora.up.shape[2])
+    return expand(out, shrunk, lora, adapters, gate)
 
 
 def expand(base: Tensor, shrunk: Tensor, lora: LoRAWeights, adapters: Tensor, gate: Activation | None = None) -> Tensor:

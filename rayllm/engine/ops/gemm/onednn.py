@@ -1,4 +1,4 @@
-"""Products in float32 on a CPU. For few rows, oneDNN is faster than the BLAS that torch would take."""
+"""GEMMs in float32 on a CPU. For few rows, oneDNN is faster than the BLAS that torch would take."""
 
 import torch
 from torch import Tensor

@@ -1,4 +1,4 @@
-"""Chooses how Hopper's products are cut; see `kernels/gemm/pipeline.cuh`. No choice changes a bit of the result."""
+"""Chooses how Hopper's GEMMs are tiled; see `kernels/gemm/pipeline.cuh`. No choice changes a bit of the result."""
 
 from collections.abc import Sequence
 from functools import cache
@@ -11,6 +11,7 @@ from rayllm.engine.rounding import ceil_div
 BLOCK_N = {False: (32, 48, 64, 96, 128, 160, 192, 224, 256), True: (32, 64, 128, 224, 256)}  # by gated
 SMALL_M_BLOCK_N = range(16, 257, 16)
 SPLIT_K_BLOCK_N = (64, 128)
+GROUPED_BLOCK_N = (128, 256)
 SMALL_M = 32
 MAX_STAGES = 16
 
@@ -18,7 +19,7 @@ MAX_STAGES = 16
 class Tiling(NamedTuple):
     block_m: int  # tokens in a tile
     block_n: int  # rows of the weight in a tile
-    k_chunks: int  # chunks of 128 bytes of inputs in a stage
+    k_chunks: int  # chunks of 128 bytes of K in a stage
     stages: int
     cluster: int  # neighbouring tiles that share the copies of one operand
     multicast_weights: bool  # else they share x
@@ -27,26 +28,37 @@ class Tiling(NamedTuple):
 @cache
 def choose_tiling(tokens: int, width: int, inputs: int, widths: Sequence[int]) -> Tiling:
     """`width` counts the rows of the weight, and a tile may have any of `widths` of them."""
-    num_sms = kernels().num_sms()
+    heights = sorted({8 * ceil_div(tokens, 8 * ceil_div(tokens, limit)) for limit in (64, 128)})
+    shapes = [(block_m, block_n) for block_m in heights for block_n in reversed(widths)]
+    block_m, block_n = min(
+        shapes, key=lambda shape: waves(ceil_div(tokens, shape[0]), width, shape[1]) * cycles(*shape)
+    )
+    m_tiles = ceil_div(tokens, block_m)
+    # Multicast saves power, but two tiles must then keep in step. Pairs along M share the larger operand.
+    multicast = tokens > 128 and waves(m_tiles, width, block_n) > 1
+    stages = choose_stages(block_m, block_n, inputs, few_tokens=tokens <= 64)
+    return Tiling(block_m, block_n, *stages, 1 + multicast, multicast and m_tiles % 2 == 0)
 
-    def waves(block_m: int, block_n: int) -> int:
-        return ceil_div(ceil_div(tokens, block_m) * ceil_div(width, block_n), num_sms)
 
-    def cycles(shape: tuple[int, int]) -> float:
-        """For 16 inputs: the slowest of the tensor cores, shared memory, and the way in from L2."""
-        block_m, block_n = shape
-        return waves(*shape) * max(
-            ceil_div(block_m, 64) * max(block_n / 2, 16 + block_n / 4), 0.7 * (block_m + block_n)
-        )
+@cache
+def choose_grouped_tiling(block_m: int, m_tiles: int, width: int, inputs: int) -> Tiling:
+    widths = SMALL_M_BLOCK_N if block_m <= SMALL_M else GROUPED_BLOCK_N
+    block_n = min(reversed(widths), key=lambda block_n: waves(m_tiles, width, block_n) * cycles(block_m, block_n))
+    return Tiling(block_m, block_n, *choose_stages(block_m, block_n, inputs, few_tokens=block_m <= SMALL_M), 1, False)
 
-    heights = sorted({8 * ceil_div(tokens, 8 * ceil_div(tokens, most)) for most in (64, 128)})
-    block_m, block_n = min(((block_m, block_n) for block_m in heights for block_n in reversed(widths)), key=cycles)
+
+def waves(m_tiles: int, width: int, block_n: int) -> int:
+    return ceil_div(m_tiles * ceil_div(width, block_n), kernels().num_sms())
+
+
+def cycles(block_m: int, block_n: int) -> float:
+    """For 16 of K: the slowest of the tensor cores, shared memory, and the way in from L2."""
+    return max(ceil_div(block_m, 64) * max(block_n / 2, 16 + block_n / 4), 0.7 * (block_m + block_n))
+
+
+def choose_stages(block_m: int, block_n: int, inputs: int, few_tokens: bool) -> tuple[int, int]:
     height = block_m + block_n
     k_chunks = min(4 if height <= 64 else 2 if height <= 192 else 1, ceil_div(inputs, 64))
     # Narrow tiles gain nothing from all of shared memory, and leave some to the small kernels around them.
-    kibibytes = 160 if height <= 96 else 208 if tokens <= 64 else 225
-    stages = min((kibibytes * 8 - -block_m % 64) // (k_chunks * height), MAX_STAGES)
-    # Sharing copies saves power, but two tiles must then keep in step.
-    shares = tokens > 128 and waves(block_m, block_n) > 1
-    pairs_down = ceil_div(tokens, block_m) % 2 == 0  # then they share the weights, which are the larger operand
-    return Tiling(block_m, block_n, k_chunks, stages, 1 + shares, shares and pairs_down)
+    kibibytes = 160 if height <= 96 else 208 if few_tokens else 225
+    return k_chunks, min((kibibytes * 8 - -block_m % 64) // (k_chunks * height), MAX_STAGES)

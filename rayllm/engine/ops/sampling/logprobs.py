@@ -5,10 +5,10 @@ from torch import Tensor
 
 from rayllm.engine.ops.common.extension import kernels
 
-Scores = tuple[Tensor, Tensor, Tensor, Tensor]
+Logprobs = tuple[Tensor, Tensor, Tensor, Tensor]
 
 
-def gather_logprobs(logits: Tensor, token_ids: Tensor, top: int) -> Scores:
+def gather_logprobs(logits: Tensor, token_ids: Tensor, top: int) -> Logprobs:
     """Gives the tokens' logprobs and ranks [rows], and the likeliest ids and logprobs [rows, top].
 
     Ids and ranks are int32. Among equal logits the lower id ranks first, and the best rank is 1.
@@ -17,12 +17,12 @@ def gather_logprobs(logits: Tensor, token_ids: Tensor, top: int) -> Scores:
         return gather_logprobs_reference(logits, token_ids, top)
     logprobs = torch.empty_like(token_ids, dtype=torch.float32)
     ranks = torch.empty_like(token_ids)
-    scores = logprobs, ranks, ranks.new_empty(len(ranks), top), logprobs.new_empty(len(ranks), top)
-    kernels().gather_logprobs(*scores, logits, token_ids)
-    return scores
+    fields = logprobs, ranks, ranks.new_empty(len(ranks), top), logprobs.new_empty(len(ranks), top)
+    kernels().gather_logprobs(*fields, logits, token_ids)
+    return fields
 
 
-def gather_logprobs_reference(logits: Tensor, token_ids: Tensor, top: int) -> Scores:
+def gather_logprobs_reference(logits: Tensor, token_ids: Tensor, top: int) -> Logprobs:
     logits, chosen = logits.float(), token_ids.long()[:, None]
     ids = torch.arange(logits.shape[1], device=logits.device)
     own = logits.gather(1, chosen)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from rayllm.engine.ops.gemm.quantized import QUANT_BLOCK_K, QuantFormat, QuantizedMatrix, pack_qweight
+from rayllm.engine.ops.gemm.dequantize import QUANT_BLOCK_K, QuantFormat, QuantizedMatrix, pack_qweight
 from rayllm.engine.weights.copier import Copier
 from rayllm.engine.weights.inventory import Inventory
 from rayllm.engine.weights.quantized.sliced import SlicedWeight, read_fields

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from rayllm.engine.ops.elementwise.fp8 import DYNAMIC, FP8, row_scales, to_fp8
+from rayllm.engine.ops.gemm.dequantize import QUANT_BLOCK_K, QuantFormat, QuantizedMatrix, pack_qweight
 from rayllm.engine.ops.gemm.fp8_linear import multiplies_in_fp8
-from rayllm.engine.ops.gemm.quantized import QUANT_BLOCK_K, QuantFormat, QuantizedMatrix, pack_qweight
 from rayllm.engine.rounding import ceil_div
 from rayllm.engine.weights.copier import Copier
 from rayllm.engine.weights.inventory import Inventory
@@ -74,7 +74,7 @@ def stored_fp8(
     """`activations` is "static", "dynamic" or None."""
     outputs, inputs = shape
     matrix = inventory.take(f"{name}.weight", *shape, dtype=FP8)
-    key = f"{name}.weight_scale_inv" if f"{name}.weight_scale_inv" in inventory else f"{name}.weight_scale"
+    key = inventory.spelling(f"{name}.weight_scale", f"{name}.weight_scale_inv")
     if blocked:
         blocks = inventory.take_scales(key, ceil_div(outputs, QUANT_BLOCK_K), ceil_div(inputs, QUANT_BLOCK_K))
         scales = blocks.repeat_interleave(QUANT_BLOCK_K, 0)
@@ -82,6 +82,20 @@ def stored_fp8(
         scales = inventory.take_scales(key, outputs, 1).expand(outputs, 1)
     input_scale = DYNAMIC if activations else None
     if activations == "static":
-        key = f"{name}.act_scale" if f"{name}.act_scale" in inventory else f"{name}.input_scale"
-        input_scale = float(inventory.take_scales(key))
+        spellings = (f"{name}.{key}" for key in ("input_scale", "act_scale", "activation_scale"))
+        input_scale = float(inventory.take_scales(inventory.spelling(*spellings)))
+    inventory.excuse([f"{name}.input_scale_ub", f"{name}.input_scale"])
     return Fp8Slice(name, range(outputs), range(inputs), matrix, scales, input_scale)
+
+
+def stacked_fp8(
+    inventory: Inventory, name: str, count: int, shape: tuple[int, int], transposed: bool
+) -> list[Fp8Slice]:
+    """Experts in one tensor, with scales by blocks."""
+    stored = shape[::-1] if transposed else shape
+    matrices = inventory.take(name, count, *stored, dtype=FP8)
+    blocks = inventory.take(f"{name}_scale_inv", count, *(ceil_div(size, QUANT_BLOCK_K) for size in stored))
+    if transposed:
+        matrices, blocks = matrices.mT, blocks.mT
+    scales = blocks.float().repeat_interleave(QUANT_BLOCK_K, 1)
+    return [Fp8Slice(name, range(shape[0]), range(shape[1]), matrices[i], scales[i], None) for i in range(count)]

@@ -8,7 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from rayllm.engine.ops.gemm.quantized import QuantizedMatrix
+from rayllm.engine.ops.gemm.dequantize import QuantizedMatrix
 from rayllm.engine.rounding import ceil_div
 from rayllm.engine.weights.copier import Copier
 from rayllm.engine.weights.weight import QuantizedWeight, Weight
@@ -17,14 +17,14 @@ from rayllm.errors import SetupError
 
 @dataclass(frozen=True)
 class SlicedWeight(ABC):
-    """An `LazyWeight` that remembers what was selected, and reads only that."""
+    """A `LazyWeight` that remembers what was selected, and reads only that."""
 
     module: str
     outputs: range
     inputs: range
 
     def select_outputs(self, outputs: range) -> Self:
-        return replace(self, outputs=self.outputs[outputs.start : outputs.stop])
+        return replace(self, outputs=self.outputs[outputs.start : outputs.stop : outputs.step])
 
     def select_inputs(self, inputs: range) -> Self:
         return replace(self, inputs=self.inputs[inputs.start : inputs.stop])
@@ -37,7 +37,7 @@ class SlicedWeight(ABC):
 
     @property
     def rows(self) -> slice:
-        return slice(self.outputs.start, self.outputs.stop)
+        return slice(self.outputs.start, self.outputs.stop, self.outputs.step)
 
     @property
     def columns(self) -> slice:

@@ -1,0 +1,258 @@
+// GEMM with quantized weights, dense or grouped, that dequantizes in its main loop. The operands are swapped:
+// the weights are wgmma's A, from registers, and the tokens are its N.
+//
+// Tiles:  16 to 128 tokens by 64 to 256 weight rows, on a persistent grid. A dense matrix may be cut into
+//         splits of K, which leave float32 parts for `sum_splits`.
+// Stages: x as [2 chunks, tokens, 128 bytes], and then one block of K of qweight as [row].
+// Warps:  a consumer warpgroup for each 64 weight rows, and a TMA producer. While one warpgroup
+//         dequantizes, the others have the tensor cores.
+#include "common/mma.cuh"
+#include "common/tma.cuh"
+#include "common/wgmma.cuh"
+#include "elementwise/activation.cuh"
+#include "gemm/dequantizers.cuh"
+#include "moe/experts.cuh"
+
+namespace {
+
+constexpr int SHARED_BYTES = 200 * 1024;
+
+// A fourth would leave too few registers for the accumulators of 128 tokens.
+constexpr int max_warpgroups(int tokens) { return tokens > 64 ? 3 : 4; }
+
+struct Tile {
+  ExpertTile rows;
+  int output, split;
+};
+
+struct Problem {
+  CUtensorMap x, qweight;
+  Matrix matrix;
+  void* out;
+  const void* bias;
+  const ExpertTile* list;      // null unless the GEMM is grouped
+  bool fresh_list;             // the kernel before writes it
+  int tokens, outputs, parts;  // two parts if gated; `outputs` is one expert's
+  int splits, blocks;          // of K, in a split
+  int block_m, block_n, m_tiles, n_tiles, stages, stage_bytes;
+  SigmoidGate gate;
+
+  DEVICE int tiles() const { return (list ? __ldcg(&list->total) : m_tiles * splits) * n_tiles; }
+  DEVICE uint32_t stage_at(int stage) const { return aligned_shared_memory() + stage * stage_bytes; }
+
+  // Neighbours share x in a grouped GEMM, and the weights in a dense one.
+  DEVICE Tile tile(int index) const {
+    int width = block_n / parts;
+    if (list) return {ExpertTile::load(list + index / n_tiles), index % n_tiles * width, 0};
+    int token = index % m_tiles * block_m, rest = index / m_tiles;
+    return {{0, token, min(block_m, tokens - token)}, rest % n_tiles * width, rest / n_tiles};
+  }
+
+  // A gated tile's rows are its gates and then its ups, and a warp has eight of each.
+  DEVICE int row(int h) const {
+    return threadIdx.x / 32 * (16 / parts) + threadIdx.x % 32 / 4 + h * (parts == 2 ? block_n / 2 : 8);
+  }
+  DEVICE int64_t row_in_matrix(Tile tile, int h) const {
+    bool gated = parts == 2;
+    return int64_t(tile.rows.expert * parts + (gated && h)) * outputs +
+           min(tile.output + row(gated ? 0 : h), outputs - 1);
+  }
+};
+
+DEVICE void produce(const Problem& p, Pipeline pipe, int tiles) {
+  uint64_t hint = p.block_m < 64 || p.m_tiles == 1 ? EVICT_FIRST : EVICT_NORMAL;
+  auto load_qweight = [&](Tile tile, int block, const Pipeline& at) {
+    at.wait_empty();
+    at.expect_tx(p.stage_bytes);
+    int3 box = {tile.output, tile.rows.expert * p.parts, tile.split * p.blocks + block};
+    tma_load(p.stage_at(at.stage) + p.block_m * 256, p.qweight, box, at.full(), hint);
+  };
+  int lead = blockIdx.x < tiles ? min(p.stages, p.blocks) : 0;
+  Tile tile = p.tile(lead ? blockIdx.x : 0);
+  Pipeline ahead = pipe;
+#pragma unroll 1
+  for (int block = 0; block < lead; block++, ahead.next()) load_qweight(tile, block, ahead);
+  pdl_wait();
+  if (p.block_m < 64) pdl_launch_dependents();
+  for (int index = blockIdx.x; index < tiles; index += gridDim.x, lead = 0) {
+    if (!lead) tile = p.tile(index);
+#pragma unroll 1
+    for (int block = 0; block < p.blocks; block++, pipe.next()) {
+      if (block >= lead) load_qweight(tile, block, pipe);
+      int3 box = {tile.rows.first, 0, 2 * (tile.split * p.blocks + block)};
+      tma_load(p.stage_at(pipe.stage), p.x, box, pipe.full(), EVICT_NORMAL);
+    }
+  }
+  pdl_launch_dependents();
+}
+
+template <class T, class Dequantizer, int TOKENS>
+DEVICE void mainloop(float (&acc)[TOKENS / 2], const Problem& p, Tile tile, Pipeline& pipe) {
+  constexpr int WORDS = Dequantizer::SCALE_WORDS;
+  int64_t rows[2] = {p.row_in_matrix(tile, 0), p.row_in_matrix(tile, 1)};
+  const uint32_t* from[2];
+  uint32_t scales[2][WORDS];
+  auto load_scales = [&](int block) {
+#pragma unroll
+    for (int i = 0; i < 2 * WORDS; i++)
+      scales[i / WORDS][i % WORDS] = __ldg(from[i / WORDS] + block * WORDS + i % WORDS);
+  };
+  for (int h = 0; h < 2; h++) {
+    from[h] = p.matrix.scales_zeros + rows[h] * p.matrix.scale_words + tile.split * p.blocks * WORDS;
+    for (int word = threadIdx.x % 4 * 8; word < p.blocks * WORDS; word += 32) prefetch(from[h] + word);
+  }
+  load_scales(0);
+#pragma unroll 1
+  for (int block = 0; block < p.blocks; block++, pipe.next()) {
+    uint32_t x = warp_uniform(p.stage_at(pipe.stage));
+    auto dequantizer = [&](int h) -> Dequantizer {
+      return Block{p.matrix, generic_address<char>(x + TOKENS * 256 + p.row(h) * Dequantizer::BYTES),
+                   scales[h], rows[h]};
+    };
+    pipe.wait_full();
+    Dequantizer upper = dequantizer(0), lower = dequantizer(1);
+    load_scales(min(block + 1, p.blocks - 1));
+#pragma unroll
+    for (int chunk = 0; chunk < 2; chunk++) {
+      uint32_t a[4][4];
+#pragma unroll
+      for (int i = 0; i < 16; i++) a[i / 4][i % 4] = (i % 2 ? lower : upper).pair(8 * chunk + i / 2);
+      uint64_t b = smem_descriptor(x + chunk * TOKENS * 128);
+      wgmma_fence();
+#pragma unroll
+      for (int k = 0; k < 4; k++) wgmma<T, false>(acc, a[k], b | 2 * k, block | chunk | k);
+      wgmma_commit();
+      wgmma_wait<0>();
+    }
+    pipe.release();
+  }
+  fence_registers(acc);
+}
+
+template <class T, int TOKENS>
+DEVICE void store(const float (&acc)[TOKENS / 2], const Problem& p, Tile tile) {
+  int lane = threadIdx.x % 32, first = tile.output + threadIdx.x / 32 * (16 / p.parts);
+  float bias[2] = {};
+  if (p.bias)
+    for (int h = 0; h < 2; h++) bias[h] = static_cast<const T*>(p.bias)[p.row_in_matrix(tile, h)];
+#pragma unroll
+  for (int n = 0; n < TOKENS / 8; n++) {
+    if (8 * n >= tile.rows.count) break;
+    uint32_t upper = pack<T>(acc[4 * n] + bias[0], acc[4 * n + 1] + bias[0]);
+    uint32_t lower = pack<T>(acc[4 * n + 2] + bias[1], acc[4 * n + 3] + bias[1]);
+    int token = 8 * n + lane / 4, end = token < tile.rows.count ? p.outputs : 0;
+    T* out = static_cast<T*>(p.out) + int64_t(tile.rows.first + token) * p.outputs;
+    if (p.parts == 1) {
+      store_fragments(out, first, end, movmatrix(upper), movmatrix(lower));
+    } else {
+      uint32_t word = movmatrix(p.gate.times<T>(upper, lower));
+      if (first < end) *reinterpret_cast<uint32_t*>(out + first + lane % 4 * 2) = word;
+    }
+  }
+}
+
+// To [splits, tokens, outputs].
+template <int TOKENS>
+DEVICE void store_split(const float (&acc)[TOKENS / 2], const Problem& p, Tile tile) {
+  float* out = static_cast<float*>(p.out) + (int64_t(tile.split) * p.tokens + tile.rows.first) * p.outputs;
+#pragma unroll
+  for (int i = 0; i < TOKENS / 2; i++) {
+    int token = i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, output = tile.output + p.row(i / 2 % 2);
+    if (token < tile.rows.count && output < p.outputs) out[token * p.outputs + output] = acc[i];
+  }
+}
+
+template <class T, class Dequantizer, int TOKENS>
+__global__ void __launch_bounds__(max_warpgroups(TOKENS) * 128 + 32, 1)
+    quantized_wgmma_gemm(const __grid_constant__ Problem p) {
+  __shared__ Pipeline::Barriers barriers;
+  Pipeline pipe = {shared_address(barriers), p.stages};
+  int producer_thread = 2 * p.block_n;
+  if (threadIdx.x == producer_thread) prefetch_tensor_map(p.qweight), prefetch_tensor_map(p.x);
+  pipe.init(producer_thread / 32);
+  __syncthreads();
+  if (p.fresh_list) pdl_wait();
+  int tiles = p.tiles();
+  if (threadIdx.x == producer_thread) produce(p, pipe, tiles);
+  if (warp_uniform(threadIdx.x) >= producer_thread) return;
+  for (int index = blockIdx.x; index < tiles; index += gridDim.x) {
+    float acc[TOKENS / 2];
+    Tile tile = p.tile(index);
+    mainloop<T, Dequantizer, TOKENS>(acc, p, tile, pipe);
+    p.splits > 1 ? store_split<TOKENS>(acc, p, tile) : store<T, TOKENS>(acc, p, tile);
+  }
+}
+
+// Adds the splits from first to last, and then the bias, as the other split-K kernels do.
+template <class T>
+__global__ void sum_splits(uint2* out, const float4* parts, const uint2* bias, int splits, int count,
+                           int width) {
+  pdl_launch_dependents();
+  pdl_wait();
+  int at = blockIdx.x * blockDim.x + threadIdx.x;
+  if (at >= count) return;
+  float4 sum = {};
+#pragma unroll 4
+  for (int split = 0; split < splits; split++) {
+    float4 part = parts[int64_t(split) * count + at];
+    sum = {sum.x + part.x, sum.y + part.y, sum.z + part.z, sum.w + part.w};
+  }
+  uint2 words = load_if<uint2>(bias, bias + at % width);
+  float2 low = unpack<T>(words.x), high = unpack<T>(words.y);
+  out[at] = {pack<T>(sum.x + low.x, sum.y + low.y), pack<T>(sum.z + high.x, sum.w + high.y)};
+}
+
+// Gated if an expert has twice out's columns. With `parts`, K is cut into as many splits as that holds.
+void quantized_wgmma_linear(Tensor out, Tensor x, int format, Tensor qweight, OptionalTensor scales_zeros,
+                            OptionalTensor per_row, OptionalTensor tables, OptionalTensor bias,
+                            int activation, int experts, OptionalTensor tiles, bool fresh_tiles,
+                            OptionalTensor parts, int block_m, int block_n) {
+  int tokens = out.size(0), outputs = out.size(1), inputs = x.size(1);
+  Problem p = {.matrix = matrix_of(qweight, scales_zeros, per_row, tables, inputs),
+               .out = parts.has_value() ? data(parts) : data(out),
+               .bias = data(bias),
+               .list = data<ExpertTile>(tiles),
+               .fresh_list = fresh_tiles,
+               .tokens = tokens,
+               .outputs = outputs,
+               .parts = int(qweight.size(0) / experts / outputs),
+               .splits = parts.has_value() ? int(parts.value().size(0)) : 1,
+               .block_m = block_m,
+               .block_n = block_n,
+               .m_tiles = tiles.has_value() ? int(tiles.value().size(0)) : ceil_div(tokens, block_m),
+               .gate = SigmoidGate::of(activation)};
+  REQUIRE(x.stride(1) == 1 && inputs % 64 == 0 && outputs % 8 == 0);
+  REQUIRE(block_n % 64 == 0 && block_n <= 64 * max_warpgroups(block_m));
+  REQUIRE(p.splits == 1 || (p.parts == 1 && !p.list && p.matrix.blocks % p.splits == 0));
+  int bytes = p.matrix.row_bytes / p.matrix.blocks, row = p.matrix.row_bytes / 2;
+  p.blocks = p.matrix.blocks / p.splits, p.n_tiles = ceil_div(outputs * p.parts, block_n);
+  p.stage_bytes = block_m * 256 + block_n * bytes;
+  p.stages = std::min(SHARED_BYTES / p.stage_bytes, Pipeline::MAX_STAGES);
+  p.x = tensor_map(
+      data(x), {{tokens, tokens > 1 ? x.stride(0) : inputs, block_m}, {1, inputs, 1}, {inputs / 64, 64, 2}});
+  Axis matrices = {experts * p.parts, int64_t(outputs) * row, p.parts};
+  p.qweight =
+      tensor_map(p.matrix.qweight,
+                 {{outputs, row, block_n / p.parts}, matrices, {p.matrix.blocks, bytes / 2, 1}}, bytes / 2);
+  Launch how = {.grid = std::min(p.m_tiles * p.n_tiles * p.splits, num_sms()),
+                .block = 2 * block_n + 32,
+                .shared_bytes = SHARED_BYTES + 1024,
+                .pdl = true};
+  with_half_type(x, [&]<class T>(T) {
+    with_dequantizer<T>(format, p.matrix, [&]<class Dequantizer>(Dequantizer*) {
+      constexpr bool BUILT = Dequantizer::SCALE_WORDS > 0 && Dequantizer::BYTES >= 64;
+      REQUIRE(BUILT) << "This kernel takes integers of 4 or 8 bits, FP8 and FP4.";
+      if constexpr (BUILT)
+        with_constant<16, 64, 128>(
+            block_m, [&](auto n) { launch(quantized_wgmma_gemm<T, Dequantizer, n>, x, how, p); });
+    });
+    int count = tokens * outputs / 4;
+    if (p.splits > 1)
+      launch(sum_splits<T>, x, {.grid = ceil_div(count, 256), .block = 256, .pdl = true}, data<uint2>(out),
+             data<float4>(parts), data<uint2>(bias), p.splits, count, outputs / 4);
+  });
+}
+
+}  // namespace
+
+EXPORT(quantized_wgmma_linear);

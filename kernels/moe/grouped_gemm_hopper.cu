@@ -1,0 +1,25 @@
+// Grouped GEMM with 16-bit experts: the kernels of `gemm/small_m.cuh` and `gemm/large_m.cuh`, over a list of
+// tiles.
+#include "gemm/large_m.cuh"
+#include "gemm/small_m.cuh"
+
+namespace {
+
+void grouped_linear(Tensor out, Tensor x, Tensor weight, OptionalTensor bias, int activation, int experts,
+                    Tensor tiles, bool fresh_tiles, int block_m, int block_n, int k_chunks, int stages) {
+  Gemm dense(out, x, weight, bias, activation, {block_m, block_n, k_chunks, stages, 1, false}, experts);
+  GroupedGemm p = {dense, data<ExpertTile>(tiles), fresh_tiles};
+  p.m_tiles = tiles.size(0);
+  with_half_type(out, [&]<class T>(T) {
+    if (block_m <= SMALL_M) return launch_small_m<T>(out, p);
+    with_constant<128, 256>(block_n, [&](auto n) {
+      auto kernel = p.parts == 2 ? large_m_gemm<T, T, n, true, false, GroupedGemm>
+                                 : large_m_gemm<T, T, n, false, false, GroupedGemm>;
+      launch(kernel, out, large_m_launch(p), p, Scales{});
+    });
+  });
+}
+
+}  // namespace
+
+EXPORT(grouped_linear);

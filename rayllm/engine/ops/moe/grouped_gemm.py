@@ -1,0 +1,68 @@
+"""One GEMM for all experts, over rows that are sorted by expert. Every kernel here gives a row the same bits."""
+
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from rayllm.engine.ops.common.extension import kernels
+from rayllm.engine.ops.elementwise.activation import Activation
+from rayllm.engine.ops.gemm.dequantize import QuantFormat, QuantizedMatrix
+from rayllm.engine.ops.gemm.linear import has_hopper_gemm
+from rayllm.engine.ops.gemm.quantized import (
+    WGMMA_BLOCK_M,
+    apply_unfused,
+    empty_result,
+    has_wgmma_kernel,
+    portable_quantized_linear,
+    wgmma_block_n,
+)
+from rayllm.engine.ops.gemm.tiling import choose_grouped_tiling
+
+PLAIN_BLOCK_M = (8, 16, 32, 64, 128)
+PORTABLE_BLOCK_M = (8, 32)
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    """One projection of every expert, one after another."""
+
+    matrix: QuantizedMatrix
+    bias: Tensor | None
+    count: int
+
+    @property
+    def rows(self) -> int:
+        return len(self.matrix.qweight) // self.count
+
+    @property
+    def block_sizes(self) -> tuple[int, ...]:
+        """The heights of tile that its kernel takes."""
+        if self.matrix.format is QuantFormat.PLAIN:
+            return PLAIN_BLOCK_M if has_hopper_gemm(self.rows, self.matrix.inputs) else PORTABLE_BLOCK_M
+        return WGMMA_BLOCK_M if has_wgmma_kernel(self.matrix, self.rows) else PORTABLE_BLOCK_M
+
+
+@dataclass(frozen=True)
+class Tiles:
+    """Dispatch's list on the device; see `kernels/moe/experts.cuh`."""
+
+    entries: Tensor
+    block_m: int
+    expected: int  # about so many of them are in use
+    portable: bool
+
+
+def grouped_linear(x: Tensor, weights: ExpertWeights, gate: Activation | None, tiles: Tiles, first: bool) -> Tensor:
+    """Only the first after dispatch must wait for the list. The second reads its weights ahead."""
+    matrix, bias, rows = weights.matrix, weights.bias, weights.rows
+    if tiles.portable:
+        return portable_quantized_linear(x, matrix, bias, gate, rows, tiles.block_m, tiles.entries)
+    out = empty_result(x, rows, gate)
+    grouping = int(gate or 0), weights.count, tiles.entries, first
+    if matrix.format is QuantFormat.PLAIN:
+        tiling = choose_grouped_tiling(tiles.block_m, tiles.expected, rows, matrix.inputs)
+        kernels().grouped_linear(out, x, matrix.qweight, bias, *grouping, *tiling[:4])
+    else:
+        block_n = wgmma_block_n(tiles.block_m, tiles.expected, rows)
+        kernels().quantized_wgmma_linear(out, x, *matrix.arguments, bias, *grouping, None, tiles.block_m, block_n)
+    return apply_unfused(out, gate)

@@ -1,0 +1,20 @@
+import torch
+
+from rayllm.config import EngineConfig
+from rayllm.engine.checkpoint import Checkpoint
+from rayllm.engine.models.quantization import find_quantization
+from rayllm.engine.weights.copier import Copier
+from rayllm.engine.weights.inventory import Inventory
+from rayllm.engine.weights.source import Tensors
+from tests.models.quantizers import WEIGHTS_ONLY
+
+
+def load_weight(name, shape, dtype, folder):
+    (config, write), source = WEIGHTS_ONLY[name], Tensors()
+    stored, matrix = write(*shape)
+    source.tensors = {f"m.{key}": tensor for key, tensor in stored.items()}
+    config = {"quantization_config": {"quant_method": "squeezellm", **config}}
+    quantization = find_quantization(Checkpoint("", folder, config, {}, 0, 0, ()), EngineConfig())
+    unread = quantization.read(Inventory(source, ""), "m", shape)
+    with Copier(source, torch.device("cuda", 0), dtype) as copier:
+        return unread.concatenate([unread], copier), matrix.cuda()
