@@ -1,6 +1,7 @@
 """The deployment that speaks HTTP. It stays up while a model has no replica."""
 
 import gc
+import sys
 
 import ray
 from fastapi import FastAPI
@@ -39,6 +40,7 @@ class Ingress:
         self.api.state.catalog.aliases = settings.aliases
         gc.freeze()  # a full collection over transformers' objects would halt every stream
         gc.set_threshold(10_000)  # Python's 700 spends a tenth of the time on objects that only wait for a chunk
+        sys.setswitchinterval(0.001)  # beside a busy thread, the event loop waits this long after each system call
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         return self.api
