@@ -11,6 +11,7 @@ from rayllm.config import EngineConfig
 from rayllm.engine.adapters import LoRARequest, open_adapter
 from rayllm.engine.checkpoint import open_checkpoint
 from rayllm.engine.core import EngineCore, Stats
+from rayllm.engine.identity import pin_revisions
 from rayllm.engine.inputs.processor import InputProcessor
 from rayllm.engine.inputs.tokenizer import load_tokenizer
 from rayllm.engine.inputs.vocabulary import Vocabulary
@@ -54,6 +55,7 @@ class LLMEngine:
         settings.pop("served_model_name", None)  # only a server's clients ask by name
         given = {key: os.fspath(v) if isinstance(v, os.PathLike) else v for key, v in settings.items()}
         self.settings = EngineConfig.parse({key: value for key, value in given.items() if value is not None})
+        self.settings = pin_revisions(os.fspath(model), self.settings)
         checkpoint = open_checkpoint(os.fspath(model), self.settings)
         self.tokenizer = load_tokenizer(checkpoint.name, self.settings)
         self.input_processor = InputProcessor(checkpoint, self.tokenizer, self.settings)
