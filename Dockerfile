@@ -11,4 +11,5 @@ COPY --from=build /wheels /wheels
 RUN pip install --no-cache-dir "$(echo /wheels/*.whl)[buckets,cuda13,tensorizer,tokenizers]"
 ENV NVIDIA_VISIBLE_DEVICES=all NVIDIA_DRIVER_CAPABILITIES=compute,utility RAY_worker_niceness=0
 EXPOSE 8000
-CMD ["rayllm", "serve", "HuggingFaceTB/SmolLM2-135M-Instruct", "--host", "0.0.0.0"]
+# It needs a key: docker run -p 8000:8000 -e RAYLLM_API_KEYS IMAGE. `rayllm serve` runs Ray's HAProxy mode.
+CMD ["rayllm", "serve", "HuggingFaceTB/SmolLM2-135M-Instruct", "--host", "0.0.0.0", "--api-keys-env", "RAYLLM_API_KEYS"]

@@ -52,11 +52,17 @@ def main(folder: Path) -> None:
         "engine": engine,
         "autoscaling": {"min_replicas": 2, "max_replicas": 2},
     }
-    for name, router in ("rayllm's", application.ROUTER), ("Ray's", {}):
+    for name, router, count in (
+        ("rayllm's", application.ROUTER, 1),
+        ("rayllm's", application.ROUTER, 2),
+        ("Ray's", {}, 2),
+    ):
         application.ROUTER = router
-        serve.run(build_app({"models": [model]}))
+        serve.run(build_app({"models": [model], "ingress": {"min_replicas": count, "max_replicas": count}}))
         cached, busier = asyncio.run(load())
-        print(f"{name} router: {cached:.1%} of the prefixes cached, {busier:.1%} to the busier replica")
+        print(
+            f"{name} router, {count} ingresses: {cached:.1%} of the prefixes cached, {busier:.1%} to the busier replica"
+        )
         serve.delete("default")
 
 

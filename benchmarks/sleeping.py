@@ -6,7 +6,7 @@ from typing import Any
 
 from ray.serve import Application
 
-from rayllm.deployments import application
+from rayllm.deployments.application import build_application
 from rayllm.deployments.executor.placement import SERVED_MAX_NUM_BATCHED_TOKENS
 from rayllm.deployments.executor.worker_actor import WorkerActor
 from rayllm.deployments.replica.deployment import ModelReplica
@@ -15,6 +15,7 @@ from rayllm.engine.step import Capacity, Step, StepResult
 WEIGHTS_S = 5.4e-3  # to read them all
 TOKEN_S = 23e-6  # to compute one
 CACHED_TOKEN_S = 44e-9  # to attend to one
+TILDE = 93  # its token, which a client can count in the text
 
 
 class SleepingWorker:
@@ -41,7 +42,7 @@ class SleepingWorker:
     def collect(self) -> StepResult:
         end, rows = self.steps.popleft()
         time.sleep(max(0, end - time.monotonic()))
-        return StepResult([[300]] * rows)
+        return StepResult([[TILDE]] * rows)
 
 
 class SleepingWorkerActor(WorkerActor):
@@ -62,5 +63,4 @@ class SleepingReplica(ModelReplica):
 
 
 def build_app(args: dict[str, Any]) -> Application:
-    application.ModelReplica = SleepingReplica
-    return application.build_application(args)
+    return build_application(args, SleepingReplica)

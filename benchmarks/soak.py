@@ -63,7 +63,7 @@ def own_memory(process: psutil.Process) -> int:
 
 
 def memory() -> dict[psutil.Process, int]:
-    lasting = processes("Ingress", "ProxyActor", "ServeController", "gcs_server", "raylet")
+    lasting = processes("Ingress", "ProxyActor", "Monitor", "ServeController", "gcs_server", "raylet")
     return {process: own_memory(process) for process in lasting}
 
 

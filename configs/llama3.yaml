@@ -1,12 +1,13 @@
-# Llama 3.1 8B on one GPU. The model is gated: set HF_TOKEN, or give a folder as `model`.
+# Llama 3.1 8B, with a GPU for each replica. The model is gated: set HF_TOKEN, or give a folder as `model`.
 http_options: {host: 127.0.0.1, port: 8000}
 logging_config: {enable_access_log: false}
-controller_options:  # Ray's proxy calls over gRPC, which is faster. See docs/scaling.md.
+controller_options:  # Ray's HAProxy mode. docs/scaling.md explains each line.
   runtime_env:
     env_vars:
-      RAY_SERVE_PROXY_USE_GRPC: "1"
-      RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP: "0"
-      RAY_SERVE_REPLICA_GRPC_MAX_MESSAGE_LENGTH: "2000000000"  # or a reply over 4 MiB fails
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+      RAY_SERVE_HAPROXY_BALANCE_ALGORITHM: "leastconn\n no option splice-request"
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "30"
 applications:
   - name: llm
     route_prefix: /
@@ -16,4 +17,4 @@ applications:
         - model: meta-llama/Llama-3.1-8B-Instruct
           name: llama3
           engine: {max_model_len: 16384}
-          autoscaling: {min_replicas: 1, max_replicas: 1}
+          autoscaling: {min_replicas: 1, max_replicas: 4, target_ongoing_requests: 256}

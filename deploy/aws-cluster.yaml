@@ -1,5 +1,6 @@
 # For Ray's cluster launcher: an on-demand head for the ingress, and spot GPU workers.
 # Build the wheel (`pip wheel --no-deps -w dist .`, with nvcc), set the two AMIs, and then:
+#   ray get-auth-token --generate
 #   ray up deploy/aws-cluster.yaml
 #   ray exec deploy/aws-cluster.yaml 'serve deploy ~/deploy/aws-serve.yaml'
 #   ray attach deploy/aws-cluster.yaml -p 8000
@@ -32,6 +33,7 @@ available_node_types:
 file_mounts:
   ~/dist: dist
   ~/deploy: deploy
+  ~/.ray/auth_token: ~/.ray/auth_token
 setup_commands:
   - sudo apt-get update && sudo apt-get install --yes python3-venv
   - python3 -m venv ~/env && ~/env/bin/pip install boto3 "$(echo ~/dist/rayllm-*.whl)[cuda13]"

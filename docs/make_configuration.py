@@ -7,14 +7,15 @@ from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
 from rayllm.config import EngineConfig, GenerationOverrides, SpeculativeConfig, TensorizerSettings
-from rayllm.deployments.settings import AppSettings, Autoscaling, ModelSettings, Resources
+from rayllm.deployments.settings import AppSettings, Autoscaling, IngressAutoscaling, ModelSettings, Resources
 
 INTRODUCTION = """# Configuration
 
 A config is an ordinary [Ray Serve config](https://docs.ray.io/en/latest/serve/production-guide/config.html)
 whose `import_path` is `rayllm.deployments:build_app`. The keys below go under its `args`; `configs/` has
 examples. An unknown key is an error that suggests the near one. `rayllm check FILE` finds such errors
-without starting anything. Under `serve run`, a file without `http_options.host` listens on every interface.
+without starting anything. Under `serve run`, a file without `http_options.host` listens on every interface,
+and so needs keys or `allow_anonymous`.
 
 `python -m docs.make_configuration` writes this page.
 """
@@ -27,6 +28,7 @@ SECTIONS = {
     "`engine.speculative_config`": SpeculativeConfig,
     "`resources`": Resources,
     "`autoscaling`": Autoscaling,
+    "`args.ingress`": IngressAutoscaling,
 }
 
 

@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from rayllm.engine.adapters import LoRARequest
     from rayllm.engine.params import BeamSearchParams, RequestOutputKind, SamplingParams, StructuredOutputsParams
     from rayllm.engine_args import AsyncEngineArgs, EngineArgs
-    from rayllm.errors import EngineError, RequestError, SetupError
+    from rayllm.errors import EngineError, OverloadedError, RequestError, SetupError, UnknownModelError
     from rayllm.llm import LLM
     from rayllm.llm_engine import LLMEngine, TextPrompt, TokensPrompt
     from rayllm.outputs import CompletionOutput, Logprob, RequestOutput
@@ -26,6 +26,7 @@ __all__ = [
     "LLMEngine",
     "LoRARequest",
     "Logprob",
+    "OverloadedError",
     "RequestError",
     "RequestOutput",
     "RequestOutputKind",
@@ -34,6 +35,7 @@ __all__ = [
     "StructuredOutputsParams",
     "TextPrompt",
     "TokensPrompt",
+    "UnknownModelError",
 ]
 
 

@@ -14,6 +14,14 @@ class RequestError(ValueError):
         self.code = code
 
 
+class UnknownModelError(RequestError):
+    """No model has the name that a request gave."""
+
+
+class OverloadedError(RuntimeError):
+    """The model's queue is full. Try again."""
+
+
 class EngineError(RuntimeError):
     """The engine has stopped, and cannot finish its requests."""
 

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-FOLDERS_WITHOUT_RAY = ("api", "batch", "chat", "engine", "models", "ops", "release", "scheduling")
+FOLDERS_WITHOUT_RAY = ("api", "batch", "chat", "engine", "examples", "models", "ops", "release", "scheduling")
 
 
 @pytest.hookimpl(tryfirst=True)

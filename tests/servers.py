@@ -16,6 +16,7 @@ import yaml
 from huggingface_hub.constants import HF_HOME
 
 from rayllm.deployments.cluster.local import LOOPBACK
+from rayllm.deployments.cluster.proxy import SIDE_PORTS
 
 ROOT = Path(__file__).parents[1]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,6 +55,7 @@ def write_config(folder, name="smollm2.yaml", edit=lambda args: None):
     config = yaml.safe_load((ROOT / "configs" / name).read_text())
     port = free_port()
     config["http_options"]["port"] = port
+    config["controller_options"]["runtime_env"]["env_vars"] |= {name: str(free_port()) for name in SIDE_PORTS}
     edit(config["applications"][0]["args"])
     (folder / name).write_text(yaml.safe_dump(config, sort_keys=False))
     return folder / name, f"http://127.0.0.1:{port}"

@@ -1,4 +1,4 @@
-"""Installed outside the checkout, rayllm serves transformers' text."""
+"""Installed outside the checkout, rayllm is whole."""
 
 import os
 import shutil
@@ -9,6 +9,7 @@ from pathlib import Path
 import httpx
 import openai
 import pytest
+import yaml
 
 from tests.references import generate, tokenizer_of
 from tests.servers import ROOT, SMOLLM2, serve_run, write_config
@@ -17,37 +18,31 @@ pytestmark = pytest.mark.slow
 PIP = [sys.executable, "-m", "pip"]
 
 
-def from_a_wheel(folder):
-    subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", folder, ROOT], check=True)
-    (wheel,) = folder.glob("*.whl")
-    assert "-py3-none-linux_" in wheel.name
-    return wheel, os.environ, bool(shutil.which("nvcc"))
-
-
-def from_git_without_nvcc(folder):
-    (folder / "bin").mkdir()
+def test_from_git_without_nvcc(tmp_path):
+    (tmp_path / "bin").mkdir()
     for tool in "git", "git-upload-pack", "sh":
-        (folder / "bin" / tool).symlink_to(shutil.which(tool))
-    return f"git+{ROOT.as_uri()}", os.environ | {"PATH": str(folder / "bin")}, False
+        (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))
+    site, env = tmp_path / "site", os.environ | {"PATH": str(tmp_path / "bin")}
+    install = [*PIP, "install", "-v", "--no-deps", "--target", site, f"git+{ROOT.as_uri()}"]
+    assert b"this install is CPU-only" in subprocess.check_output(install, env=env, stderr=subprocess.STDOUT)
+    assert not (site / "rayllm/libkernels.so").exists() and (site / "rayllm/api/page/index.html").exists()
 
 
-@pytest.mark.parametrize("source", [from_a_wheel, from_git_without_nvcc])
-def test_an_install(tmp_path, source):
-    site = tmp_path / "site"
-    requirement, env, has_kernels = source(tmp_path)
-    log = subprocess.check_output(
-        [*PIP, "install", "-v", "--no-deps", "--target", site, requirement], env=env, stderr=subprocess.STDOUT
-    )
-    assert (site / "rayllm/libkernels.so").exists() == has_kernels
-    assert source is from_a_wheel or b"this install is CPU-only" in log
+def test_from_a_wheel_it_serves_the_text_of_transformers(tmp_path):
+    subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
+    (wheel,), site = tmp_path.glob("*.whl"), tmp_path / "site"
+    subprocess.run([*PIP, "install", "--no-deps", "--target", site, wheel], check=True)
+    assert "-py3-none-linux_" in wheel.name and (site / "rayllm/libkernels.so").exists() == bool(shutil.which("nvcc"))
+    env = {"PYTHONPATH": str(site)}
     where = [sys.executable, "-c", "import rayllm; print(rayllm.__file__, end='')"]
-    assert Path(
-        subprocess.check_output(where, cwd=tmp_path, env=os.environ | {"PYTHONPATH": str(site)}, text=True)
-    ).is_relative_to(site)
+    assert Path(subprocess.check_output(where, cwd=tmp_path, env=os.environ | env, text=True)).is_relative_to(site)
 
     prompt = tokenizer_of(SMOLLM2).encode("The capital of France is")
-    config, url = write_config(tmp_path, edit=lambda args: args["models"][0].update(engine={"dtype": "float32"}))
-    with serve_run(config, url, tmp_path, cwd=tmp_path, PYTHONPATH=str(site)):
+    path, url = write_config(tmp_path, edit=lambda args: args["models"][0].update(engine={"dtype": "float32"}))
+    config = yaml.safe_load(path.read_text())
+    del config["controller_options"]  # so that this runs behind Ray's Python proxy
+    path.write_text(yaml.safe_dump(config))
+    with serve_run(path, url, tmp_path, cwd=tmp_path, **env):
         create = openai.OpenAI(base_url=f"{url}/v1", api_key="none").completions.create
         ask = {"model": "smollm2", "prompt": prompt, "temperature": 0, "max_tokens": 8}
         whole = create(**ask).choices[0].text

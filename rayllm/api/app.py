@@ -4,12 +4,15 @@ from collections.abc import Sequence
 
 from fastapi import FastAPI, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
+from fastapi.routing import APIRoute
 
 from rayllm import __version__
 from rayllm.api import errors, operations, vllm
 from rayllm.api.access import RequireKey
 from rayllm.api.anthropic import messages
+from rayllm.api.keys import Keys
 from rayllm.api.metrics import Metrics
+from rayllm.api.middleware import RecordRequests, SuperviseRequests
 from rayllm.api.model import Catalog, Model
 from rayllm.api.openai import chat, completions, listing, responses
 
@@ -17,7 +20,7 @@ from rayllm.api.openai import chat, completions, listing, responses
 def create_app(
     models: Sequence[Model],
     metrics: Metrics,
-    api_keys: Sequence[str] = (),
+    keys: Keys | None = None,
     cors_origins: Sequence[str] = (),
     log_prompts: bool = False,
 ) -> FastAPI:
@@ -25,14 +28,19 @@ def create_app(
     app = FastAPI(title="rayllm", version=__version__, docs_url=None, redoc_url=None)
     app.state.catalog = Catalog(models, log_prompts)
     app.state.metrics = metrics
-    for routes in completions, chat, responses, listing, messages, vllm, operations:
-        app.include_router(routes.router)
+    routers = [module.router for module in (completions, chat, responses, listing, messages, vllm, operations)]
+    for router in routers:
+        app.include_router(router)
     for kind in (*errors.EXPECTED, Exception):
         app.add_exception_handler(kind, handle_error)
-    if api_keys:
-        app.add_middleware(RequireKey, keys=api_keys, open_paths={"/health", *operations.PAGE_FILES})
-    if cors_origins:  # added last, so that it comes first: a browser asks without the key
+    # From the innermost out. CORS comes before the key, since a browser asks without one.
+    app.add_middleware(SuperviseRequests, catalog=app.state.catalog)
+    if keys:
+        app.add_middleware(RequireKey, keys=keys, open_paths={"/health", *operations.PAGE_FILES})
+    if cors_origins:
         app.add_middleware(CORSMiddleware, allow_origins=cors_origins, allow_methods=["*"], allow_headers=["*"])
+    paths = {route.path for router in routers for route in router.routes if isinstance(route, APIRoute)}
+    app.add_middleware(RecordRequests, metrics=metrics, paths=paths)
     return app
 
 

@@ -10,21 +10,20 @@ from typing import Any
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
+from rayllm.api.context import request_context
 from rayllm.api.wire import JsonResponse
-from rayllm.errors import EngineError, RequestError
+from rayllm.errors import EngineError, OverloadedError, RequestError, UnknownModelError
 
 logger = logging.getLogger("ray.serve.rayllm")
 
-OPENAI_TYPES = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+OPENAI_TYPES = {
+    401: "authentication_error",
+    403: "permission_error",
+    429: "rate_limit_error",
+    500: "server_error",
+    503: "server_error",
+}
 ANTHROPIC_TYPES = OPENAI_TYPES | {404: "not_found_error", 413: "request_too_large", 500: "api_error", 503: "api_error"}
-
-
-class UnknownModelError(RequestError):
-    """No model has the name that a request gave."""
-
-
-class OverloadedError(RuntimeError):
-    """The model's queue is full."""
 
 
 @dataclass(frozen=True)
@@ -53,6 +52,12 @@ def known_as(**names: str | None) -> Iterator[None]:
 
 
 def describe(error: Exception) -> Fault:
+    """Also notes the fault in the request's context, since a stream's status is 200 by then."""
+    request_context().fault = fault = fault_of(error)
+    return fault
+
+
+def fault_of(error: Exception) -> Fault:
     match error:
         case RequestValidationError():
             return describe_invalid_body(error.errors()[0])

@@ -1,98 +1,144 @@
-"""The figures of `/metrics`, under vLLM's names. They live in the ingress, so they outlast any replica."""
+"""The figures of `/metrics`, under vLLM's names. Each process counts for itself, and the counts add up."""
 
-import time
-from functools import partial
+from bisect import bisect_left
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import accumulate
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, generate_latest
+from prometheus_client import generate_latest
+from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.utils import floatToGoString
 
 from rayllm.engine.core import Stats
 
-SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
-STALE_S = 4.0  # a replica that has not reported for this long no longer counts
-FORGOTTEN_S = 3600.0
+Series = tuple[str, ...]  # a metric's name, and the values of its labels
+Totals = dict[Series, list[float]]  # a counter's value; or a histogram's count in each bucket, and then its sum
 
-COUNTERS = {
-    "prompt_tokens": "Tokens of prompts.",
-    "generation_tokens": "Tokens of replies.",
-    "request_success": "Requests that got their whole reply.",
-    "resumed_streams": "Times that a request went on after its replica had died.",
-}
+SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600)
+TOKENS = (*(step * 10**power for power in range(6) for step in (1, 2, 5)), 10**6)
+MODEL = ("model_name",)
+
 ENGINE_COUNTERS = {  # with the field of `Stats`
-    "prefix_cache_queries": ("prompt_tokens", "Prompt tokens that were looked for in the cache."),
-    "prefix_cache_hits": ("cached_tokens", "Prompt tokens that the cache supplied."),
-    "num_preemptions": ("preemptions", "Times that a sequence yielded its blocks."),
-    "spec_decode_num_draft_tokens": ("draft_tokens", "Drafts that were checked."),
-    "spec_decode_num_accepted_tokens": ("accepted_tokens", "Drafts that were accepted."),
+    "prefix_cache_queries": ("prompt_tokens", "Prompt tokens that were looked for in the prefix cache."),
+    "prefix_cache_hits": ("cached_tokens", "Prompt tokens that the prefix cache supplied."),
+    "num_preemptions": ("preemptions", "Times that a sequence was preempted."),
+    "spec_decode_num_draft_tokens": ("draft_tokens", "Draft tokens that were verified."),
+    "spec_decode_num_accepted_tokens": ("accepted_tokens", "Draft tokens that were accepted."),
+    "engine_generation_tokens": ("generated_tokens", "Tokens that the engines generated, sent or not."),
 }
-GAUGES = {  # with the key in `ModelMetrics.load`
+COUNTERS = {  # with their labels
+    "prompt_tokens": (MODEL, "Tokens of prompts."),
+    "generation_tokens": (MODEL, "Tokens of replies."),
+    "request_success": (MODEL, "Requests that got their whole reply."),
+    "resumed_streams": (MODEL, "Times that a request went on after its replica had died."),
+    **{name: (MODEL, text) for name, (_, text) in ENGINE_COUNTERS.items()},
+    "request_finished": ((*MODEL, "finished_reason"), "Choices that ended: by stop, length, abort or error."),
+    "key_requests": ((*MODEL, "key"), "Requests, by the name of their API key."),
+    "key_prompt_tokens": ((*MODEL, "key"), "Tokens of prompts, by the name of the API key."),
+    "key_generation_tokens": ((*MODEL, "key"), "Tokens of replies, by the name of the API key."),
+    "http_requests": (("route", "status"), "HTTP requests. A hang-up is 499, and a broken stream has its error's."),
+}
+GAUGES = {  # with the key in `Snapshot.load`
     "num_requests_running": ("running", "Sequences that run in an engine."),
     "num_requests_waiting": ("waiting", "Sequences that wait for a replica, or within one."),
     "kv_cache_usage_perc": ("cache_usage", "The share of the KV cache that running sequences hold, from 0 to 1."),
 }
-HISTOGRAMS = {
-    "time_to_first_token_seconds": "From a request's arrival to its first token, for streams.",
-    "time_per_output_token_seconds": "A stream's mean time for each token after its first.",
-    "request_queue_time_seconds": "How long a request waited within its engine before it ran.",
-    "e2e_request_latency_seconds": "From a request's arrival to its end.",
+HISTOGRAMS = {  # with their buckets
+    "time_to_first_token_seconds": (SECONDS, "From a request's arrival to its first token."),
+    "inter_token_latency_seconds": (SECONDS, "Between the chunks of a stream."),
+    "time_per_output_token_seconds": (SECONDS, "A request's mean time for each token after its first."),
+    "request_queue_time_seconds": (SECONDS, "How long a request waited within its engine before it ran."),
+    "e2e_request_latency_seconds": (SECONDS, "From a request's arrival to its end."),
+    "request_prompt_tokens": (TOKENS, "The length of a request's prompts."),
+    "request_generation_tokens": (TOKENS, "The length of a request's reply."),
 }
 
 
 class Metrics:
+    """What this process has counted."""
+
     def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-        common: dict = {"labelnames": ["model_name"], "registry": self.registry}
-        counters = COUNTERS | {name: text for name, (_, text) in ENGINE_COUNTERS.items()}
-        self.counters = {name: Counter(f"rayllm:{name}", text, **common) for name, text in counters.items()}
-        self.gauges = {name: Gauge(f"rayllm:{name}", text, **common) for name, (_, text) in GAUGES.items()}
-        self.histograms = {
-            name: Histogram(f"rayllm:{name}", text, buckets=SECONDS, **common) for name, text in HISTOGRAMS.items()
-        }
+        self.totals: Totals = {}
+        self.models: dict[str, ModelMetrics] = {}
 
     def of(self, model: str) -> "ModelMetrics":
-        return ModelMetrics(self, model)
+        if model not in self.models:
+            self.models[model] = ModelMetrics(self, model)
+        return self.models[model]
 
-    def render(self) -> bytes:
-        return generate_latest(self.registry)
+    def count(self, series: Series, amount: float = 1) -> None:
+        self.totals.setdefault(series, [0])[0] += amount
+
+    async def snapshot(self) -> "Snapshot":
+        """Of the whole server, which here is this process."""
+        return Snapshot(self.totals, {name: ModelLoad(one.open_sequences) for name, one in self.models.items()})
 
 
 class ModelMetrics:
     def __init__(self, metrics: Metrics, model: str) -> None:
-        self.counters = {name: counter.labels(model) for name, counter in metrics.counters.items()}
-        self.histograms = {name: histogram.labels(model) for name, histogram in metrics.histograms.items()}
-        self.reports: dict[str, tuple[float, Stats]] = {}  # by replica, with the time of arrival
+        self.metrics = metrics
+        self.model = model
         self.open_sequences = 0
-        self.generated = 0  # as the engines count, so with the replies that have not been sent yet
-        for name, (key, _) in GAUGES.items():
-            metrics.gauges[name].labels(model).set_function(partial(self.figure, key))
+        self.histograms = {name: (buckets, [0.0] * (len(buckets) + 2)) for name, (buckets, _) in HISTOGRAMS.items()}
+        metrics.totals |= {(name, model): counts for name, (_, counts) in self.histograms.items()}
+        metrics.totals |= {(name, model): [0] for name, (labels, _) in COUNTERS.items() if labels == MODEL}
 
-    def count(self, name: str, amount: float = 1) -> None:
-        self.counters[name].inc(amount)
+    def count(self, name: str, amount: float = 1, *labels: str) -> None:
+        self.metrics.count((name, self.model, *labels), amount)
 
-    def observe(self, name: str, seconds: float) -> None:
-        self.histograms[name].observe(seconds)
+    def observe(self, name: str, value: float) -> None:
+        buckets, counts = self.histograms[name]
+        counts[bisect_left(buckets, value)] += 1
+        counts[-1] += value
 
-    def figure(self, key: str) -> float:
-        return self.load()[key]
 
-    def hear(self, replica: str, stats: Stats) -> None:
-        now = time.monotonic()
-        _, before = self.reports.get(replica, (0.0, Stats()))
-        self.generated += stats.generated_tokens - before.generated_tokens
-        for name, (field, _text) in ENGINE_COUNTERS.items():
-            self.count(name, stats[field] - before[field])
-        self.reports = {key: report for key, report in self.reports.items() if now - report[0] < FORGOTTEN_S}
-        self.reports[replica] = now, stats
+def engine_totals(model: str, stats: Stats) -> Totals:
+    return {(name, model): [stats[key]] for name, (key, _) in ENGINE_COUNTERS.items()}
 
-    def engines(self) -> list[Stats]:
-        return [stats for heard, stats in self.reports.values() if time.monotonic() - heard < STALE_S]
 
-    def load(self) -> dict[str, float]:
-        live = self.engines()
-        running = sum(stats.running for stats in live)
-        in_engines = sum(stats.waiting for stats in live)
+@dataclass
+class ModelLoad:
+    open_sequences: int = 0  # in all ingresses
+    engines: list[Stats] = field(default_factory=list)
+
+
+@dataclass
+class Snapshot:
+    """The whole server's figures at one time."""
+
+    totals: Totals
+    models: dict[str, ModelLoad]
+
+    def load(self, model: str) -> dict[str, float]:
+        load = self.models[model]
+        running = sum(stats.running for stats in load.engines)
         return {
             "running": running,
-            "waiting": max(self.open_sequences - running, in_engines),
-            "cache_usage": sum(stats.cache_usage for stats in live) / max(len(live), 1),
-            "generated_tokens": self.generated,
+            "waiting": max(load.open_sequences - running, sum(stats.waiting for stats in load.engines)),
+            "cache_usage": sum(stats.cache_usage for stats in load.engines) / max(len(load.engines), 1),
+            "generated_tokens": self.totals["engine_generation_tokens", model][0],
         }
+
+    def render(self) -> bytes:
+        return generate_latest(self)
+
+    def collect(self) -> Iterator[Metric]:
+        counters = {
+            name: CounterMetricFamily(f"rayllm:{name}", text, labels=labels)
+            for name, (labels, text) in COUNTERS.items()
+        }
+        histograms = {
+            name: HistogramMetricFamily(f"rayllm:{name}", text, labels=MODEL) for name, (_, text) in HISTOGRAMS.items()
+        }
+        for (name, *labels), values in self.totals.items():
+            if name in counters:
+                counters[name].add_metric(labels, values[0])
+            elif name in histograms:
+                bounds = [*map(floatToGoString, HISTOGRAMS[name][0]), "+Inf"]
+                histograms[name].add_metric(labels, list(zip(bounds, accumulate(values[:-1]), strict=True)), values[-1])
+        yield from (*counters.values(), *histograms.values())
+        for name, (key, text) in GAUGES.items():
+            gauge = GaugeMetricFamily(f"rayllm:{name}", text, labels=MODEL)
+            for model in self.models:
+                gauge.add_metric([model], self.load(model)[key])
+            yield gauge

@@ -1,17 +1,20 @@
 """What the API needs of a model, wherever it runs."""
 
 from collections.abc import AsyncGenerator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Annotated, Protocol
+from dataclasses import dataclass, field, replace
+from typing import Annotated, Literal, Protocol
 
 import fastapi
 
-from rayllm.api.errors import UnknownModelError
+from rayllm.api.context import RequestContext, request_context
 from rayllm.api.metrics import ModelMetrics
 from rayllm.engine.adapters import open_adapter
 from rayllm.engine.inputs.processor import InputProcessor
 from rayllm.engine.request import Delta, Request
 from rayllm.engine.step import Adapter
+from rayllm.errors import UnknownModelError
+
+Health = Literal["ok", "starting", "failed"]
 
 
 class Model(Protocol):
@@ -26,13 +29,22 @@ class Model(Protocol):
     def generate(self, requests: list[Request]) -> AsyncGenerator[list[Delta], None]:
         """Yields what is new until every choice has finished. Closing the generator aborts the work."""
 
-    # Neither of these may wake the model.
+    # None of these may wake the model.
+
+    def health(self) -> Health: ...
 
     def problem(self) -> str | None:
         """Says why the model cannot serve, if it cannot."""
 
     def replicas(self) -> dict[str, int]:
         """How many are in each state."""
+
+
+class ModelChangedError(Exception):
+    """Raised by `generate` before any delta. A redeploy has changed the model, so the request must be made anew."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model  # as it runs now
 
 
 @dataclass(frozen=True)
@@ -43,10 +55,16 @@ class Target:
     model: Model
     logs_prompts: bool
     priority: int = 0
+    context: RequestContext = field(default_factory=RequestContext)
 
     @property
     def input_processor(self) -> InputProcessor:
         return self.model.input_processor
+
+    def cache_salt(self, requested: str | None) -> str | None:
+        """A hit in the prefix cache would tell one key what another has sent."""
+        caller = self.context.caller
+        return repr((caller.cache_salt, requested)) if caller and caller.cache_salt else requested
 
     def open_adapter(self) -> Adapter | None:
         path = self.model.adapters.get(self.name)
@@ -64,9 +82,14 @@ class Catalog:
     def find(self, name: str | None, priority: int = 0) -> Target:
         """A request that names no model gets the first."""
         if target := self.targets.get(self.aliases.get(name or "", name) or self.models[0].name):
-            return replace(target, priority=priority)
+            return replace(target, priority=priority, context=request_context())
         served = ", ".join(map(repr, self.targets))
         raise UnknownModelError(f"The model {name!r:.200} does not exist. Served here: {served}.", "model")
+
+    def switch_to(self, model: Model) -> None:
+        """Has another version of a model take the names that it serves too."""
+        for name in self.targets.keys() & {model.name, *model.adapters}:
+            self.targets[name] = replace(self.targets[name], model=model)
 
 
 async def get_catalog(request: fastapi.Request) -> Catalog:

@@ -20,24 +20,26 @@ router = APIRouter()
 
 @router.get("/health")
 async def health(models: Models) -> Response:
-    """200 once requests can be served. It needs no key, so it does not say what is wrong."""
-    if any(model.problem() for model in models.models):
-        return JsonResponse({"status": "unavailable"}, 503)
-    return JsonResponse({"status": "ok"})
+    """200 once requests can be served. It needs no key, so it does not give a failure's cause."""
+    states = {model.health() for model in models.models}
+    status = "failed" if "failed" in states else "starting" if "starting" in states else "ok"
+    return JsonResponse({"status": status}, 200 if status == "ok" else 503)
 
 
 @router.get("/status")
-async def status(models: Models) -> Response:
+async def status(request: Request, models: Models) -> Response:
     """Each model's replicas and load, and why it cannot serve if it cannot."""
+    snapshot = await request.app.state.metrics.snapshot()
     return JsonResponse(
         {
             "models": [
                 {
                     "name": model.name,
+                    "health": model.health(),
                     "problem": model.problem(),
                     "replicas": model.replicas(),
-                    "engines": model.metrics.engines(),
-                    **model.metrics.load(),
+                    "engines": snapshot.models[model.name].engines,
+                    **snapshot.load(model.name),
                 }
                 for model in models.models
             ]
@@ -47,7 +49,8 @@ async def status(models: Models) -> Response:
 
 @router.get("/metrics")
 async def metrics(request: Request) -> Response:
-    return Response(request.app.state.metrics.render(), media_type="text/plain; version=0.0.4")
+    snapshot = await request.app.state.metrics.snapshot()
+    return Response(snapshot.render(), media_type="text/plain; version=0.0.4")
 
 
 @router.get("/version")

@@ -1,21 +1,18 @@
 """Follows the prompts of one HTTP call through a model. Every dialect reads its answer from this."""
 
-import logging
-import time
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 from secrets import token_hex
 
 from msgspec import msgpack
 
+from rayllm.api.accounting import ReplyAccount
 from rayllm.api.model import Target
 from rayllm.engine.params import SamplingParams
 from rayllm.engine.request import Delta, Request
 from rayllm.engine.step import TokenLogprobs
 from rayllm.errors import RequestError
 from rayllm.validation import require
-
-logger = logging.getLogger("ray.serve.rayllm")  # under Serve's logger, whose handlers reach the operator
 
 MAX_PARAMETER_BYTES = 16 << 20
 MAX_PROMPT_TOKENS = 1 << 22  # of all sequences together
@@ -33,7 +30,6 @@ class Reply:
         self.id = id_prefix + token_hex(12)
         self.target = target
         self.stream = stream
-        self.began = time.monotonic()
         numbered = {f"{self.id}-{number}": prompt for number, prompt in enumerate(prompts)}
         self.requests = target.input_processor.make_requests(numbered, params, target.open_adapter())
         check_size(self.requests)
@@ -42,13 +38,13 @@ class Reply:
         max_tokens = params.n * sum(request.params.max_tokens or 0 for request in self.requests)
         for request in self.requests:
             request.priority = target.priority
+            request.params.cache_salt = target.cache_salt(params.cache_salt)
             request.stream = stream or max_tokens * self.logprobs_per_token > LOGPROBS_AT_ONCE
         self.first_index = {request.id: number * params.n for number, request in enumerate(self.requests)}
         self.choices = len(prompts) * params.n
         self.prompt_tokens = sum(len(request.prompt_token_ids) for request in self.requests)
         self.completion_tokens = self.reasoning_tokens = 0
         self.cached_by_request: dict[str, int] = {}
-        self.first_token_at: float | None = None
         self.prompt_logprobs: dict[str, list[TokenLogprobs]] = {}  # by request
         self.begun: set[int] = set()  # choices
         self.echoes_prompt = False
@@ -62,21 +58,12 @@ class Reply:
         return self.requests[delta.index * len(self.requests) // self.choices].prompt_token_ids
 
     async def deltas(self) -> AsyncGenerator[list[Delta], None]:
-        metrics, ending = self.target.model.metrics, "abandoned"
-        metrics.open_sequences += self.choices
-        try:
+        with ReplyAccount(self) as account:
             async with aclosing(self.target.model.generate(self.requests)) as batches:
                 async for batch in batches:
                     self.take_in(batch)
+                    account.record(batch)
                     yield batch
-            ending = "answered"
-            self.record_success()
-        except Exception as error:
-            ending = f"failed with {type(error).__name__}"
-            raise
-        finally:
-            metrics.open_sequences -= self.choices
-            self.log(ending)
 
     async def whole(self) -> list[Delta]:
         """The choices in order, each as one delta."""
@@ -91,7 +78,7 @@ class Reply:
         return [choices[index] for index in sorted(choices)]
 
     def take_in(self, batch: list[Delta]) -> None:
-        metrics, before, prompt_items = self.target.model.metrics, self.completion_tokens, 0
+        before, prompt_items = self.completion_tokens, 0
         for delta in batch:
             if delta.error:
                 raise RequestError(delta.error)
@@ -102,13 +89,6 @@ class Reply:
                 prompt_items += self.begin_choice(delta)
         new_logprobs = (self.completion_tokens - before) * self.logprobs_per_token
         self.is_slow_to_shape = prompt_items + new_logprobs > INLINE_ITEMS
-        metrics.count("generation_tokens", self.completion_tokens - before)
-        if self.first_token_at is None:
-            self.first_token_at = time.monotonic()
-            metrics.count("prompt_tokens", self.prompt_tokens)
-            metrics.observe("request_queue_time_seconds", batch[0].queued_s)
-            if self.stream:
-                metrics.observe("time_to_first_token_seconds", self.first_token_at - self.began)
 
     def begin_choice(self, delta: Delta) -> int:
         """Gives a choice's first delta the prompt's logprobs, which travel only once. Returns the items to shape."""
@@ -120,25 +100,6 @@ class Reply:
         delta.prompt_logprobs = self.prompt_logprobs.get(delta.request_id)
         alternatives = self.requests[0].params.prompt_logprobs
         return len(self.prompt_of(delta)) * (self.echoes_prompt if alternatives is None else alternatives + 1)
-
-    def record_success(self) -> None:
-        metrics, now = self.target.model.metrics, time.monotonic()
-        later_tokens = self.completion_tokens / self.choices - 1
-        metrics.count("request_success")
-        metrics.observe("e2e_request_latency_seconds", now - self.began)
-        if self.stream and self.first_token_at and later_tokens > 0:
-            metrics.observe("time_per_output_token_seconds", (now - self.first_token_at) / later_tokens)
-
-    def log(self, ending: str) -> None:
-        tokenizer, prompts = self.target.input_processor.tokenizer, ""
-        if self.target.logs_prompts:  # as Python would write them, so that a line break stays in the line
-            ids = [request.prompt_token_ids for request in self.requests]
-            prompts = f", prompts {[*map(tokenizer.decode, ids)] if tokenizer else ids!r}"
-        logger.info(
-            "%s to %s %s in %.2f s: %d prompt tokens (%d cached), %d generated%s",
-            *(self.id, self.target.name, ending, time.monotonic() - self.began),
-            *(self.prompt_tokens, self.cached_tokens, self.completion_tokens, prompts),
-        )
 
 
 def check_size(requests: list[Request]) -> None:

@@ -6,6 +6,7 @@ from collections.abc import AsyncGenerator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
 from rayllm.api.metrics import ModelMetrics
+from rayllm.api.model import Health
 from rayllm.engine.request import Delta, Request
 from rayllm.errors import EngineError
 from rayllm.llm_engine import LLMEngine
@@ -26,6 +27,9 @@ class LocalModel:
         self.mailboxes: dict[str, Mailbox] = {}  # by request id
         self.stepping: asyncio.Task[None] | None = None
         self.failure: str | None = None
+
+    def health(self) -> Health:
+        return "failed" if self.failure else "ok"
 
     def problem(self) -> str | None:
         return self.failure

@@ -17,7 +17,9 @@ GIB = 2**30
 
 def check(
     file: Annotated[Path, Argument(help="A Ray Serve YAML file.")],
-    gpu_memory: Annotated[float, Option(help="GiB in each GPU, for the size of the cache.", min=1)] = 80,
+    gpu_memory: Annotated[
+        float | None, Option(help="GiB in each GPU. Default: by `accelerator_type`, or else 80.", min=1)
+    ] = None,
 ) -> None:
     """Validate a config file and estimate what its models need. Starts nothing, and fetches no weights."""
     from rayllm.deployments.serve_config import check_config
@@ -26,14 +28,26 @@ def check(
     problems = []
     applications = check_config(read_config(file)).values()
     for model in (model for application in applications for model in application.models):
-        console.print(model.served_name, style="bold")
+        console.print(f"{model.served_name} (deployment {model.deployment_name})", style="bold")
         try:
-            console.print(*(f"  {line}" for line in estimate(model, gpu_memory)), sep="\n")
+            console.print(*(f"  {line}" for line in estimate(model, gpu_memory or memory_of(model))), sep="\n")
         except SetupError as error:
             problems.append(f"{model.served_name}: {error}")
     if problems:
         raise SetupError("\n".join(problems))
     console.print("The config is valid.", style="green")
+
+
+def memory_of(model: "ModelSettings") -> float:
+    from rayllm.deployments.settings import GPU_MEMORY_GIB
+
+    kind = model.resources.accelerator_type
+    if kind and kind not in GPU_MEMORY_GIB:
+        known = ", ".join(GPU_MEMORY_GIB)
+        raise SetupError(
+            f"accelerator_type {kind} is none of {known}. If Ray gives a node that name, pass --gpu-memory."
+        )
+    return GPU_MEMORY_GIB[kind] if kind else 80
 
 
 def estimate(model: "ModelSettings", gpu_memory: float) -> list[str]:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
+from rayllm.api.keys import hash_key
 from rayllm.cli.config_file import read_config
 from rayllm.cli.flags import read_adapters, read_engine_flags, with_engine_flags
 from rayllm.deployments import IMPORT_PATH
@@ -30,6 +31,8 @@ def serve(
     allowed_origins: Annotated[str | None, Option(metavar="JSON", help="A list of origins, for CORS.")] = None,
     api_key: Annotated[list[str] | None, Option(help="One or more. Other users can see a command line.")] = None,
     api_keys_env: Annotated[str | None, Option(help="An environment variable that holds the API keys.")] = None,
+    api_keys_file: Annotated[str | None, Option(help="A YAML file of named API keys, which is reread.")] = None,
+    allow_anonymous: Annotated[bool, Option("--allow-anonymous", help="Listen beyond loopback with no key.")] = False,
     ssl_certfile: Annotated[str | None, Option(help="With --ssl-keyfile, serves HTTPS.")] = None,
     ssl_keyfile: str | None = None,
     **flags: Any,
@@ -47,7 +50,8 @@ def serve(
         adapters=read_adapters(lora_modules),
         autoscaling=replicas and {"min_replicas": replicas, "max_replicas": replicas},
     )
-    args = given(api_keys=api_key, api_keys_env=api_keys_env, cors_origins=read_origins(allowed_origins))
+    args = given(api_keys=[*map(hash_key, api_key or ())], api_keys_env=api_keys_env, api_keys_file=api_keys_file)
+    args |= given(allow_anonymous=allow_anonymous, cors_origins=read_origins(allowed_origins))
     if Path(source).is_file() or source.endswith((".yaml", ".yml")):
         if entry or args:
             raise SetupError("With a config file, the model's settings go in the file, not in flags.")

@@ -7,12 +7,19 @@ import signal
 import socket
 import time
 from contextlib import ExitStack, suppress
-from typing import Any
+from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
 
+from rayllm.api.keys import hash_key
 from rayllm.deployments.cluster.local import is_ray_running, private_ray, stay_on_loopback
+from rayllm.deployments.cluster.proxy import CLEAN_HEADERS, HAPROXY_MODE, private_haproxy
+from rayllm.engine.inputs.tokenizer import load_tokenizer
 from rayllm.errors import SetupError
+
+if TYPE_CHECKING:
+    from rayllm.deployments.settings import AppSettings, ModelSettings
 
 POLL_S = 0.25
 
@@ -27,35 +34,48 @@ def run_server(config: dict[str, Any]) -> None:
     from rayllm.deployments.cluster import launch, status
 
     with ExitStack() as stack, suppress(KeyboardInterrupt):
-        with console.status("Starting Ray") as progress:
-            settings = serve_config.check_config(config)
-            if private:
-                check_port_is_free(config["http_options"])
-                hide_keys(config)
-                stack.enter_context(private_ray(namespace="serve"))
-            launch.connect(settings.values(), may_grow=not private)
-            for stop in signal.SIGTERM, signal.SIGINT:  # Ray's own handler ends the process at once
-                signal.signal(stop, signal.default_int_handler)
-            names = launch.deploy(config)
-            stack.callback(drain, names)
-            while waiting := launch.not_ready(names):
-                progress.update(f"Starting {', '.join(waiting)}")
-                time.sleep(POLL_S)
+        with suppress(AttributeError, KeyError, TypeError):  # the check names what is malformed
+            hide_keys(config)
+            choose_proxy(config, stack.enter_context(TemporaryDirectory(prefix="rayllm-")) if private else None)
+        settings = serve_config.check_config(config)
+        if private:
+            check_port_is_free(config["http_options"])
+            console.print("Starting Ray")
+            stack.enter_context(private_ray(namespace="serve"))
+        launch.connect(settings.values(), may_grow=not private)
+        if not (private or status.is_serve_running()):
+            check_port_is_free(config["http_options"])
+        for stop in signal.SIGTERM, signal.SIGINT:  # Ray's own handler ends the process at once
+            signal.signal(stop, signal.default_int_handler)
+        names = launch.deploy(config)
+        stack.callback(drain, names)
+        shown = None
+        while waiting := launch.not_ready(names):
+            if waiting != shown:
+                console.print(f"Starting {', '.join(shown := waiting)}")
+            time.sleep(POLL_S)
         for name, application in settings.items():
-            has_keys = bool(application.api_keys or application.api_keys_env)
-            announce(status.find_url(name), application.models[0].served_name, has_keys)
-        while True:
-            launch.not_ready(names)  # raises if one has failed
+            announce(status.find_url(status.serve_details(), name), application)
+        while launch.statuses(names):  # a later redeploy that fails leaves the old version serving
             time.sleep(10 * POLL_S)
 
 
 def hide_keys(config: dict[str, Any]) -> None:
-    """Ray logs an application's arguments. The actors of a private Ray inherit this environment."""
-    for index, application in enumerate(config["applications"]):
+    """Ray logs an application's arguments, so it gets only the hashes."""
+    for application in config["applications"]:
         args = application.get("args") or {}
-        if args.get("api_keys") and not args.get("api_keys_env"):
-            args["api_keys_env"] = f"RAYLLM_API_KEYS_{index}"
-            os.environ[args["api_keys_env"]] = ",".join(args.pop("api_keys"))
+        if isinstance(args.get("api_keys"), list):
+            args["api_keys"] = [*map(hash_key, args["api_keys"])]
+
+
+def choose_proxy(config: dict[str, Any], private_folder: str | None) -> None:
+    """HAProxy mode on a private Ray, unless the config or the environment says otherwise. It has no TLS."""
+    own = config.setdefault("controller_options", {}).setdefault("runtime_env", {})
+    defaults = CLEAN_HEADERS | (private_haproxy(private_folder) if private_folder else {})
+    own["env_vars"] = {name: os.environ.get(name, value) for name, value in defaults.items()} | own.get("env_vars", {})
+    # Without Ray's token, its statistics would be open on every interface.
+    if config["http_options"].get("ssl_certfile") or os.environ.get("RAY_AUTH_MODE") == "disabled":
+        own["env_vars"][HAPROXY_MODE] = "0"
 
 
 def check_port_is_free(http: dict[str, Any]) -> None:
@@ -67,15 +87,32 @@ def check_port_is_free(http: dict[str, Any]) -> None:
         raise SetupError(f"Cannot listen on {address[0]}:{address[1]} ({error}). Choose another --port.") from None
 
 
-def announce(url: str, model: str, has_keys: bool) -> None:
-    body = json.dumps({"model": model, "messages": [{"role": "user", "content": "Hello!"}]})
-    key = ' -H "Authorization: Bearer $KEY"' * has_keys
+def announce(url: str, application: "AppSettings") -> None:
+    route, body = example_request(application.models[0])
+    key = ' -H "Authorization: Bearer $KEY"' * application.has_keys
     console.print(f"\nServing at {url}, with a page at {url.removesuffix('v1')}", style="bold green")
-    console.print(f"Try: curl {url}/chat/completions -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}\n")
+    console.print(f"Try: curl {url}/{route} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}\n")
+
+
+def example_request(model: "ModelSettings") -> tuple[str, str]:
+    """One that this model can answer."""
+    body: dict[str, Any] = {"model": model.served_name}
+    with suppress(SetupError):  # its files may be only on the cluster's nodes
+        tokenizer = load_tokenizer(model.model, model.engine)
+        if tokenizer is None:
+            return "completions", json.dumps(body | {"prompt": [1, 2, 3]})
+        if (
+            model.engine.chat_template
+            or tokenizer.config.get("chat_template")
+            or any(tokenizer.folder.glob("chat_template*"))
+        ):
+            return "chat/completions", json.dumps(body | {"messages": [{"role": "user", "content": "Hello!"}]})
+    return "completions", json.dumps(body | {"prompt": "Once upon a time"})
 
 
 def drain(names: list[str]) -> None:
     from rayllm.deployments.cluster import launch
 
-    with suppress(KeyboardInterrupt), console.status("Finishing the requests that run. Press Ctrl-C to cut them."):
+    console.print("Finishing the requests that run. Press Ctrl-C to cut them.")
+    with suppress(KeyboardInterrupt):
         launch.delete(names)

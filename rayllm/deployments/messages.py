@@ -1,4 +1,4 @@
-"""What travels between the ingress, a replica and its worker."""
+"""What travels between an ingress, a replica and its engine core."""
 
 from msgspec import Struct
 
@@ -11,7 +11,7 @@ class GenerateCall(Struct):
     """Ingress to replica, through Serve: the prompts of one HTTP request."""
 
     requests: list[Request]
-    model: str  # whose tokenizer made the prompts
+    version: str  # of the model whose settings made the requests
     fingerprint: int | None  # of the engine that began the replies, if one did
     address: Address
     inbox: int

@@ -52,6 +52,7 @@ class Delta(Struct, array_like=True, gc=False):
     queued_s: float = 0.0  # how long the request waited in the engine before it ran
     first_token_ts: float = 0.0  # by `time.monotonic`, where the text was decoded
     reasoning_tokens: int = 0  # how many more of the choice's tokens are known to be its thought
+    decode_s: float = 0.0  # from the request's first token to this delta, which holds on any node's clock
 
     def extend(self, later: "Delta") -> None:
         """Takes in the next delta of the same choice."""

@@ -14,6 +14,7 @@ from docs.make_configuration import render
 from rayllm import SetupError
 from rayllm.cli import app
 from rayllm.cli.config_file import read_config
+from rayllm.deployments.cluster.proxy import HAPROXY
 from rayllm.deployments.executor.placement import place
 from rayllm.deployments.serve_config import check_config
 from rayllm.deployments.settings import ModelSettings
@@ -32,7 +33,8 @@ def checked(folder, text):
     "path", [*sorted(ROOT.glob("configs/*.yaml")), ROOT / "deploy/aws-serve.yaml"], ids=lambda path: path.name
 )
 def test_every_config_is_valid(path):
-    assert check_config(read_config(path))["llm"].models
+    assert check_config(config := read_config(path))["llm"].models
+    assert config["controller_options"]["runtime_env"]["env_vars"] == HAPROXY
 
 
 def test_the_70b_model_takes_four_gpus_of_one_node():
@@ -69,7 +71,10 @@ def test_the_cluster_files():
     schema = json.loads(files("ray").joinpath("autoscaler/ray-schema.json").read_text())
     jsonschema.validate(read_config(ROOT / "deploy/aws-cluster.yaml"), schema)
     service = read_config(ROOT / "deploy/rayservice.yaml")["spec"]
-    assert check_config(yaml.safe_load(service["serveConfigV2"]))["llm"].ingress_resources.keys() == {"head"}
+    config = yaml.safe_load(service["serveConfigV2"])
+    assert check_config(config)["llm"].ingress_resources.keys() == {"head"}
+    assert config["controller_options"]["runtime_env"]["env_vars"] == HAPROXY
+    assert "--api-keys-env" in (ROOT / "Dockerfile").read_text().partition("CMD")[2]
 
 
 @pytest.mark.parametrize(
@@ -89,8 +94,8 @@ def test_as_people_save_them(tmp_path, saved):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("          name:", "\tname:", "line 17, column 1.*not tabs"),
-        ("name: llm", "name:\N{NO-BREAK SPACE}llm", "line 12.*no-break spaces"),
+        ("          name:", "\tname:", "line 18, column 1.*not tabs"),
+        ("name: llm", "name:\N{NO-BREAK SPACE}llm", "line 13.*no-break spaces"),
         ("max_replicas", "max_replica", r"models\[0\].autoscaling.max_replica. Did you mean max_replicas"),
         (
             "max_model_len",
@@ -99,7 +104,7 @@ def test_as_people_save_them(tmp_path, saved):
         ),
         ("http_options", "http_option", "Did you mean http_options"),
         ("route_prefix", "routeprefix", r"applications\[0\].routeprefix"),
-        ("          name: llama3", "          name: a\n          name: b", "line 18.*'name' is repeated"),
+        ("          name: llama3", "          name: a\n          name: b", "line 19.*'name' is repeated"),
         (
             "      models:",
             "      models:\n        - {model: other, name: llama3}",
@@ -107,6 +112,19 @@ def test_as_people_save_them(tmp_path, saved):
         ),
         ("    args:", "    deployments: [Ingress]\n    args:", "`deployments` must be a mapping"),
         ("http_options", "[a, b]: 1\nhttp_options", "line 2.*unhashable key"),
+        (
+            "    args:",
+            "    deployments: [{name: nosuch}]\n    args:",
+            "'nosuch'. The deployments are Ingress, Model-llama3",
+        ),
+        (
+            "          name:",
+            "          resources: {accelerator_type: A10g}\n          name:",
+            "Ray spells A10g as A10G",
+        ),
+        ("host: 127.0.0.1, ", "", "listen on 0.0.0.0 with no API key.*api_keys_env.*allow_anonymous"),
+        ("      models:", "      api_keys: [a-secret]\n      models:", "^(?!.*a-secret).*write each key as sha256:HEX"),
+        ("port: 8000", "ssl_certfile: a, ssl_keyfile: b", "HAProxy mode has no TLS"),
         ("16384", "many", r"models\[0\].engine.max_model_len.*integer"),
     ],
 )
@@ -125,7 +143,7 @@ def test_the_check_command(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
     path = tmp_path / "config.yaml"
     path.write_text(
-        LLAMA3.replace("meta-llama/Llama-3.1-8B-Instruct", str(tmp_path)).replace("max_replicas: 1", "max_replicas: 3")
+        LLAMA3.replace("meta-llama/Llama-3.1-8B-Instruct", str(tmp_path)).replace("max_replicas: 4", "max_replicas: 3")
     )
     output = CliRunner().invoke(app, ["check", str(path)]).output
     assert "weights: 14.97 GiB" in output and "about 461," in output and "1 to 3, for 1 to 3 replicas" in output
@@ -141,6 +159,20 @@ def test_gemma_3s_windows_leave_room_for_over_four_times_the_sequences(tmp_path)
         return int(re.search(r"(\d+) contexts", output)[1])
 
     assert contexts() > 4 * contexts(sliding_window=32768) > 0
+
+
+@pytest.mark.parametrize(("kind", "expected"), [("L40S", "GPUs of 45 GiB"), ("X1", "X1 is none of A10, A10G")])
+def test_the_check_command_sizes_for_the_kind_of_gpu(tmp_path, kind, expected):
+    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    model = f"{tmp_path}\n          resources: {{accelerator_type: {kind}}}"
+    (path := tmp_path / "config.yaml").write_text(LLAMA3.replace("meta-llama/Llama-3.1-8B-Instruct", model))
+    result = CliRunner().invoke(app, ["check", str(path)])
+    assert expected in f"{result.output} {result.exception}" and "deployment Model-llama3" in result.output
+
+
+@pytest.mark.parametrize("way_out", ["allow_anonymous: true", "api_keys_file: keys.yaml"])
+def test_the_two_ways_to_listen_on_every_interface(tmp_path, way_out):
+    assert checked(tmp_path, LLAMA3.replace("127.0.0.1", "0.0.0.0").replace("    args:", f"    args:\n      {way_out}"))
 
 
 def test_the_doctor_command_shows_no_secret(monkeypatch):

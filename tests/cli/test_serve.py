@@ -5,16 +5,24 @@ import signal
 import socket
 import ssl
 import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import httpx
 import psutil
 import pytest
+import yaml
 
+from rayllm.cli.server import example_request
+from rayllm.deployments import IMPORT_PATH
+from rayllm.deployments.settings import ModelSettings
 from tests.checkpoints import make_checkpoint
-from tests.servers import command, free_port, stop, wait_until
+from tests.servers import GPT2, command, free_port, stop, wait_until
 
 SERVE = [*command("rayllm"), "serve"]
+KEY = "a-secret-key"
 
 
 @pytest.fixture
@@ -22,67 +30,93 @@ def env():
     """With no Ray to join, whatever else runs on this machine."""
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     with TemporaryDirectory() as folder:  # pytest's own folders are too long for Ray's sockets
-        yield inherited | {"RAY_TMPDIR": folder, "KEYS": "a-secret-key"}
+        yield inherited | {"RAY_TMPDIR": folder, "KEYS": KEY}
 
 
-@pytest.mark.slow
-def test_it_serves_over_tls_on_loopback_and_drains_on_sigterm(tmp_path, env):
-    port = free_port()
-    key = tmp_path / "key.pem"
-    certificate = tmp_path / "cert.pem"
-    log = tmp_path / "log"
-    openssl = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
-    subprocess.run([*openssl.split(), "-keyout", key, "-out", certificate], check=True)
-    flags = [
-        f"--port={port}",
-        f"--ssl-keyfile={key}",
-        f"--ssl-certfile={certificate}",
-        "--api-keys-env=KEYS",
-        "--name=tiny",
-    ]
-    flags += ["--max-model-len=4000", "--no-enable-prefix-caching", "--device=cpu"]
-    model = make_checkpoint(tmp_path / "model", max_position_embeddings=8192)
-    process = subprocess.Popen([*SERVE, model, *flags], stderr=log.open("w"), env=env)
+@contextmanager
+def served(arguments, env, log):
+    """Gives the process and its children once it has announced itself. Afterwards all must end by themselves."""
+    process = subprocess.Popen([*SERVE, *arguments], stdout=(file := log.open("w")), stderr=file, env=env)
     try:
         wait_until(lambda: "Try: curl" in log.read_text() or process.poll() is not None)
-        assert f"Serving at https://127.0.0.1:{port}/v1" in log.read_text()
+        assert process.poll() is None, log.read_text()
         children = psutil.Process(process.pid).children(recursive=True)
-        peers = {
-            one.raddr.ip for child in children if child.is_running() for one in child.net_connections() if one.raddr
-        }
-        assert peers <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-        body = {
-            "model": "tiny",
-            "prompt": "a",
-            "max_tokens": 9999,
-            "ignore_eos": True,
-            "stream": True,
-            "stream_options": {"include_usage": True},
-        }
-        options = {
-            "headers": {"x-api-key": env["KEYS"]},
-            "verify": ssl.create_default_context(cafile=certificate),
-            "timeout": 60,
-        }
-        with httpx.stream("POST", f"https://127.0.0.1:{port}/v1/completions", json=body, **options) as response:
-            process.send_signal(signal.SIGTERM)
-            assert b'"completion_tokens":3999' in response.read()
+        yield process, children
         assert process.wait(60) == 0 and not psutil.wait_procs(children, 30)[1]
     finally:
         stop(process)
-    assert env["KEYS"] not in log.read_text()
+    logs = [log, *(path for path in Path(env["RAY_TMPDIR"]).glob("ray/session_latest/logs/**/*") if path.is_file())]
+    assert len(logs) > 10 and not [path for path in logs if KEY.encode() in path.read_bytes()]
+
+
+def stream_through_sigterm(process, url, **options):
+    body = {"prompt": [1], "max_tokens": 9999, "ignore_eos": True, "stream": True}
+    body["stream_options"] = {"include_usage": True}
+    headers = {"x-api-key": KEY, "X-Request-ID": b"caf\xe9"}  # Latin-1, which Serve would take for UTF-8
+    with httpx.stream("POST", f"{url}/v1/completions", json=body, headers=headers, timeout=60, **options) as response:
+        (worker,) = [
+            one for one in psutil.Process(process.pid).children(True) if one.name().startswith("ray::WorkerAct")
+        ]
+        worker.suspend()  # so that the stream is still open once the server has stopped listening
+        process.send_signal(signal.SIGTERM)
+        time.sleep(4)
+        worker.resume()
+        assert b'"completion_tokens":299' in response.read()
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return make_checkpoint(tmp_path_factory.mktemp("model"), max_position_embeddings=8192)
+
+
+@pytest.mark.slow
+def test_it_serves_behind_haproxy_on_loopback_logs_no_key_and_drains_on_sigterm(tmp_path, env, model):
+    args = {"api_keys": [KEY], "models": [{"model": str(model), "engine": {"max_model_len": 300, "device": "cpu"}}]}
+    config = {"applications": [{"import_path": IMPORT_PATH, "args": args}]}
+    config["tracing_config"] = {"enabled": True, "sampling_ratio": 1}
+    (tmp_path / "config.yaml").write_text(yaml.safe_dump(config))
+    port, log = free_port(), tmp_path / "log"
+    with served([tmp_path / "config.yaml", f"--port={port}"], env, log) as (process, children):
+        assert f"Try: curl http://127.0.0.1:{port}/v1/chat/completions" in log.read_text()
+        connections, names = [], set()
+        for child in children:
+            with suppress(psutil.Error):
+                connections += child.net_connections()
+                names.add(child.name())
+        assert "haproxy" in names
+        assert {one.raddr.ip for one in connections if one.raddr} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+        stream_through_sigterm(process, f"http://127.0.0.1:{port}")
+    spans = Path(env["RAY_TMPDIR"]).glob("ray/session_latest/logs/serve/spans/*Ingress*")
+    assert any('"llm_request"' in path.read_text() for path in spans)
+
+
+@pytest.mark.slow
+def test_it_serves_over_tls_behind_the_python_proxy(tmp_path, env, model):
+    port, log, key, certificate = free_port(), tmp_path / "log", tmp_path / "key.pem", tmp_path / "cert.pem"
+    openssl = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
+    subprocess.run([*openssl.split(), "-keyout", key, "-out", certificate], check=True)
+    flags = [f"--port={port}", f"--ssl-keyfile={key}", f"--ssl-certfile={certificate}", "--api-keys-env=KEYS"]
+    flags += ["--max-model-len=300", "--skip-tokenizer-init", "--device=cpu"]
+    with served([model, *flags], env, log) as (process, _):
+        assert f"Serving at https://127.0.0.1:{port}/v1" in log.read_text()
+        verify = ssl.create_default_context(cafile=certificate)
+        stream_through_sigterm(process, f"https://127.0.0.1:{port}", verify=verify)
+
+
+def test_the_example_for_a_model_with_no_chat_template_is_a_completion():
+    assert example_request(ModelSettings(model=GPT2))[0] == "completions"
 
 
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (["--block-size=0"], "engine.block_size"),
-        pytest.param(["--num-gpu-blocks-override=1"], "Lower max_model_len to 16", marks=pytest.mark.slow),
+        (["--block-size=0"], "--block-size"),
+        (["--host=0.0.0.0"], "with no API key"),
         pytest.param(["--tensor-parallel-size=4096"], "cannot be placed. It needs", marks=pytest.mark.slow),
     ],
 )
-def test_it_exits_with_the_cause(tmp_path, env, flags, message):
-    arguments = [*SERVE, make_checkpoint(tmp_path), f"--port={free_port()}", *flags]
+def test_it_exits_with_the_cause(model, env, flags, message):
+    arguments = [*SERVE, model, f"--port={free_port()}", *flags]
     run = subprocess.run(arguments, capture_output=True, text=True, env=env, timeout=300)
     assert run.returncode == 1 and message in run.stderr.splitlines()[-1], run.stderr
 

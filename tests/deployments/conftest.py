@@ -2,67 +2,126 @@
 
 import asyncio
 import json
-from itertools import pairwise
+import os
+import signal
+from contextlib import contextmanager
+from tempfile import TemporaryDirectory
 
+import aiohttp
 import httpx
+import psutil
 import pytest
 
 from rayllm.deployments.cluster.local import loopback_environment, stay_on_loopback
+from rayllm.deployments.cluster.proxy import private_haproxy
 from tests.checkpoints import make_checkpoint
-from tests.servers import free_port, wait_until
+from tests.servers import ROOT, free_port, wait_until
 
 stay_on_loopback()
 
+SCRIPTED = "tests.deployments.scripted:build_app"
+
 
 class Site:
-    def __init__(self, cluster, url):
-        self.cluster, self.url = cluster, url
+    def __init__(self, cluster, folder):
+        self.cluster, self.haproxy_env = cluster, private_haproxy(folder)
+        self.url = f"http://127.0.0.1:{free_port()}"
+        self.haproxy = None  # the mode in which Serve runs
         self.add_node()
 
     def add_node(self):
         with loopback_environment(self.cluster.home):
-            self.away = self.cluster.add_node(
-                num_cpus=2, num_gpus=0, resources={"away": 1, "rank": 1}, object_store_memory=10**8
-            )
+            resources = {"away": 1, "rank": 1}
+            self.away = self.cluster.add_node(num_cpus=2, num_gpus=0, resources=resources, object_store_memory=10**8)
 
-    def deploy(self, *models, wait=True):
-        from rayllm.deployments import IMPORT_PATH
+    def start_serve(self, haproxy):
+        from ray import serve
+
+        if self.haproxy != haproxy:
+            self.stop_serve()
+            controller = {"runtime_env": {"env_vars": self.haproxy_env}} if haproxy else None
+            http = {"host": "127.0.0.1", "port": httpx.URL(self.url).port}
+            serve.start(proxy_location="HeadOnly", http_options=http, controller_options=controller)
+        self.haproxy = haproxy
+
+    def stop_serve(self):
+        from ray import serve
+
+        if self.haproxy is not None:
+            serve.shutdown()
+        self.haproxy = None
+
+    def deploy(self, model, haproxy=True, wait=True, application=(), **args):
+        """By default with a scripted engine. The ingresses stay on the head, as in the cluster configs."""
         from rayllm.deployments.cluster import launch
 
-        # The ingress stays on the head, as in the cluster configs.
-        args = {"models": list(models), "ingress_resources": {"head": 0.1}}
-        application = {"name": "llm", "import_path": IMPORT_PATH, "args": args}
+        self.start_serve(haproxy)
+        args = {"models": [model], "ingress_resources": {"head": 0.1}, "ingress": {"max_replicas": 1}} | args
         http = {"host": "127.0.0.1", "port": httpx.URL(self.url).port}
+        application = {"name": "llm", "import_path": SCRIPTED, "args": args, **dict(application)}
         launch.deploy({"proxy_location": "HeadOnly", "http_options": http, "applications": [application]})
         if wait:
-            wait_until(lambda: not launch.not_ready(["llm"]) and httpx.get(f"{self.url}/health").is_success)
+            wait_until(lambda: not launch.not_ready(["llm"]) and self.health() == "ok")
 
-    def status(self):
-        return httpx.get(f"{self.url}/status", timeout=60).json()["models"][0]
+    @contextmanager
+    def cleaning_up(self):
+        """Afterwards no actor, process or placement group of the application may be left."""
+        import ray
+        from ray import serve
 
-    def actors(self, kind):
-        """The living actors whose class has this in its name."""
+        from rayllm.deployments.cluster import launch
+
+        yield self
+        kinds = "WorkerActor", "ScriptedActor", "ServeReplica", "Monitor"
+        pids = self.pids(*kinds)
+        if self.haproxy is not None and "llm" in serve.status().applications:
+            launch.delete(["llm"])
+        wait_until(lambda: not self.pids(*kinds) and not any(map(psutil.pid_exists, pids)), 60, "the actors to go")
+        groups = ray.util.placement_group_table
+        wait_until(lambda: {group["state"] for group in groups().values()} <= {"REMOVED"}, 60, "the groups to go")
+
+    def health(self):
+        response = httpx.get(f"{self.url}/health", timeout=60)
+        return response.json()["status"] if "json" in response.headers.get("content-type", "") else None
+
+    def status(self, **options):
+        return httpx.get(f"{self.url}/status", timeout=60, **options).json()["models"][0]
+
+    def counter(self, name, **options):
+        (line,) = [one for one in httpx.get(f"{self.url}/metrics", **options).text.splitlines() if f":{name}{{" in one]
+        return float(line.split()[-1])
+
+    def actors(self, *kinds):
+        """The living actors whose class has one of these in its name."""
         import ray
 
-        return [
-            a for a in ray._private.state.actors().values() if kind in a["ActorClassName"] and a["State"] == "ALIVE"
-        ]
+        living = [actor for actor in ray._private.state.actors().values() if actor["State"] == "ALIVE"]
+        return [actor for actor in living if any(kind in actor["ActorClassName"] for kind in kinds)]
 
-    async def stream(self, session, progress=None, **body):
-        """Gives the text, the usage, and the longest pause."""
-        body = {"prompt": "Hello", "ignore_eos": True, "stream": True, "stream_options": {"include_usage": True}} | body
-        text, clock, times = "", asyncio.get_running_loop().time, []
-        async with session.stream("POST", f"{self.url}/v1/completions", json=body) as response:
-            response.raise_for_status()
-            async for line in response.aiter_lines():
-                if line.startswith("data: {"):
+    def pids(self, *kinds):
+        return sorted(actor["Pid"] for actor in self.actors(*kinds))
+
+    def kill(self, kind):
+        os.kill(pid := self.pids(kind)[0], signal.SIGKILL)
+        return pid
+
+    async def stream(self, tokens=None, headers=None, **body):
+        """Gives the token ids, which also go to `tokens` as they come, and the usage."""
+        body = {"prompt": [1], "seed": 0, "ignore_eos": True, "return_token_ids": True} | body
+        body |= {"stream": True, "stream_options": {"include_usage": True}}
+        tokens = [] if tokens is None else tokens
+        async with aiohttp.request("POST", f"{self.url}/v1/completions", json=body, headers=headers) as response:
+            assert response.ok, f"{response.status} {response.headers.get('Retry-After')} {await response.text()}"
+            async for line in response.content:
+                if line.startswith(b"data: {"):
                     event = json.loads(line[6:])
                     assert "error" not in event, event
-                    text += "".join(choice["text"] for choice in event["choices"])
-                    times.append(clock())
-                    if progress is not None:
-                        progress[body.get("seed")] = len(text)
-        return text, event["usage"], max(later - earlier for earlier, later in pairwise(times))
+                    tokens += [token for choice in event["choices"] for token in choice["token_ids"]]
+        return tokens, event["usage"]
+
+    @staticmethod
+    def until(condition, seconds=180):
+        return asyncio.to_thread(wait_until, condition, seconds)
 
 
 @pytest.fixture(scope="package")
@@ -71,49 +130,26 @@ def shared_site(tmp_path_factory):
     from ray.cluster_utils import Cluster
 
     home = str(tmp_path_factory.mktemp("home"))
-    with loopback_environment(home) as runtime_env:
-        head = {
-            "num_cpus": 2,
-            "num_gpus": 0,
-            "resources": {"head": 1, "rank": 1},
-            "include_dashboard": False,
-            "object_store_memory": 10**8,
-        }
-        cluster = Cluster(initialize_head=True, head_node_args=head)
-        cluster.home = home
-        ray.init(cluster.address, namespace="serve", runtime_env=runtime_env, log_to_driver=False)
-    yield Site(cluster, f"http://127.0.0.1:{free_port()}")
-    ray.shutdown()
-    cluster.shutdown()
+    with pytest.MonkeyPatch.context() as patch, TemporaryDirectory() as folder:
+        patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)  # for the scripted engine
+        with loopback_environment(home) as runtime_env:
+            resources = {"head": 1, "rank": 1}
+            head = {"num_cpus": 2, "num_gpus": 0, "resources": resources, "object_store_memory": 10**8}
+            cluster = Cluster(initialize_head=True, head_node_args=head | {"include_dashboard": False})
+            cluster.home = home
+            ray.init(cluster.address, namespace="serve", runtime_env=runtime_env, log_to_driver=False)
+        yield (site := Site(cluster, folder))
+        site.stop_serve()
+        ray.shutdown()
+        cluster.shutdown()
 
 
 @pytest.fixture
 def site(shared_site):
-    """After each test, no actor, process or placement group of the application may be left."""
-    import psutil
-    import ray
-    from ray import serve
-
-    from rayllm.deployments.cluster import launch
-
-    yield shared_site
-    pids = [actor["Pid"] for kind in ("WorkerActor", "ServeReplica") for actor in shared_site.actors(kind)]
-    if "llm" in serve.status().applications:
-        launch.delete(["llm"])
-    wait_until(
-        lambda: not shared_site.actors("WorkerActor") and not shared_site.actors("ServeReplica"),
-        60,
-        "the actors to go",
-    )
-    wait_until(lambda: not any(map(psutil.pid_exists, pids)), 60, "the processes to go")
-    assert {group["state"] for group in ray.util.placement_group_table().values()} <= {"REMOVED"}
+    with shared_site.cleaning_up():
+        yield shared_site
 
 
 @pytest.fixture(scope="package")
 def tiny(tmp_path_factory):
     return str(make_checkpoint(tmp_path_factory.mktemp("tiny"), max_position_embeddings=8192))
-
-
-@pytest.fixture
-def session():
-    return httpx.AsyncClient(timeout=600, limits=httpx.Limits(max_connections=None))

@@ -7,6 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 from rayllm import SetupError
+from rayllm.api.keys import hash_key
 from rayllm.cli import app
 from rayllm.config import EngineConfig
 from rayllm.deployments.serve_config import check_config
@@ -59,7 +60,10 @@ def test_a_recipe(serve):
 def test_the_model_may_come_last_or_as_a_flag(serve):
     assert model_of(serve("--served-model-name mine org/model --max-model-len auto")[0]).model == "org/model"
     config, _ = serve("--api-key one two --model org/model")
-    assert config["applications"][0]["args"] == {"api_keys": ["one", "two"], "models": [{"model": "org/model"}]}
+    assert config["applications"][0]["args"] == {
+        "api_keys": [hash_key("one"), hash_key("two")],
+        "models": [{"model": "org/model"}],
+    }
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ applications:
     route_prefix: /
     import_path: rayllm.deployments:build_app
     args:
-      api_keys: [a-key]
+      api_keys: ['sha256:2a8a1240f50636655520ac8ed22aa29473b8517b4abfdbc3bc03bcad73fc8849']
       api_keys_env: MORE_KEYS
       ingress_resources: {head: 0.01}
       chunks_per_second: 2000

@@ -31,7 +31,7 @@ REFUSED = {
     "keys": (lambda: {"metadata": dict.fromkeys(map(str, range(200_000)), 0)}, "75000 keys"),
     "values": (lambda: f'"metadata": [{"0," * 4_000_000}0]', "300000 values"),
     "NaN": (lambda: '"temperature": NaN', "not valid JSON"),
-    "messages": (lambda: {"messages": [{"role": "user"}] * 10_001}, "at most 10000"),
+    "messages": (lambda: {"messages": [{"role": "user"}] * 10_001}, "from 1 to 10000"),
     "text": (lambda: {"messages": [{"role": "user", "content": "a b " * 2**20}]}, "over 262144 tokens"),
     "tools": (lambda: {"tools": [{"function": {"name": "f"}}] * 2560}, "tools must be at most 256"),
     "bad words": (lambda: {"bad_words": ["a"] * 10240}, "at most 1024"),

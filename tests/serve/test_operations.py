@@ -92,7 +92,7 @@ def test_the_metrics_count_what_usage_does(client, http):
     grown = {name: value - before[name] for name, value in figures(http).items()}
     assert grown["prompt_tokens_total"] == sum(usage.prompt_tokens for usage in usages)
     assert grown["generation_tokens_total"] == sum(usage.completion_tokens for usage in usages)
-    assert (grown["time_to_first_token_seconds_count"], grown["request_queue_time_seconds_count"]) == (1, 2)
+    assert (grown["time_to_first_token_seconds_count"], grown["request_queue_time_seconds_count"]) == (2, 2)
     wait_until(lambda: figures(http)["prefix_cache_hits_total"] > before["prefix_cache_hits_total"], what="a report")
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import ray
 import yaml
 from ray import serve
-from ray.serve.schema import ApplicationStatus
+from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview
 from ray.serve.scripts import run
 
 from rayllm.deployments.cluster.status import last_line
 from rayllm.deployments.executor.placement import fits, place, shortfall
-from rayllm.deployments.settings import AppSettings
+from rayllm.deployments.settings import MODEL_PREFIX, AppSettings
 from rayllm.errors import SetupError
 
 
@@ -21,10 +21,10 @@ def connect(applications: Iterable[AppSettings], may_grow: bool) -> None:
     """Unless the cluster may grow, a replica that is too large for it is an error now."""
     if not ray.is_initialized():
         ray.init("auto", namespace="serve")
-    resources = ray.cluster_resources()
+    nodes = [node["Resources"] for node in ray.nodes()]
     for model in (model for application in applications for model in application.models):
-        bundles = place(model, "GPU" in resources).bundles
-        if not may_grow and not fits(bundles, resources):
+        bundles = place(model, "GPU" in ray.cluster_resources()).bundles
+        if not may_grow and not fits(bundles, nodes):
             raise SetupError(shortfall(model.served_name, bundles))
 
 
@@ -39,10 +39,8 @@ def deploy(config: dict[str, Any]) -> list[str]:
 
 def not_ready(names: list[str]) -> list[str]:
     """The deployments that are still starting. Raises the cause once an application has failed."""
-    applications, waiting = serve.status().applications, []
-    for name in names:
-        if (application := applications.get(name)) is None:
-            raise SetupError(f"The application {name!r} was deleted.")
+    waiting = []
+    for name, application in statuses(names).items():
         if application.status == ApplicationStatus.DEPLOY_FAILED:
             failed = [one for one in application.deployments.values() if one.status == "DEPLOY_FAILED"]
             cause = last_line(failed[0].message) if failed else application.message
@@ -52,8 +50,22 @@ def not_ready(names: list[str]) -> list[str]:
     return waiting
 
 
+def statuses(names: list[str]) -> dict[str, ApplicationStatusOverview]:
+    applications = serve.status().applications
+    if missing := [name for name in names if name not in applications]:
+        raise SetupError(f"The application {missing[0]!r} was deleted.")
+    return {name: applications[name] for name in names}
+
+
 def delete(names: list[str]) -> None:
+    """Waits for the requests that run. A replica that was never placed would take `drain_timeout_s` to go."""
     for name in names:
         serve.delete(name, _blocking=False)  # a blocking one gives up after a minute
-    while serve.status().applications.keys() & names:
+    while any(map(is_serving, names)):
         time.sleep(0.25)
+
+
+def is_serving(application: str) -> bool:
+    """Whether it has a replica of anything but a model. Serve's status lists none once it is being deleted."""
+    replicas = (name.partition("::")[2] for name in ray.util.list_named_actors())
+    return any(one.startswith(f"{application}#") and f"#{MODEL_PREFIX}" not in one for one in replicas)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray._private.state import available_resources_per_node  # a DeveloperAPI with no public path
 
 from rayllm.config import EngineConfig
 from rayllm.deployments.settings import ModelSettings
@@ -17,13 +18,15 @@ DEFAULT_CPUS = 0.1
 # Requests that start in one step tend to end in one, and the proxy stalls all streams while it handles such a burst.
 SERVED_MAX_NUM_BATCHED_TOKENS = 2048
 
+Bundles = list[dict[str, float]]
+
 
 @dataclass(frozen=True)
 class Placement:
     engine: EngineConfig  # with the device decided
     worker_options: dict[str, Any]  # for each rank's actor
     threads: int | None
-    bundles: list[dict[str, float]]
+    bundles: Bundles
 
 
 def place(model: ModelSettings, cluster_has_gpus: bool, served: bool = True) -> Placement:
@@ -60,13 +63,24 @@ def place(model: ModelSettings, cluster_has_gpus: bool, served: bool = True) -> 
     )
 
 
-def fits(bundles: list[dict[str, float]], resources: dict[str, float]) -> bool:
-    return all(sum(bundle[name] for bundle in bundles) <= resources.get(name, 0) + 1e-6 for name in bundles[0])
+def fits(bundles: Bundles, nodes: list[dict[str, float]]) -> bool:
+    """Whether each bundle finds a node, if they are placed in their order."""
+    nodes = [dict(node) for node in nodes]
+    for bundle in bundles:
+        node = next((node for node in nodes if all(node.get(key, 0) + 1e-6 >= bundle[key] for key in bundle)), None)
+        if node is None:
+            return False
+        node.update({key: node.get(key, 0) - bundle[key] for key in bundle})
+    return True
 
 
-def shortfall(model: str, bundles: list[dict[str, float]]) -> str:
+def has_room(bundles: Bundles) -> bool:
+    return fits(bundles, list(available_resources_per_node().values()))
+
+
+def shortfall(model: str, bundles: Bundles) -> str:
     def listed(amounts: dict[str, float]) -> str:
-        return ", ".join(f"{amounts.get(name, 0):g} {name}" for name in bundles[0])
+        return ", ".join(f"{amounts.get(name, 0):g} {name}" for name in sorted(bundles[0]))
 
     needed = " and ".join(f"a node with {listed(bundle)}" for bundle in bundles)
     free = listed(ray.available_resources())

@@ -85,8 +85,7 @@ class WorkerActor:
 
     def start_core(self, followers: list[Any]) -> tuple[Address, Address]:
         """For the driver. Gives the addresses of its commands and of its outputs."""
-        executor = DistributedExecutor(self.worker, followers, self.host) if followers else self.worker
-        self.core = EngineCore(executor, self.settings)
+        self.core = self.make_core(followers)
         self.commands, self.outputs = new_socket(zmq.PULL), new_socket(zmq.PUSH)
         return listen(self.commands, self.host), listen(self.outputs, self.host)
 
@@ -98,6 +97,10 @@ class WorkerActor:
             self.run_core()
         else:
             follow_driver(self.worker)
+
+    def make_core(self, followers: list[Any]) -> EngineCore:
+        executor = DistributedExecutor(self.worker, followers, self.host) if followers else self.worker
+        return EngineCore(executor, self.settings)
 
     def run_core(self) -> None:
         """Every message gets outputs in reply, an empty one too, which shows the client that the engine lives."""

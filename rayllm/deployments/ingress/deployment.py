@@ -1,7 +1,9 @@
-"""The deployment that speaks HTTP. It stays up while a model has no replica."""
+"""The deployment in front of the models. It keeps no state of its own, and stays up while a model has no replica."""
 
 import gc
 import sys
+import time
+from math import inf
 
 import ray
 from fastapi import FastAPI
@@ -9,46 +11,58 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from rayllm.api.app import create_app
-from rayllm.api.metrics import Metrics
-from rayllm.deployments.cluster.status import Monitor
-from rayllm.deployments.executor.placement import Placement
+from rayllm.deployments.cluster.proxy import is_haproxy_mode
+from rayllm.deployments.cluster.status import http_host, serve_details
+from rayllm.deployments.ingress.admission import Admission
 from rayllm.deployments.ingress.pacing import Pacer
 from rayllm.deployments.ingress.receiver import Receiver
-from rayllm.deployments.ingress.remote_model import RemoteModel
+from rayllm.deployments.ingress.remote_model import Link
+from rayllm.deployments.ingress.reporting import SharedMetrics
 from rayllm.deployments.settings import AppSettings
-from rayllm.engine.core import Stats
+
+SERVE_CHUNKS_PER_SECOND = 1100  # what Ray's Python proxy, or a handle's stream, carries with room to spare
 
 
-@serve.ingress()
-class Ingress:
-    def __init__(self, settings: AppSettings, handles: list[DeploymentHandle], placements: list[Placement]) -> None:
-        monitor = Monitor({h.deployment_name: p.bundles for h, p in zip(handles, placements, strict=True)})
-        metrics = Metrics()
+class Frontend:
+    """What the HTTP ingress and `build_llm`'s deployment share."""
+
+    async def start(self, settings: AppSettings, handles: list[DeploymentHandle], chunks_per_second: float) -> None:
+        keys, metrics = settings.read_keys(), SharedMetrics()
         self.receiver = Receiver(ray.util.get_node_ip_address())
-        pacer = Pacer(settings.chunks_per_second)
-        self.models = {
-            model.served_name: RemoteModel(model, handle, monitor, metrics.of(model.served_name), self.receiver, pacer)
-            for model, handle in zip(settings.models, handles, strict=True)
-        }
-        self.api = create_app(
-            list(self.models.values()),
-            metrics,
-            settings.read_api_keys(),
-            settings.cors_origins,
-            settings.log_prompts,
-        )
+        pacer = Pacer(settings.chunks_per_second or chunks_per_second)
+        models = []
+        for model, handle in zip(settings.models, handles, strict=True):
+            name = model.served_name
+            admission = Admission(name, model.max_queued_requests)
+            metrics.add_model(name, handle.deployment_name, admission)
+            generate = handle.options(method_name="generate")
+            link = Link(generate, admission, metrics.of(name), self.receiver, pacer, model.queue_timeout_s)
+            models.append(await link.model(model))
+        await metrics.connect()
+        self.tasks = [self.receiver.task, metrics.task]
+        self.api = create_app(models, metrics, keys, settings.cors_origins, settings.log_prompts)
         self.api.state.catalog.aliases = settings.aliases
         gc.freeze()  # a full collection over transformers' objects would halt every stream
         gc.set_threshold(10_000)  # Python's 700 spends a tenth of the time on objects that only wait for a chunk
         sys.setswitchinterval(0.001)  # beside a busy thread, the event loop waits this long after each system call
+        self.clocks = time.thread_time(), time.monotonic()
+
+    async def check_health(self) -> None:
+        for task in self.tasks:
+            if task.done():
+                task.result()
+
+    async def record_autoscaling_stats(self) -> dict[str, float]:
+        """How busy the event loop's thread has been since the last call."""
+        before, self.clocks = self.clocks, (time.thread_time(), time.monotonic())
+        return {"cpu": (self.clocks[0] - before[0]) / (self.clocks[1] - before[1])}
+
+
+@serve.ingress()
+class Ingress(Frontend):
+    async def __init__(self, settings: AppSettings, handles: list[DeploymentHandle]) -> None:  # type: ignore[misc]
+        settings.check_exposure(http_host(serve_details(), serve.get_replica_context().app_name))
+        await self.start(settings, handles, inf if is_haproxy_mode() else SERVE_CHUNKS_PER_SECOND)
 
     async def __serve_build_asgi_app__(self) -> FastAPI:
         return self.api
-
-    async def check_health(self) -> None:
-        if self.receiver.task.done():
-            self.receiver.task.result()
-
-    async def hear(self, model: str, replica: str, stats: Stats) -> None:
-        if model in self.models:  # a replica that drains may be of a model that the config has dropped
-            self.models[model].metrics.hear(replica, stats)

@@ -1,7 +1,7 @@
-"""Merges tokens into chunks, under a budget of chunks per second.
+"""Holds a call's tokens until its stream takes them. What arrives meanwhile goes out as one chunk.
 
-Every chunk costs about a millisecond in Ray's proxy, and an engine makes ten thousand tokens a second.
-So the time between a stream's chunks grows with the number of streams. The first and the last never wait.
+So an ingress that keeps up sends every token by itself. Ray's Python proxy never pushes back, and spends about a
+millisecond on a chunk, so behind it a budget spaces the chunks. The first and the last never wait.
 """
 
 import asyncio
@@ -72,15 +72,15 @@ class Inbox:
 
 class Pacer:
     def __init__(self, chunks_per_second: float) -> None:
-        self.chunks_per_second = chunks_per_second
+        self.chunks_per_second = chunks_per_second  # for all ingresses together
         self.streams = 0
 
-    async def chunks(self, inbox: Inbox, streamed: bool) -> AsyncGenerator[list[Delta], None]:
+    async def chunks(self, inbox: Inbox, streamed: bool, num_ingresses: int = 1) -> AsyncGenerator[list[Delta], None]:
         self.streams += streamed
         try:
             while inbox.deltas or not inbox.complete:
                 await inbox.wait()
-                if deltas := inbox.take(self.streams / self.chunks_per_second):
+                if deltas := inbox.take(self.streams * num_ingresses / self.chunks_per_second):
                     yield deltas
         finally:
             self.streams -= streamed

@@ -1,19 +1,20 @@
-"""The ingress's end of a model deployment. It carries a reply on when its replica dies."""
+"""An ingress's end of a model deployment. It resumes a reply when its replica dies, and follows a redeploy."""
 
 import asyncio
 import logging
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
+from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 from ray.exceptions import RayActorError, RayTaskError
 from ray.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from ray.serve.handle import DeploymentHandle, DeploymentResponse
 
-from rayllm.api.errors import OverloadedError
 from rayllm.api.metrics import ModelMetrics
+from rayllm.api.model import Health, ModelChangedError
 from rayllm.chat.template import describe_tool_calling
-from rayllm.deployments.cluster.status import Monitor
+from rayllm.deployments.ingress.admission import Admission
 from rayllm.deployments.ingress.pacing import Inbox, LostFrameError, Pacer
 from rayllm.deployments.ingress.receiver import Receiver
 from rayllm.deployments.messages import GenerateCall
@@ -22,12 +23,12 @@ from rayllm.engine.checkpoint import open_checkpoint
 from rayllm.engine.inputs.processor import InputProcessor
 from rayllm.engine.inputs.tokenizer import load_tokenizer
 from rayllm.engine.request import Delta, Progress, Request
-from rayllm.errors import EngineError
+from rayllm.errors import EngineError, OverloadedError, UnknownModelError
 
 logger = logging.getLogger("ray.serve")
 
 SURVIVED_DEATHS = 3  # a request that itself kills engines must not do so for ever
-REQUEUE_S = 0.25
+RESEND_S = 0.5
 STRAGGLERS_S = 5.0  # for which frames may still come after their call has returned
 
 
@@ -55,105 +56,121 @@ class ResumeState:
         ]
 
 
-class RemoteModel:
-    """An `api.model.Model`."""
+@dataclass
+class Link:
+    """What all versions of one model share."""
 
-    def __init__(
-        self,
-        settings: ModelSettings,
-        handle: DeploymentHandle,
-        monitor: Monitor,
-        metrics: ModelMetrics,
-        receiver: Receiver,
-        pacer: Pacer,
-    ) -> None:
+    handle: DeploymentHandle
+    admission: Admission
+    metrics: ModelMetrics
+    receiver: Receiver
+    pacer: Pacer
+    queue_timeout_s: float
+    versions: dict[str, "asyncio.Future[RemoteModel]"] = field(default_factory=dict)
+
+    async def model(self, settings: ModelSettings) -> "RemoteModel":
+        """Loads each version's tokenizer once."""
+        if settings.version not in self.versions:
+            self.versions[settings.version] = asyncio.ensure_future(asyncio.to_thread(RemoteModel, settings, self))
+        try:
+            return await asyncio.shield(self.versions[settings.version])
+        except Exception:
+            self.versions.pop(settings.version, None)
+            raise
+
+
+class RemoteModel:
+    """An `api.model.Model`: one version of a model. A redeploy replaces ingresses and replicas at their own pace."""
+
+    def __init__(self, settings: ModelSettings, link: Link) -> None:
         self.name = settings.served_name
-        self.settings = settings
-        self.handle = handle.options(method_name="generate")
-        self.monitor = monitor
-        self.metrics = metrics
-        self.receiver = receiver
-        self.pacer = pacer
+        self.version = settings.version
         self.adapters = settings.adapters
+        self.link = link
+        self.metrics = link.metrics
         model, engine = settings.model, settings.engine
         self.input_processor = InputProcessor(open_checkpoint(model, engine), load_tokenizer(model, engine), engine)
         describe_tool_calling(self.input_processor)  # takes seconds the first time: spend them while the worker loads
 
+    def health(self) -> Health:
+        return self.link.admission.view.status.health
+
     def problem(self) -> str | None:
-        return self.monitor.problem(self.handle.deployment_name)
+        return self.link.admission.view.status.problem
 
     def replicas(self) -> dict[str, int]:
-        return self.monitor.replicas(self.handle.deployment_name)
+        return self.link.admission.view.status.replicas
 
     async def generate(self, requests: list[Request]) -> AsyncGenerator[list[Delta], None]:
-        resume_state = ResumeState(requests)
-        for deaths in range(SURVIVED_DEATHS + 1):
-            try:
-                async with aclosing(self.attempt(requests, resume_state, admitted=deaths > 0)) as chunks:
-                    async for deltas in chunks:
-                        yield deltas
-                return
-            except RayActorError:
-                fate = "died"
-            except LostFrameError:
-                fate = "could not reach the ingress's port"
-            logger.warning("Request %s: its replica of %s %s.", requests[0].id, self.name, fate)
-            requests = resume_state.remainder()
-            if not requests:
-                return
-            if deaths < SURVIVED_DEATHS:
-                self.metrics.count("resumed_streams")
+        link, resume_state = self.link, ResumeState(requests)
+        with link.admission.admit():
+            for deaths in range(SURVIVED_DEATHS + 1):
+                with link.receiver.open_inbox() as (number, inbox):
+                    call = GenerateCall(requests, self.version, resume_state.fingerprint, link.receiver.address, number)
+                    running = asyncio.create_task(self.run(call, inbox))
+                    try:
+                        await self.until_taken(inbox)
+                        chunks = link.pacer.chunks(inbox, requests[0].stream, link.admission.view.num_ingresses)
+                        async with aclosing(chunks):
+                            async for deltas in chunks:
+                                resume_state.record(deltas, inbox.fingerprint)
+                                yield deltas
+                        await running  # so that Serve has freed its place before the client can ask again
+                        return
+                    except RayActorError:
+                        fate = "died"
+                    except LostFrameError:
+                        fate = "could not reach the ingress's port"
+                    finally:
+                        running.cancel()
+                logger.warning("Request %s: its replica of %s %s.", requests[0].id, self.name, fate)
+                requests = resume_state.remainder()
+                if not requests:
+                    return
+                if deaths < SURVIVED_DEATHS:
+                    self.metrics.count("resumed_streams")
         raise EngineError(f"{SURVIVED_DEATHS + 1} replicas of {self.name} {fate} while running this request.")
-
-    async def attempt(
-        self, requests: list[Request], resume_state: ResumeState, admitted: bool
-    ) -> AsyncGenerator[list[Delta], None]:
-        with self.receiver.open_inbox() as (number, inbox):
-            call = GenerateCall(requests, self.settings.model, resume_state.fingerprint, self.receiver.address, number)
-            running = asyncio.create_task(self.run(call, inbox, admitted))
-            try:
-                await self.until_taken(inbox)
-                async with aclosing(self.pacer.chunks(inbox, requests[0].stream)) as chunks:
-                    async for deltas in chunks:
-                        resume_state.record(deltas, inbox.fingerprint)
-                        yield deltas
-                await running  # so that Serve has freed its place before the client can ask again
-            finally:
-                running.cancel()
 
     async def until_taken(self, inbox: Inbox) -> None:
         try:
-            async with asyncio.timeout(self.settings.queue_timeout_s):
+            async with asyncio.timeout(self.link.queue_timeout_s):
                 await inbox.wait()
         except TimeoutError:
-            waited = f"No replica of {self.name} took the request in {self.settings.queue_timeout_s:g} s."
+            waited = f"No replica of {self.name} took the request in {self.link.queue_timeout_s:g} s."
             raise EngineError(f"{waited} {self.problem() or 'They are busy or starting.'}") from None
 
-    async def run(self, call: GenerateCall, inbox: Inbox, admitted: bool) -> None:
+    async def run(self, call: GenerateCall, inbox: Inbox) -> None:
         """Tells the inbox how the call ends."""
         try:
-            await self.send(call, admitted)
+            while other_version := await self.send(call):
+                await self.follow(other_version, call)
         except RayTaskError as error:
             inbox.fail(error.cause)  # without the replica's traceback, which is not for clients
         except DeploymentUnavailableError:
             inbox.fail(EngineError(f"{self.name} failed to start. {self.problem() or ''}"))
+        except BackPressureError:  # from a limit under the config's `deployments`
+            inbox.fail(OverloadedError(f"The queue of {self.name} is full. Try again."))
         except Exception as error:
             inbox.fail(error)
         else:
-            asyncio.get_running_loop().call_later(STRAGGLERS_S, inbox.fail, LostFrameError())
+            if not inbox.complete:
+                asyncio.get_running_loop().call_later(STRAGGLERS_S, inbox.fail, LostFrameError())
 
-    async def send(self, call: GenerateCall, admitted: bool) -> None:
-        """A call that was admitted before is never turned away."""
-        while True:
-            response = self.handle.remote(call)
-            assert isinstance(response, DeploymentResponse)
-            try:
-                await response
-                return
-            except asyncio.CancelledError:
-                response.cancel()  # leaving it would not stop the replica
-                raise
-            except BackPressureError:
-                if not admitted:
-                    raise OverloadedError(f"The queue of {self.name} is full. Try again.") from None
-            await asyncio.sleep(REQUEUE_S)
+    async def send(self, call: GenerateCall) -> ModelSettings | None:
+        response = self.link.handle.remote(call)
+        assert isinstance(response, DeploymentResponse)
+        try:
+            return await response
+        except asyncio.CancelledError:
+            response.cancel()  # leaving it would not stop the replica
+            raise
+
+    async def follow(self, running: ModelSettings, call: GenerateCall) -> None:
+        """A replica of another version got the call. Returns if it should be sent again as it is."""
+        adapter = call.requests[0].adapter
+        model = await self.link.model(running)
+        if adapter is None or adapter.name in model.adapters:
+            raise ModelChangedError(model)
+        if not self.link.admission.view.status.is_updating:
+            raise UnknownModelError(f"The replicas of {self.name} do not serve the adapter {adapter.name!r}.", "model")
+        await asyncio.sleep(RESEND_S)  # until a replica of the version that has it is up

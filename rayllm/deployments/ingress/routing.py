@@ -1,69 +1,55 @@
-"""Sends a call to the replica that probably holds its prefix or its adapter, unless that is far busier."""
+"""Prefix-aware routing with no state: rendezvous hashing under a load bound, so ingresses agree without talking."""
 
-from collections import OrderedDict
-from collections.abc import Hashable, Mapping, Sequence
-from itertools import takewhile
-from typing import Generic, TypeVar
+from array import array
+from collections.abc import Mapping
+from hashlib import blake2b
 
-from ray.serve.request_router import PendingRequest, ReplicaID, RequestRouter, RunningReplica
+from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
-PIECE_TOKENS = 64
-REMEMBERED_PIECES = 16_384  # for each replica: a million tokens, more than most caches hold
-# A short match, such as a system prompt that everyone sends, should not draw all traffic to one replica.
-LEAST_SHARE = 0.25
+from rayllm.deployments.messages import GenerateCall
+from rayllm.engine.request import Request
+
+SHORTEST_PREFIX = 64
+PREFIX_GROWTH = 4
 BUSIER_FACTOR, BUSIER_MARGIN = 1.25, 4
 
-Replica = TypeVar("Replica", bound=Hashable)
+
+def prefix_key(request: Request) -> bytes | None:
+    """Hashes the first 64, 256, 1,024 ... tokens: the most that leaves out the prompt's last quarter.
+
+    So prompts that differ near their end agree, a growing conversation seldom moves, and a short
+    system prompt that everyone sends does not draw all long prompts to one replica.
+    """
+    tokens, length = request.prompt_token_ids, SHORTEST_PREFIX
+    limit = len(tokens) * 3 // 4
+    if length > limit:
+        return None
+    while length * PREFIX_GROWTH <= limit:
+        length *= PREFIX_GROWTH
+    namespace = repr((request.params.cache_salt, request.adapter and request.adapter.digest)).encode()
+    return blake2b(namespace + array("I", tokens[:length]).tobytes()).digest()
 
 
-def prefix_keys(tokens: Sequence[int], root: int) -> list[int]:
-    """One key for each whole piece of a prompt, which stands for all tokens up to the piece's end."""
-    keys, key = [], root
-    for end in range(PIECE_TOKENS, len(tokens) + 1, PIECE_TOKENS):
-        key = hash((key, *tokens[end - PIECE_TOKENS : end]))
-        keys.append(key)
-    return keys
+def within_bound(loads: Mapping[str, int]) -> list[str]:
+    bound = min(loads.values()) * BUSIER_FACTOR + BUSIER_MARGIN
+    return [replica for replica, load in loads.items() if load <= bound]
 
 
-class PrefixMemory(Generic[Replica]):
-    """The prefixes lately sent to each replica."""
+def choose(request: Request, loads: Mapping[str, int], eligible: list[str]) -> str:
+    """The adapter's replica, else the prefix's, else the least busy."""
+    adapter = request.adapter.digest.encode() if request.adapter else None
+    if adapter and (home := rendezvous(adapter, list(loads))) in eligible:
+        return home
+    if key := prefix_key(request) or adapter:
+        return rendezvous(key, eligible)
+    return min(eligible, key=loads.__getitem__)
 
-    def __init__(self) -> None:
-        # In the order in which the replicas last got a new prefix, so that ties go round.
-        self.held: dict[Replica, OrderedDict[int, None]] = {}
 
-    def choose(self, tokens: Sequence[int], loads: Mapping[Replica, int], adapter: str | None = None) -> Replica:
-        if self.held.keys() != loads.keys():
-            kept = {replica: frames for replica, frames in self.held.items() if replica in loads}
-            self.held = {replica: OrderedDict() for replica in loads if replica not in kept} | kept
-        root = hash(adapter)
-        keys = prefix_keys(tokens, root)
-        busy = min(loads.values()) * BUSIER_FACTOR + BUSIER_MARGIN
-        matches = {replica: self.match(replica, keys) for replica in self.held if loads[replica] <= busy}
-        lacking = {replica for replica in matches if adapter and root not in self.held[replica]}
-        chosen = min(matches, key=lambda replica: (-matches[replica], replica in lacking, loads[replica]))
-        if not matches[chosen]:
-            self.held[chosen] = self.held.pop(chosen)
-        self.remember(chosen, [root, *keys])
-        return chosen
-
-    def match(self, replica: Replica, keys: list[int]) -> int:
-        length = sum(1 for _ in takewhile(self.held[replica].__contains__, keys))
-        return length if length >= LEAST_SHARE * len(keys) else 0
-
-    def remember(self, replica: Replica, keys: list[int]) -> None:
-        frames = self.held[replica]
-        for key in reversed(keys):  # so that a prefix is forgotten from its end
-            frames[key] = None
-            frames.move_to_end(key)
-        while len(frames) > REMEMBERED_PIECES:
-            frames.popitem(last=False)
+def rendezvous(key: bytes, replicas: list[str]) -> str:
+    return max(replicas, key=lambda replica: blake2b(key + replica.encode(), digest_size=8).digest())
 
 
 class PrefixRouter(RequestRouter):
-    def initialize_state(self) -> None:  # type: ignore[override]
-        self.memory: PrefixMemory[ReplicaID] = PrefixMemory()
-
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:
@@ -71,11 +57,20 @@ class PrefixRouter(RequestRouter):
         if pending_request is None:
             return [candidate_replicas]
         pending_request.routing_context.should_backoff = True  # or Serve spins while all are full
-        if len(candidate_replicas) == 1:
-            return [candidate_replicas]
-        replicas = {replica.replica_id: replica for replica in candidate_replicas}
+        call: GenerateCall = pending_request.args[0]
+        # A reply that has begun can go on only on the same weights.
+        candidates = having(candidate_replicas, "fingerprint", call.fingerprint)
+        if len(candidates) == 1:
+            return [candidates]
+        replicas = {one.replica_id.unique_id: one for one in candidates}
         # A load that is out of date counts as none; choosing that replica makes Serve ask it again.
-        loads = {replica: self.replica_queue_len_cache.get(replica) or 0 for replica in replicas}
-        request = pending_request.args[0].requests[0]
-        chosen = self.memory.choose(request.prompt_token_ids, loads, request.adapter and request.adapter.digest)
-        return [[replicas[chosen]], candidate_replicas]
+        loads = {name: self.replica_queue_len_cache.get(one.replica_id) or 0 for name, one in replicas.items()}
+        # In a rollout, a call for another version costs a second round, which is worth it only to spread the load.
+        eligible = having([replicas[name] for name in within_bound(loads)], "version", call.version)
+        chosen = choose(call.requests[0], loads, [one.replica_id.unique_id for one in eligible])
+        return [[replicas[chosen]], candidates]
+
+
+def having(replicas: list[RunningReplica], key: str, value: object) -> list[RunningReplica]:
+    """Those with this in their metadata, or all if none has."""
+    return [one for one in replicas if one.replica_metadata.get(key) == value] or replicas

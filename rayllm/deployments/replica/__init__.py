@@ -1,1 +1,1 @@
-"""A model's deployment: sending tokens, reporting and autoscaling."""
+"""A model's deployment: sending tokens, and reporting."""

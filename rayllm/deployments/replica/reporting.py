@@ -1,4 +1,4 @@
-"""A replica tells the ingress and the log how its engine does. To ask a replica would count as traffic."""
+"""A replica tells the monitor and the log how its engine does. To ask a replica would count as traffic."""
 
 import asyncio
 import logging
@@ -6,25 +6,29 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+import ray
 from ray import serve
-from ray.exceptions import RayError
-from ray.serve.exceptions import RayServeException
+from ray.exceptions import RayActorError
 
+from rayllm.api.metrics import engine_totals
+from rayllm.deployments.cluster.monitor import Report, monitor_name
 from rayllm.engine.core import Stats
 
 logger = logging.getLogger("ray.serve")
 
-INGRESS = "Ingress"
 REPORT_S = 1.0
 LOG_S = 10.0
 
 
-async def report_to_ingress(model: str, stats: Callable[[], Stats]) -> None:
+async def report_to_monitor(model: str, stats: Callable[[], Stats]) -> None:
     context = serve.get_replica_context()
-    ingress = await asyncio.to_thread(serve.get_deployment_handle, INGRESS, context.app_name)
     while True:
-        with suppress(RayError, RayServeException):  # the ingress is being replaced
-            await ingress.hear.remote(model, context.replica_id.unique_id, stats())
+        with suppress(ValueError, RayActorError):  # an ingress is yet to start it, or to start it again
+            monitor = await asyncio.to_thread(ray.get_actor, monitor_name(context.app_name))
+            while True:
+                totals, engine = engine_totals(model, stats()), {context.deployment: stats()}
+                await monitor.report.remote(Report(context.replica_id.unique_id, totals, engine))
+                await asyncio.sleep(REPORT_S)
         await asyncio.sleep(REPORT_S)
 
 

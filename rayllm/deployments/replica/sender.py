@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
+from uuid import uuid4
 
 import zmq
 import zmq.asyncio
@@ -21,29 +22,34 @@ encode = msgpack.Encoder().encode
 
 
 class IngressConnection:
-    """To one ingress. `lost` completes when it breaks or cannot be made."""
+    """To one ingress. It closes, and calls `on_loss`, when it breaks or cannot be made."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, on_loss: Callable[[], None]) -> None:
         self.socket = new_socket(zmq.PUSH)
         self.socket.set(zmq.HEARTBEAT_IVL, HEARTBEAT_MS)
         for limit in zmq.HEARTBEAT_TIMEOUT, zmq.CONNECT_TIMEOUT, zmq.HANDSHAKE_IVL:
             self.socket.set(limit, SILENCE_MS)
-        monitor = self.socket.get_monitor_socket(zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
-        self.events = zmq.asyncio.Socket.from_socket(monitor)
-        self.lost = asyncio.ensure_future(self.events.recv_multipart())
+        self.socket.monitor(url := f"inproc://{uuid4()}", zmq.EVENT_DISCONNECTED | zmq.EVENT_CONNECT_RETRIED)
+        self.events = zmq.asyncio.Socket(self.socket.context, zmq.PAIR)
+        self.events.connect(url)
         connect(self.socket, address)
         self.frames: list[StreamFrame] = []
+        self.task = asyncio.create_task(self.watch(on_loss))
+
+    async def watch(self, on_loss: Callable[[], None]) -> None:
+        try:
+            await self.events.recv_multipart()
+            on_loss()
+        finally:
+            self.socket.disable_monitor()  # first: an event that nobody can take blocks all of ZeroMQ's I/O
+            self.socket.close()
+            self.events.close()
 
     def flush(self) -> None:
         if self.frames:
             with suppress(zmq.Again):  # it is lost, which is about to be noticed
                 self.socket.send(encode(self.frames), zmq.DONTWAIT)
             self.frames.clear()
-
-    def close(self) -> None:
-        self.socket.disable_monitor()
-        self.socket.close()
-        self.events.close()
 
 
 @dataclass(slots=True)
@@ -110,8 +116,7 @@ class Sender:
 
     def connection_to(self, address: Address) -> IngressConnection:
         if address not in self.connections:
-            self.connections[address] = IngressConnection(address)
-            self.connections[address].lost.add_done_callback(lambda _: self.drop(address))
+            self.connections[address] = IngressConnection(address, lambda: self.drop(address))
         return self.connections[address]
 
     def drop(self, address: Address) -> None:
@@ -119,4 +124,3 @@ class Sender:
         connection = self.connections.pop(address)
         for active in [active for active in self.calls.values() if active.connection is connection]:
             self.end(active)
-        connection.close()

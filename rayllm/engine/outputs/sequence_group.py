@@ -103,6 +103,7 @@ class SequenceGroup(ABC, Generic[Member]):
     def take(self, choice: Choice) -> Delta:
         delta = choice.take(self.cached_tokens or 0)
         delta.queued_s, delta.first_token_ts = self.queued_s, self.first_token_ts
+        delta.decode_s = time.monotonic() - self.first_token_ts
         delta.prompt_logprobs, self.prompt_logprobs = self.prompt_logprobs, None
         return delta
 

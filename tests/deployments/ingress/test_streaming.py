@@ -1,29 +1,35 @@
-"""The way from a replica to the ingress, over real sockets. All tests but the last play Serve and the engine."""
+"""The way from a replica to the ingress, over real sockets. The tests play Serve and the engine."""
 
 import asyncio
+import math
 import pickle
 from collections import defaultdict
 from contextlib import aclosing
 from types import SimpleNamespace
 
-import httpx
 import pytest
 import zmq
 from msgspec.structs import replace
+from ray.exceptions import RayActorError
 
 from rayllm import SamplingParams
 from rayllm.api.metrics import Metrics
+from rayllm.api.model import ModelChangedError
+from rayllm.deployments.cluster.monitor import ModelView
+from rayllm.deployments.cluster.status import DeploymentStatus
 from rayllm.deployments.ingress import remote_model
+from rayllm.deployments.ingress.admission import Admission
 from rayllm.deployments.ingress.pacing import Inbox, Pacer
 from rayllm.deployments.ingress.receiver import Receiver
 from rayllm.deployments.messages import GenerateCall, StreamFrame
+from rayllm.deployments.replica.deployment import ModelReplica
 from rayllm.deployments.replica.sender import Sender
 from rayllm.deployments.settings import ModelSettings
 from rayllm.engine.outputs.processor import OutputProcessor
 from rayllm.engine.request import Delta, SequenceUpdate
-from rayllm.errors import EngineError
+from rayllm.engine.step import Adapter
+from rayllm.errors import EngineError, UnknownModelError
 from tests.checkpoints import make_checkpoint
-from tests.servers import serve_run, wait_until, write_config
 
 LENGTH = 40
 PROMPTS = {"a": [1], "b": [1, 2, 3]}
@@ -56,7 +62,7 @@ class Replica:
             self.sequences = {number: rest for number, rest in self.sequences.items() if rest}
             self.sender.deliver(updates)
 
-    async def answer(self, call, admitted):
+    async def answer(self, call):
         await self.sender.answer(pickle.loads(pickle.dumps(call)))
 
 
@@ -70,27 +76,32 @@ def little_patience(monkeypatch):
     monkeypatch.setattr(remote_model, "STRAGGLERS_S", 0.5)
 
 
-def connect(folder, replica=None, chunks_per_second=1e6):
-    handle = SimpleNamespace(options=lambda **options: None)
-    ends = Receiver("127.0.0.1"), Pacer(chunks_per_second)
-    model = remote_model.RemoteModel(ModelSettings(model=str(folder)), handle, None, Metrics().of("m"), *ends)
+def view(is_updating=False):
+    return ModelView(DeploymentStatus({}, 1, is_updating, "ok", None), num_ingresses=1, allowance=9)
+
+
+def connect(folder, replica=None, chunks_per_second=math.inf, **engine):
+    admission = Admission("m", 0)
+    admission.latest = view()
+    link = remote_model.Link(None, admission, Metrics().of("m"), Receiver("127.0.0.1"), Pacer(chunks_per_second), 600)
+    model = remote_model.RemoteModel(ModelSettings.parse({"model": str(folder), "engine": engine}), link)
     replica = replica or Replica(model)
     model.send = replica.answer
     return model, replica
 
 
-def ask(model):
+def ask(model, adapter=None):
     params = SamplingParams(n=2, max_tokens=LENGTH, ignore_eos=True, detokenize=False)
-    return model.generate(model.input_processor.make_requests(PROMPTS, params))
+    return model.generate(model.input_processor.make_requests(PROMPTS, params, adapter))
 
 
-async def read(model):
+async def read(model, adapter=None):
     """Gives the tokens of each choice, and the number of chunks."""
     tokens = defaultdict(list)
-    chunks = [deltas async for deltas in ask(model)]
+    chunks = [deltas async for deltas in ask(model, adapter)]
     for delta in (delta for deltas in chunks for delta in deltas):
         tokens[delta.request_id, delta.index] += delta.token_ids
-    assert not model.receiver.inboxes and not model.pacer.streams
+    assert not model.link.receiver.inboxes and not model.link.pacer.streams
     return tokens, len(chunks)
 
 
@@ -121,7 +132,7 @@ def test_held_tokens_go_when_they_are_due_though_no_more_come():
 def test_a_lost_message_loses_no_token(folder, little_patience, lost):
     async def main():
         model, replica = connect(folder)
-        connection = replica.sender.connection_to(model.receiver.address)
+        connection = replica.sender.connection_to(model.link.receiver.address)
         messages, socket = [], connection.socket
 
         def send(message, flags):
@@ -142,9 +153,9 @@ def test_a_call_that_runs_twice_repeats_no_token(folder, same_replica):
         model, first = connect(folder)
         second = first if same_replica else Replica(model)
 
-        async def send_twice(call, admitted):
+        async def send_twice(call):
             model.send = second.answer
-            await asyncio.gather(first.answer(call, admitted), second.answer(call, admitted))
+            await asyncio.gather(first.answer(call), second.answer(call))
 
         model.send = send_twice
         assert (await read(model))[0] == WHOLE
@@ -156,7 +167,7 @@ def test_a_call_that_runs_twice_repeats_no_token(folder, same_replica):
 def test_a_replica_without_the_key_is_not_heard(folder, little_patience):
     async def main():
         model, replica = connect(folder)
-        model.receiver.address = replace(model.receiver.address, key=zmq.curve_keypair()[0])
+        model.link.receiver.address = replace(model.link.receiver.address, key=zmq.curve_keypair()[0])
         with pytest.raises(EngineError, match="could not reach the ingress's port"):
             await anext(ask(model))
         assert not replica.sender.connections and not replica.sequences
@@ -170,14 +181,14 @@ def test_the_work_of_an_ingress_that_is_gone_is_freed(folder, was_connected):
         model, replica = connect(folder)
         replica.task.cancel()
         requests = model.input_processor.make_requests(PROMPTS, SamplingParams(detokenize=False))
-        with model.receiver.open_inbox() as (number, inbox):
+        with model.link.receiver.open_inbox() as (number, inbox):
             call = asyncio.create_task(
-                replica.answer(GenerateCall(requests, "", None, model.receiver.address, number), False)
+                replica.answer(GenerateCall(requests, "", None, model.link.receiver.address, number))
             )
             if was_connected:
                 await inbox.wait()
                 assert replica.sequences
-            model.receiver.socket.close()
+            model.link.receiver.socket.close()
             await asyncio.wait_for(call, 30)
         assert not replica.sequences and not replica.sender.connections
 
@@ -195,27 +206,80 @@ def test_a_hang_up_frees_the_work_and_each_ingress_keeps_its_connection(folder):
             replica.sender.deliver([SequenceUpdate(next(iter(replica.sequences)), [1])])
             await waiting
         await asyncio.sleep(0)
-        assert not replica.sequences and not replica.sender.calls and not model.receiver.inboxes
+        assert not replica.sequences and not replica.sender.calls and not model.link.receiver.inboxes
         replica.task = asyncio.create_task(replica.step())
         newer, _ = connect(folder, replica)
         assert (await read(newer))[0] == WHOLE
-        assert list(replica.sender.connections) == [model.receiver.address, newer.receiver.address]
+        assert list(replica.sender.connections) == [model.link.receiver.address, newer.link.receiver.address]
 
     asyncio.run(main())
 
 
-@pytest.mark.slow
-def test_the_proxy_over_grpc_carries_a_huge_reply_and_a_hang_up(tmp_path):
-    model = make_checkpoint(tmp_path / "model", max_position_embeddings=16384)
-    config, url = write_config(tmp_path, "llama3.yaml", lambda args: args["models"][0].update(model=str(model)))
-    with serve_run(config, url, tmp_path), httpx.Client(base_url=url, timeout=120) as http:
-        body = {"prompt": [7] * 4000, "n": 32, "max_tokens": 1, "echo": True, "logprobs": 1}
-        huge = http.post("/v1/completions", json=body)
-        assert len(huge.json()["choices"]) == 32 and len(huge.content) > 4 << 20
-        body = {"prompt": "a", "max_tokens": 16000, "ignore_eos": True, "stream": True}
-        with http.stream("POST", "/v1/completions", json=body) as stream:
-            lines = stream.iter_lines()
-            assert next(lines).startswith("data: {")
-            wait_until(lambda: http.get("/status").json()["models"][0]["running"])
-        wait_until(lambda: not http.get("/status").json()["models"][0]["running"])
-        assert "abandoned" in (tmp_path / "log").read_text()
+def test_a_call_for_another_version_is_made_anew_but_one_for_a_new_adapter_waits(folder, monkeypatch):
+    monkeypatch.setattr(remote_model, "RESEND_S", 0)
+
+    async def main():
+        model, replica = connect(folder, enable_lora=True)
+        older = ModelSettings.parse({"model": str(folder), "engine": {"max_model_len": 50}})
+        refusals = []
+
+        async def send(call):
+            return refusals.pop() if refusals else await replica.answer(call)
+
+        model.send, refusals = send, [older]
+        with pytest.raises(ModelChangedError) as change:
+            await anext(ask(model))
+        assert change.value.model.input_processor.checkpoint.max_model_len == 50
+        refusals = [older] * 3
+        model.link.admission.latest = view(is_updating=True)
+        assert (await read(model, Adapter("new", "", "")))[0] == WHOLE and not refusals
+        refusals = [older]
+        model.link.admission.latest = view(is_updating=False)
+        with pytest.raises(UnknownModelError):
+            await read(model, Adapter("new", "", ""))
+
+    asyncio.run(main())
+
+
+def test_a_request_that_outlives_three_replicas_fails_at_the_fourth(folder):
+    async def main():
+        model, _ = connect(folder)
+
+        async def die(call):
+            raise RayActorError()
+
+        model.send = die
+        with pytest.raises(EngineError, match=r"4 replicas of .* died while running this request"):
+            await read(model)
+        assert model.metrics.metrics.totals["resumed_streams", "m"] == [3] and not model.link.admission.open_calls
+
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize(
+    ("version", "fingerprint", "context", "outcome"),
+    [
+        ("own", None, 256, None),
+        ("other", None, 256, "its settings"),
+        ("other", 1, 256, None),
+        ("own", 2, 256, EngineError),
+        ("other", 1, LENGTH, EngineError),
+    ],
+)
+def test_a_replica_resumes_on_the_same_weights_whatever_the_version(folder, version, fingerprint, context, outcome):
+    async def main():
+        model, scripted = connect(folder)
+        replica = ModelReplica.__new__(ModelReplica)
+        replica.sender, replica.version = scripted.sender, "own"
+        replica.settings = ModelSettings(model="its settings")
+        replica.checkpoint = SimpleNamespace(max_model_len=context)
+        requests = model.input_processor.make_requests(PROMPTS, SamplingParams(max_tokens=LENGTH, detokenize=False))
+        try:
+            settings = await replica.generate(
+                GenerateCall(requests, version, fingerprint, model.link.receiver.address, 0)
+            )
+        except EngineError:
+            return EngineError
+        return settings and settings.model
+
+    assert asyncio.run(main()) == outcome

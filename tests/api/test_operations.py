@@ -1,0 +1,258 @@
+"""Keys, counters, logs, spans and hang-ups, over a scripted model in this process."""
+
+import asyncio
+import json
+import logging
+import re
+
+import httpx
+import pytest
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+from prometheus_client.parser import text_string_to_metric_families
+
+from rayllm import EngineError, OverloadedError, SetupError
+from rayllm.api import accounting, keys
+from rayllm.api.app import create_app
+from rayllm.api.keys import Keys, hash_key
+from rayllm.api.metrics import Metrics
+from rayllm.api.model import ModelChangedError
+from rayllm.config import EngineConfig
+from rayllm.engine.checkpoint import open_checkpoint
+from rayllm.engine.inputs.processor import InputProcessor
+from rayllm.engine.inputs.tokenizer import load_tokenizer
+from rayllm.engine.request import Delta
+from tests.checkpoints import make_checkpoint
+from tests.servers import ROOT
+
+HELLO = [{"role": "user", "content": "Hello"}]
+ROUTES = {
+    "/v1/completions": {"prompt": "a"},
+    "/v1/chat/completions": {"messages": HELLO},
+    "/v1/responses": {"input": "a"},
+    "/v1/messages": {"messages": HELLO, "max_tokens": 9},
+    "/generate": {"prompt": "a"},
+}
+KEY_FILE = "- {name: search, key: first}\n- {name: prometheus, key: scraper, scope: metrics}\n"
+
+
+class Model:
+    """Plays its script: a token for each text, and each exception raised. After None it waits for ever."""
+
+    name, state, script = "m", "ok", ("a", "b", "c")
+
+    def __init__(self, input_processor, metrics):
+        self.input_processor, self.metrics, self.adapters = input_processor, metrics, {}
+        self.requests, self.running = [], 0
+
+    def health(self):
+        return self.state
+
+    async def generate(self, requests):
+        self.requests += requests
+        self.running += 1
+        try:
+            for number, step in enumerate(self.script, 1):
+                if isinstance(step, Exception):
+                    raise step
+                if step is None:
+                    await asyncio.Event().wait()
+                reason = "length" if number == len(self.script) else None
+                yield [Delta(requests[0].id, 0, step, [1], reason, decode_s=-7)]
+        finally:
+            self.running -= 1
+
+
+class Server:
+    def __init__(self, input_processor, keys=None):
+        self.metrics = Metrics()
+        self.model = Model(input_processor, self.metrics.of("m"))
+        self.app = create_app([self.model], self.metrics, keys)
+
+    def call(self, path, body=None, key=None, headers=()):
+        async def main():
+            transport = httpx.ASGITransport(self.app, raise_app_exceptions=False)
+            async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
+                given = dict(headers) | ({"Authorization": f"Bearer {key}"} if key else {})
+                return await http.request("POST" if body else "GET", path, json=body, headers=given)
+
+        return asyncio.run(main())
+
+    def complete(self, key=None, **body):
+        return self.call("/v1/completions", {"prompt": "a"} | body, key)
+
+    def samples(self, name):
+        families = text_string_to_metric_families(asyncio.run(self.metrics.snapshot()).render().decode())
+        found = [sample for family in families for sample in family.samples if sample.name == f"rayllm:{name}"]
+        return {tuple(v for k, v in sample.labels.items() if k != "model_name"): sample.value for sample in found}
+
+
+@pytest.fixture(scope="module")
+def processor_of(tmp_path_factory):
+    folder = str(make_checkpoint(tmp_path_factory.mktemp("model")))
+
+    def make(**settings):
+        engine = EngineConfig(**settings)
+        return InputProcessor(open_checkpoint(folder, engine), load_tokenizer(folder, engine), engine)
+
+    return make
+
+
+@pytest.fixture(scope="module")
+def processor(processor_of):
+    return processor_of()
+
+
+@pytest.fixture
+def server(processor):
+    return Server(processor)
+
+
+@pytest.fixture
+def log(caplog, monkeypatch):
+    monkeypatch.setattr(logging.getLogger("ray.serve.rayllm"), "handlers", [caplog.handler])
+    monkeypatch.setattr(logging.getLogger("ray.serve.rayllm"), "propagate", False)
+    caplog.set_level(logging.INFO, "ray.serve.rayllm")
+    return caplog
+
+
+@pytest.fixture
+def key_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(keys, "REREAD_S", 0)
+    (tmp_path / "keys.yaml").write_text(KEY_FILE)
+    return tmp_path / "keys.yaml"
+
+
+def test_a_key_rotates_with_no_restart_and_usage_is_by_its_name(processor, key_file, log):
+    server = Server(processor, Keys([hash_key("inline")], str(key_file)))
+    offered = "first", "inline", "second", hash_key("inline")
+    assert [server.complete(key).status_code for key in offered] == [200, 200, 401, 401]
+    key_file.write_text(f"- {{name: search, key: '{hash_key('second')}'}}")
+    assert [server.complete(key).status_code for key in ("first", "second")] == [401, 200]
+    for broken in "- {name: search, key: [third", "", "- {name: search, secret: third}":
+        key_file.write_text(broken)
+        assert server.complete("second").is_success
+    key_file.write_text("[]")
+    assert server.complete("second").status_code == 401
+    assert server.samples("key_generation_tokens_total") == {("search",): 15, ("key-1",): 3}
+    assert (
+        "key search" in log.text and "stay valid" in log.text and not re.search("first|second|third|inline", log.text)
+    )
+
+
+def test_a_key_file_that_is_not_there_stops_the_start(tmp_path):
+    with pytest.raises(SetupError, match="api_keys_file cannot be read"):
+        Keys(file=str(tmp_path / "absent"))
+
+
+def test_a_scraper_cannot_generate(processor, key_file):
+    server = Server(processor, Keys(file=str(key_file)))
+    assert server.call("/metrics", key="scraper").is_success
+    assert {server.call(path, body, "scraper").status_code for path, body in ROUTES.items()} == {403}
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_each_key_has_its_own_prefix_cache_and_a_priority_is_passed_on(processor, path):
+    def salts(**options):
+        server = Server(processor, Keys(["a", "b"], **options))
+        for key, salt in ("a", None), ("a", None), ("b", None), ("b", "mine"), ("a", "mine"):
+            server.call(path, ROUTES[path] | {"cache_salt": salt, "priority": -3}, key).raise_for_status()
+        assert {request.priority for request in server.model.requests} == {-3}
+        return [request.params.cache_salt for request in server.model.requests]
+
+    assert (own := salts())[0] == own[1] and len(set(own)) == 4
+    assert salts(share_prefix_cache=True) == [None, None, None, "mine", "mine"]
+
+
+def test_every_failure_is_counted_and_logged(processor, log):
+    server = Server(processor, Keys(["key"]))
+    server.complete("wrong")
+    server.complete("key", prompt="a private matter", top_p=7)
+    server.call("/a-path-of-its-own", key="key")
+    for script in [OverloadedError()], [KeyError()], ["a", EngineError("It died.")], ["a"]:
+        server.model.script = script
+        server.complete("key", stream=True)
+    statuses = "401", "400", "429", "500", "503", "200"
+    assert server.samples("http_requests_total") == {("/v1/completions", one): 1 for one in statuses} | {
+        ("other", "404"): 1
+    }
+    assert server.samples("request_finished_total") == {("error",): 3, ("length",): 1}
+    assert re.findall(r"ended with (\d+)", log.text) == ["401", "400", "404", "429", "500", "503"]
+    assert "It died." in log.text and "private" not in log.text and "wrong" not in log.text
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_histograms(server, stream):
+    server.complete(prompt="abcde", stream=stream)
+    # The engine says that the first token came 7 s after this delta did, and that is what counts.
+    assert 7 < server.samples("time_to_first_token_seconds_sum")[()] < 60
+    assert server.samples("inter_token_latency_seconds_count") == {(): 2 * stream}
+    assert server.samples("request_generation_tokens_sum") == {(): 3}
+    buckets = server.samples("request_prompt_tokens_bucket")
+    assert (buckets["2.0",], buckets["5.0",], buckets["+Inf",]) == (0, 1, 1)
+
+
+@pytest.mark.parametrize("loss", [{"type": "http.disconnect"}, ConnectionError("the proxy died")])
+def test_a_request_stops_when_its_client_or_proxy_goes(server, loss):
+    server.model.script = "a", None
+
+    async def main():
+        bodies, has_begun = [json.dumps({"prompt": "a", "stream": True}).encode()], asyncio.Event()
+
+        async def receive():
+            if bodies:
+                return {"type": "http.request", "body": bodies.pop()}
+            await has_begun.wait()
+            if isinstance(loss, Exception):
+                raise loss
+            return loss
+
+        async def send(message):
+            has_begun.set()
+
+        scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b""}
+        scope["headers"] = [(b"content-type", b"application/json")]
+        (handler,), _ = await asyncio.wait([asyncio.create_task(server.app(scope, receive, send))], timeout=30)
+        assert handler.cancelled() and not server.model.running
+
+    asyncio.run(main())
+    assert server.samples("http_requests_total") == {("/v1/completions", "499"): 1}
+    assert server.samples("request_finished_total") == {("abort",): 1}
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", ROUTES)
+def test_a_request_is_made_anew_for_the_model_that_now_runs(server, processor_of, path, stream):
+    newer = Model(processor_of(max_model_len=40, chat_template="{{ 'a' }}"), server.model.metrics)
+    server.model.script = [ModelChangedError(newer)]
+    for _ in range(2):
+        assert server.call(path, ROUTES[path] | {"stream": stream, "max_tokens": 99}).status_code == 200
+    assert len(server.model.requests) == 1 and [request.params.max_tokens for request in newer.requests] == [39, 39]
+    assert server.samples("request_finished_total") == {("length",): 2}
+
+
+@pytest.mark.parametrize(("state", "status"), [("ok", 200), ("starting", 503), ("failed", 503)])
+def test_health_tells_starting_from_broken(server, state, status):
+    server.model.state = state
+    response = server.call("/health")
+    assert (response.status_code, response.json()) == (status, {"status": state})
+
+
+def test_a_span_follows_traceparent(server, monkeypatch):
+    provider, spans = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(spans))
+    monkeypatch.setattr(accounting, "tracer", provider.get_tracer("test"))
+    for parent in f"00-{7:032x}-{8:016x}-01", f"00-{7:032x}-{8:016x}-00", "nonsense":  # the second is not sampled
+        server.call("/v1/completions", {"prompt": "ab"}, headers={"traceparent": parent}).raise_for_status()
+    followed, root = spans.get_finished_spans()
+    assert (followed.context.trace_id, followed.parent.span_id, root.parent) == (7, 8, None)
+    assert [followed.attributes[f"gen_ai.usage.{kind}_tokens"] for kind in ("prompt", "completion")] == [2, 3]
+
+
+def test_the_dashboard_asks_only_for_metrics_that_exist(processor):
+    server = Server(processor, Keys(["key"]))
+    server.complete("key")
+    panels = json.loads((ROOT / "deploy/grafana.json").read_text())["panels"]
+    asked = {name for panel in panels for one in panel["targets"] for name in re.findall(r"rayllm:\w+", one["expr"])}
+    assert len(asked) > 10 and asked <= set(re.findall(r"rayllm:\w+", server.call("/metrics", key="key").text))

@@ -1,0 +1,19 @@
+"""`rayllm serve` on a Ray that runs already."""
+
+import os
+import socket
+import subprocess
+
+import pytest
+
+from tests.servers import command
+
+
+@pytest.mark.slow
+def test_a_port_that_is_taken(site):
+    site.stop_serve()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        arguments = [*command("rayllm"), "serve", "model", f"--port={taken.getsockname()[1]}"]
+        env = os.environ | {"RAY_ADDRESS": site.cluster.address}
+        run = subprocess.run(arguments, capture_output=True, text=True, env=env, timeout=120)
+    assert run.returncode == 1 and "Choose another --port" in run.stderr and "Traceback" not in run.stderr
