@@ -11,7 +11,8 @@ if TYPE_CHECKING:
     from rayllm.errors import EngineError, OverloadedError, RequestError, SetupError, UnknownModelError
     from rayllm.llm import LLM
     from rayllm.llm_engine import LLMEngine, TextPrompt, TokensPrompt
-    from rayllm.outputs import CompletionOutput, Logprob, RequestOutput
+    from rayllm.outputs import CompletionOutput, Logprob, PoolingRequestOutput, RequestOutput
+    from rayllm.pooling.params import PoolingParams
 
 __version__ = "0.1.0"
 __all__ = [
@@ -27,6 +28,8 @@ __all__ = [
     "LoRARequest",
     "Logprob",
     "OverloadedError",
+    "PoolingParams",
+    "PoolingRequestOutput",
     "RequestError",
     "RequestOutput",
     "RequestOutputKind",
@@ -42,7 +45,7 @@ __all__ = [
 def __getattr__(name: str) -> Any:
     """Imports at the first use, so that the command and Ray's actors start sooner."""
     for module in (
-        ("errors", "engine.params", "engine_args", "outputs", "llm_engine", "llm", "async_llm")
+        ("errors", "engine.params", "pooling.params", "engine_args", "outputs", "llm_engine", "llm", "async_llm")
         if name in __all__
         else ()
     ):

@@ -4,11 +4,13 @@ import gc
 import logging
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from itertools import count, islice
 from typing import Any, NamedTuple, Self, TypeVar
 
+import numpy as np
+from msgspec.structs import replace
 from tqdm import tqdm
 
 from rayllm.chat.messages import read_conversation
@@ -19,7 +21,20 @@ from rayllm.engine.core import Stats
 from rayllm.engine.params import DEFAULT_MAX_TOKENS, BeamSearchParams, RequestOutputKind, SamplingParams
 from rayllm.errors import RequestError, some_of
 from rayllm.llm_engine import LLMEngine, Prompt
-from rayllm.outputs import BeamSearchOutput, BeamSearchSequence, CompletionOutput, RequestOutput
+from rayllm.llm_pooling import run_task
+from rayllm.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    ClassificationOutput,
+    CompletionOutput,
+    EmbeddingOutput,
+    Pooled,
+    PoolingRequestOutput,
+    RequestOutput,
+    ScoringOutput,
+)
+from rayllm.pooling.params import PoolingParams
+from rayllm.pooling.tasks import Classify, Embed, Score, Task
 from rayllm.validation import require
 
 logger = logging.getLogger("rayllm")
@@ -153,6 +168,43 @@ class LLM:
             finish_reason=choice.finish_reason,
         )
 
+    def embed(self, prompts: Prompt | Sequence[Prompt], **options: Any) -> list[PoolingRequestOutput[EmbeddingOutput]]:
+        """The options are `pooling_params`, any of its fields, `lora_request` and `use_tqdm`."""
+        return self.pool(Embed, [as_inputs(prompts)], lambda _, row: EmbeddingOutput(row.tolist()), **options)
+
+    def classify(
+        self, prompts: Prompt | Sequence[Prompt], **options: Any
+    ) -> list[PoolingRequestOutput[ClassificationOutput]]:
+        def shape(task: Task, probs: np.ndarray) -> ClassificationOutput:
+            return ClassificationOutput(probs.tolist(), task.config.labels[probs.argmax()])
+
+        return self.pool(Classify, [as_inputs(prompts)], shape, **options)
+
+    def score(
+        self, queries: str | Sequence[str], documents: str | Sequence[str], **options: Any
+    ) -> list[PoolingRequestOutput[ScoringOutput]]:
+        """Takes one query for all the documents, or one for each."""
+        inputs = [as_inputs(queries), as_inputs(documents)]
+        return self.pool(Score, inputs, lambda _, row: ScoringOutput(row.item()), **options)
+
+    @few_full_collections()
+    def pool(
+        self,
+        kind: type[Task],
+        inputs: list[list[Any]],
+        shape: Callable[[Task, np.ndarray], Pooled],
+        pooling_params: PoolingParams | None = None,
+        lora_request: LoRARequest | None = None,
+        use_tqdm: bool = True,
+        **fields: Any,
+    ) -> list[PoolingRequestOutput[Pooled]]:
+        task = kind(self.llm_engine.input_processor, replace(pooling_params or PoolingParams(), **fields), *inputs)
+        requests, rows = run_task(self.llm_engine, task, self.request_ids, lora_request, use_tqdm)
+        return [
+            PoolingRequestOutput(request.id, request.prompt_token_ids, shape(task, row))
+            for request, row in zip(requests[len(requests) - len(rows) :], rows, strict=True)
+        ]
+
     def get_tokenizer(self) -> Any:
         """The tokenizer, as transformers has it."""
         return self.llm_engine.get_tokenizer()
@@ -207,6 +259,12 @@ def as_prompts(given: Any) -> list[Prompt]:
         return [given]
     listed = given.tolist() if hasattr(given, "tolist") else list(given)
     return [listed] if listed and isinstance(listed[0], int) else listed
+
+
+def as_inputs(given: Any) -> list[Any]:
+    """Each as a text, or as token ids."""
+    prompts = as_prompts(given)
+    return [one.get("prompt_token_ids", one.get("prompt")) if isinstance(one, Mapping) else one for one in prompts]
 
 
 def for_each(given: Value | Sequence[Value], prompts: int, field: str) -> Sequence[Value]:

@@ -1,7 +1,7 @@
 """What `LLM` gives back. The names and shapes are vLLM's."""
 
 import time
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -68,6 +68,37 @@ class BeamSearchSequence(Struct):
 
 class BeamSearchOutput(Struct):
     sequences: list[BeamSearchSequence]
+
+
+class EmbeddingOutput(Struct):
+    embedding: list[float]
+
+    @property
+    def hidden_size(self) -> int:
+        return len(self.embedding)
+
+
+class ClassificationOutput(Struct):
+    probs: list[float]
+    label: str  # the likeliest
+
+    @property
+    def num_classes(self) -> int:
+        return len(self.probs)
+
+
+class ScoringOutput(Struct):
+    score: float
+
+
+Pooled = TypeVar("Pooled", EmbeddingOutput, ClassificationOutput, ScoringOutput)
+
+
+class PoolingRequestOutput(Struct, Generic[Pooled]):
+    request_id: str
+    prompt_token_ids: list[int]
+    outputs: Pooled
+    finished: bool = True
 
 
 def begin_output(request: Request, prompt: str | None) -> RequestOutput:

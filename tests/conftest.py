@@ -2,7 +2,18 @@ from pathlib import Path
 
 import pytest
 
-FOLDERS_WITHOUT_RAY = ("api", "batch", "chat", "engine", "examples", "models", "ops", "release", "scheduling")
+FOLDERS_WITHOUT_RAY = (
+    "api",
+    "batch",
+    "chat",
+    "engine",
+    "examples",
+    "models",
+    "ops",
+    "pooling",
+    "release",
+    "scheduling",
+)
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -195,6 +195,8 @@ def chat_template(encoder: Encoder, has_tools: bool, source: str | None = None) 
 
 def describe_tool_calling(encoder: Encoder) -> str:
     """Probes the model's templates, which takes seconds the first time, and says in a line what it found."""
+    if pooling := encoder.checkpoint.pooling:
+        return f"none, as it is {pooling.noun}"
     if not encoder.chat_template(PROBE_TOOLS):
         return "none, as there is no chat template"
     if encoder.chat_template():

@@ -72,7 +72,8 @@ def estimate(model: "ModelSettings", gpu_memory: float) -> list[str]:
         tools = f"unknown. {error}"
     weights, tokens = estimate_memory(checkpoint, engine, int(gpu_memory * GIB))
     where = f"GPUs of {gpu_memory:g} GiB" if gpus else "a CPU"
-    if tokens < checkpoint.max_model_len:
+    has_cache = not checkpoint.pooling or checkpoint.pooling.is_causal
+    if has_cache and tokens < checkpoint.max_model_len:
         raise SetupError(
             f"Beside {weights / GIB:.1f} GiB of weights, the cache holds about {tokens:,} tokens on {where}, "
             f"and max_model_len is {checkpoint.max_model_len:,}. Lower it, or use more GPUs."
@@ -82,9 +83,10 @@ def estimate(model: "ModelSettings", gpu_memory: float) -> list[str]:
             open_adapter(name, path, engine.download_dir)
     except RequestError as error:
         raise SetupError(str(error)) from None
+    cache = f"about {tokens:,} tokens on {where}, or {tokens // checkpoint.max_model_len:,} contexts"
     return [
         f"weights: {weights / GIB:.2f} GiB",
-        f"cache:   about {tokens:,} tokens on {where}, or {tokens // checkpoint.max_model_len:,} contexts",
+        f"cache:   {cache if has_cache else 'none, as it is an encoder'}",
         f"GPUs:    {gpus * scaling.min_replicas:g} to {gpus * scaling.max_replicas:g}, "
         f"for {scaling.min_replicas} to {scaling.max_replicas} replicas",
         f"tools:   {tools}",

@@ -1,14 +1,14 @@
 """Reads the few facts about a model that the host needs too. No torch."""
 
-import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from rayllm.config import EngineConfig
 from rayllm.engine.download import fetch
-from rayllm.engine.files import read_text
+from rayllm.engine.files import read_json
 from rayllm.engine.overrides import apply_overrides
+from rayllm.engine.pooling_config import PoolingConfig, read_pooling
 from rayllm.errors import SetupError
 
 # Families name their context differently. Where a config has several, the first is the one it was trained to.
@@ -16,6 +16,7 @@ CONTEXT_KEYS = ("seq_length", "max_position_embeddings", "n_positions", "max_seq
 SMALL_FILES = ["config.json", "generation_config.json", "quantize_config.json", "quant_config.json"]
 SMALL_FILES += ["hf_quant_config.json", "modules.json"]
 UNSTATED_CONTEXT = 2048  # BLOOM and the first Falcons
+POSITIONS_AFTER_PADDING = ("camembert", "mpnet", "roberta", "xlm-roberta")
 # Multimodal models whose language model, given text alone, computes what it would by itself; with the values
 # that their published configs leave out.
 LLAMA_7B = {"hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32, "num_attention_heads": 32}
@@ -37,10 +38,18 @@ class Checkpoint:
     vocab_size: int
     max_model_len: int
     eos_token_ids: tuple[int, ...]
+    pooling: PoolingConfig | None = None  # None for a model that generates
+
+    @property
+    def task(self) -> str:
+        return self.pooling.task if self.pooling else "generate"
 
 
 def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
-    folder = fetch(model, SMALL_FILES, settings.revision, settings.download_dir, settings.hf_token)
+    def fetch_files(patterns: list[str]) -> Path:
+        return fetch(model, patterns, settings.revision, settings.download_dir, settings.hf_token)
+
+    folder = fetch_files(SMALL_FILES)
     if not (folder / "config.json").exists():
         raise SetupError(f"{model} has no config.json. `model` must name a checkpoint in transformers' layout.")
     config = language_model_config(apply_overrides(read_json(folder / "config.json"), settings.hf_overrides))
@@ -51,14 +60,19 @@ def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
     eos = generation_config.get("eos_token_id")
     eos = config.get("eos_token_id") if eos is None else eos
     eos = eos if isinstance(eos, list) else [] if eos is None else [eos]
+    pooling = read_pooling(folder, config, fetch_files)
+    context = choose_context(config, settings.max_model_len)
+    if pooling and pooling.max_length and not settings.max_model_len:
+        context = min(context, pooling.max_length)
     return Checkpoint(
         name=model,
         folder=folder,
         config=config,
         generation_config=generation_config,
         vocab_size=checked(vocab_size, "vocab_size"),
-        max_model_len=choose_context(config, settings.max_model_len),
+        max_model_len=context,
         eos_token_ids=tuple(checked(token, "eos_token_id", least=-1) for token in eos),
+        pooling=pooling,
     )
 
 
@@ -88,18 +102,6 @@ def language_model_config(config: dict[str, Any]) -> dict[str, Any]:
     )
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        values = json.loads(read_text(path))
-    except SetupError:
-        raise
-    except (OSError, ValueError) as error:
-        raise SetupError(f"{path.absolute()} cannot be read as JSON: {error}") from error
-    if not isinstance(values, dict):
-        raise SetupError(f"{path} must hold a JSON object.")
-    return values
-
-
 def checked(value: Any, key: str, kind: Any = int, least: int = 1) -> Any:
     if not isinstance(value, kind) or value < least:
         noun = "an integer" if kind is int else "a number"
@@ -111,6 +113,8 @@ def choose_context(config: dict[str, Any], max_model_len: int | None) -> int:
     stated = next((checked(config[key], key) for key in CONTEXT_KEYS if config.get(key)), None)
     if stated is None:
         return max_model_len or UNSTATED_CONTEXT
+    if config.get("model_type") in POSITIONS_AFTER_PADDING:
+        stated -= checked(config.get("pad_token_id", 1), "pad_token_id", least=0) + 1
     scaling = config.get("rope_scaling") or config.get("rope_parameters") or {}
     scaling = scaling.get("full_attention", scaling)
     kind = scaling.get("rope_type", scaling.get("type"))

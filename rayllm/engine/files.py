@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from typing import Any
 
 from rayllm.errors import SetupError
 
@@ -12,6 +13,18 @@ def read_text(path: Path) -> str:
     """In UTF-8, or in whichever Unicode a byte-order mark names."""
     data = refuse_lfs_pointer(path).read_bytes()
     return data.decode(json.detect_encoding(data))
+
+
+def read_json(path: Path, kind: type = dict) -> Any:
+    try:
+        values = json.loads(read_text(path))
+    except SetupError:
+        raise
+    except (OSError, ValueError) as error:
+        raise SetupError(f"{path.absolute()} cannot be read as JSON: {error}") from error
+    if not isinstance(values, kind):
+        raise SetupError(f"{path} must hold a JSON {'object' if kind is dict else 'list'}.")
+    return values
 
 
 def refuse_lfs_pointer(path: Path) -> Path:

@@ -13,7 +13,7 @@ from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint, open_checkpoint
 from rayllm.engine.download import fetch
 
-WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.pt", "*.tensors")
+WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.pt", "*.tensors", "*_Dense/*")
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.*", "merges.txt", "*.tiktoken")
 # Batch sizes, caches, graphs and drafts change no token, so replicas may differ in all other settings.
 NUMERIC_SETTINGS = {"dtype", "device", "quantization", "kv_cache_dtype", "tensor_parallel_size"}

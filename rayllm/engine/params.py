@@ -2,7 +2,7 @@
 
 from copy import copy
 from enum import IntEnum
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -70,6 +70,13 @@ class ReplyMarkers(Struct, frozen=True):
     kept_token_ids: list[int]  # special tokens that the reply's reader needs, so they are never skipped
 
 
+class Segments(NamedTuple):
+    """What the engine must know of a prompt that is pooled."""
+
+    skipped: int = 0  # leading tokens that are not pooled
+    second_text: int = 0  # where the tokens of type 1 begin; 0 if there are none
+
+
 class SamplingParams(Struct, kw_only=True, omit_defaults=True):
     """The controls of one request. `docs/python.md` describes each."""
 
@@ -108,6 +115,7 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True):
     ignore_eos: bool = False
     thinking_token_budget: int | None = None
     reply_markers: ReplyMarkers | None = None
+    pooling: Segments | None = None  # set for an embedding or a score, never by a client
 
     logprobs: int | None = None
     prompt_logprobs: int | None = None

@@ -53,6 +53,7 @@ class Delta(Struct, array_like=True, gc=False):
     first_token_ts: float = 0.0  # by `time.monotonic`, where the text was decoded
     reasoning_tokens: int = 0  # how many more of the choice's tokens are known to be its thought
     decode_s: float = 0.0  # from the request's first token to this delta, which holds on any node's clock
+    pooled: bytes | None = None  # float32: an embedding, or a classifier's logits
 
     def extend(self, later: "Delta") -> None:
         """Takes in the next delta of the same choice."""
@@ -92,3 +93,4 @@ class SequenceUpdate(Struct, array_like=True, gc=False):
     prompt_logprobs: list[TokenLogprobs] | None = None  # all of them, in the first update
     error: str | None = None
     queued_s: float = 0.0
+    pooled: bytes | None = None

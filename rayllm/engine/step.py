@@ -31,6 +31,7 @@ class Capacity(Struct, frozen=True):
     memory_bound_tokens: int = 0  # a step of up to this many takes little longer than a step of one
     gpu_weight_bytes: int = 0
     rope_switch: int = 0  # a sequence that grows past this many tokens is computed anew, with long rope's factors
+    whole_prompts: bool = False  # a prompt is never chunked, and takes no prefix from the cache
 
 
 class Adapter(Struct, frozen=True):
@@ -95,6 +96,7 @@ class StepResult(Struct):
     logprobs: dict[int, list[TokenLogprobs]] = {}  # of those tokens
     prompt_logprobs: dict[int, list[TokenLogprobs]] = {}  # of the prompt token after each position of the row
     errors: dict[int, str] = {}  # why the sequence cannot go on after its tokens
+    pooled: dict[int, bytes] = {}  # in place of tokens, from a model that pools
 
 
 class Matcher(Protocol):

@@ -52,8 +52,7 @@ class ScriptedModel:
         self.llm = llm
         self.input_processor = llm.llm_engine.input_processor
         self.adapters = {}
-        self.all_metrics = Metrics()
-        self.metrics = self.all_metrics.of(self.name)
+        self.metrics = Metrics().of(self.name)
         self.lock = asyncio.Lock()
         self.script = ""
         self.prompts = []
@@ -85,10 +84,10 @@ class ScriptedModel:
 
 
 @contextmanager
-def serving(model):
+def serving(*models):
     """Gives the URL."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        server = uvicorn.Server(uvicorn.Config(create_app([model], model.all_metrics), log_level="warning"))
+        server = uvicorn.Server(uvicorn.Config(create_app(models, Metrics()), log_level="warning"))
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
         try:

@@ -31,5 +31,6 @@ def card(target: Target) -> Json:
         "created": STARTED,
         "owned_by": "rayllm",
         "max_model_len": target.input_processor.checkpoint.max_model_len,
+        "task": target.input_processor.checkpoint.task,
         "parent": None if target.name == target.model.name else target.model.name,
     }

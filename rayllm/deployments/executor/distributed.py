@@ -37,11 +37,7 @@ class DistributedExecutor:
             self.socket.recv()  # its subscription
 
     def submit(self, step: Step) -> None:
-        # The others do not sample, so of the parameters they need only this one.
-        admissions = [
-            replace(one, params=SamplingParams(prompt_logprobs=one.params.prompt_logprobs), matcher=None)
-            for one in step.admissions
-        ]
+        admissions = [replace(one, params=for_followers(one.params), matcher=None) for one in step.admissions]
         self.socket.send(self.encode(replace(step, admissions=admissions)))
         for slots in self.readmitted:
             slots.update(admission.slot for admission in admissions)
@@ -71,6 +67,11 @@ class DistributedExecutor:
     def drop_adapter(self, digest: str) -> None:
         self.worker.drop_adapter(digest)
         ray.get([follower.drop_adapter.remote(digest) for follower in self.followers])
+
+
+def for_followers(params: SamplingParams) -> SamplingParams:
+    """They do not sample, so they need only these."""
+    return SamplingParams(prompt_logprobs=params.prompt_logprobs, pooling=params.pooling)
 
 
 def follow_driver(worker: "Worker") -> None:

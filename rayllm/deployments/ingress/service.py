@@ -33,6 +33,12 @@ class LLMService(Frontend):
     async def completions(self, body: Json) -> Json:
         return await call(self.api, "/v1/completions", body)
 
+    async def embeddings(self, body: Json) -> Json:
+        return await call(self.api, "/v1/embeddings", body)
+
+    async def rerank(self, body: Json) -> Json:
+        return await call(self.api, "/v1/rerank", body)
+
     async def stream_chat(self, body: Json) -> AsyncGenerator[Json, None]:
         async with aclosing(stream(self.api, "/v1/chat/completions", body)) as chunks:
             async for chunk in chunks:

@@ -11,8 +11,9 @@ import numpy as np
 from torch import Tensor
 
 from rayllm.config import EngineConfig
-from rayllm.engine.checkpoint import Checkpoint, open_checkpoint, read_json
+from rayllm.engine.checkpoint import Checkpoint, open_checkpoint
 from rayllm.engine.download import fetch
+from rayllm.engine.files import read_json
 from rayllm.engine.ops.cache.batch import SlotTables
 from rayllm.engine.ops.common.transfer import upload
 from rayllm.engine.ops.sampling.sample import SamplingTables, sample

@@ -18,6 +18,12 @@ from rayllm.errors import RequestError, SetupError
 from rayllm.validation import check_token_ids, is_list, require
 
 MODEL_DEFAULTS = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+USES = {
+    "generate": "Use /v1/chat/completions, or `LLM.generate`.",
+    "embed": "Use /v1/embeddings, or `LLM.embed`.",
+    "classify": "Use /classify, or `LLM.classify`.",
+    "score": "Use /v1/rerank, or `LLM.score`.",
+}
 
 
 class InputProcessor(Encoder):
@@ -33,15 +39,20 @@ class InputProcessor(Encoder):
         given = checkpoint.generation_config
         self.defaults = {name: given[name] for name in MODEL_DEFAULTS if given.get(name) is not None}
         try:
-            self.make_params()
+            SamplingParams(**self.defaults)
         except RequestError as error:
             raise SetupError(f"In generation_config.json of {checkpoint.name}, {error}") from None
+
+    def need_generation(self) -> None:
+        if pooling := self.checkpoint.pooling:
+            raise RequestError(f"This model is {pooling.noun}, and cannot generate text. {USES[pooling.task]}", "model")
 
     def make_params(self, **given: Any) -> SamplingParams:
         """Parameters in which what is missing or None takes the model's default.
 
         Without `max_tokens`, the reply may fill the context.
         """
+        self.need_generation()
         chosen = {name: value for name, value in given.items() if value is not None}
         return SamplingParams(**{"max_tokens": None, **self.defaults, **chosen})
 
@@ -49,6 +60,8 @@ class InputProcessor(Encoder):
         self, prompts: dict[str, Any], params: SamplingParams, adapter: Adapter | None = None
     ) -> list[Request]:
         """Takes the token ids of each prompt, by the id of its request."""
+        if not params.pooling:
+            self.need_generation()
         require(self.takes_adapters or not adapter, "lora_request", "needs enable_lora=True")
         params = replace(params)  # a copy, checked again in case it has been changed
         fitted = {request_id: self.fit_prompt(prompt, params) for request_id, prompt in prompts.items()}

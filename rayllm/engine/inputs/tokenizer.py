@@ -11,9 +11,9 @@ from typing import Any
 import tokenizers
 
 from rayllm.config import EngineConfig
-from rayllm.engine.checkpoint import Checkpoint, checked, read_json
+from rayllm.engine.checkpoint import Checkpoint, checked
 from rayllm.engine.download import fetch
-from rayllm.engine.files import read_text, refuse_lfs_pointer
+from rayllm.engine.files import read_json, read_text, refuse_lfs_pointer
 from rayllm.engine.inputs.tokenizer_conversion import from_qwen_tiktoken, from_sentencepiece
 from rayllm.errors import SetupError
 
@@ -125,7 +125,7 @@ def read_backend(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
         return from_sentencepiece(refuse_lfs_pointer(folder / "tokenizer.model"), config)
     if (folder / "qwen.tiktoken").exists():
         return from_qwen_tiktoken(refuse_lfs_pointer(folder / "qwen.tiktoken"))
-    if not (folder / "vocab.json").exists():
+    if not any((folder / name).exists() for name in ("vocab.json", "vocab.txt")):
         raise FileNotFoundError(f"there is no tokenizer.json in {folder}")
     from transformers import AutoTokenizer
 

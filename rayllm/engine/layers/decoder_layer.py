@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rayllm.engine.layers.attention import Attention
+from rayllm.engine.layers.encoder_attention import EncoderAttention
 from rayllm.engine.layers.feed_forward import FeedForward, MoE, SideMoE
 from rayllm.engine.layers.latent_attention import LatentAttention
 from rayllm.engine.layers.per_layer import PerLayerGate
@@ -19,7 +20,7 @@ from rayllm.engine.ops.cache.batch import Batch
 from rayllm.engine.ops.elementwise.norm import Norm, normalize
 
 Stream = tuple[Tensor, Tensor]
-Mixer = Attention | LatentAttention | RecurrentMixer
+Mixer = Attention | EncoderAttention | LatentAttention | RecurrentMixer
 Mlp = FeedForward | MoE
 
 
@@ -47,8 +48,9 @@ class SequentialLayer:
     stream_scale: float = 1.0
 
     def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: Any, wanted: Tensor | None) -> Stream:
-        if self.mixer and self.mixer_norm:
-            x = self.mixer(normalize(x, self.mixer_norm, residual), batch, cache)
+        if self.mixer:
+            x = normalize(x, self.mixer_norm, residual) if self.mixer_norm else residual.add_(x)
+            x = self.mixer(x, batch, cache)
         adapters, (x, residual) = narrow(wanted, batch, x, residual)
         if self.mixer:
             x = self.end_branch(self.mixer.out(x, adapters), self.mixer_out_norm)
@@ -88,7 +90,7 @@ class ParallelLayer:
 
 @dataclass(frozen=True)
 class PostNormLayer:
-    """s = norm(s + mixer(s)), then s = norm(s + mlp(s))."""
+    """s = norm(s + mixer(s)), then s = norm(s + mlp(s)). All of the stream is in `x`, and `residual` stays zero."""
 
     mixer_norm: Norm
     mixer: Mixer
@@ -96,11 +98,9 @@ class PostNormLayer:
     mlp: Mlp
 
     def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: Any, wanted: Tensor | None) -> Stream:
-        x = self.mixer(residual.add_(x), batch, cache)
-        adapters, (x, residual) = narrow(wanted, batch, x, residual)
-        x = normalize(self.mixer.out(x, adapters), self.mixer_norm, residual)
-        x = normalize(self.mlp(x, adapters), self.mlp_norm, x)
-        return x, torch.zeros_like(x)
+        adapters, (mixed, x, residual) = narrow(wanted, batch, self.mixer(x, batch, cache), x, residual)
+        x = normalize(self.mixer.out(mixed, adapters), self.mixer_norm, x)
+        return normalize(self.mlp(x, adapters), self.mlp_norm, x), residual
 
 
 Layer = SequentialLayer | ParallelLayer | PostNormLayer

@@ -10,6 +10,8 @@ from rayllm.engine.ops.cache.batch import Batch
 from rayllm.engine.ops.elementwise.norm import Norm, normalize
 from rayllm.engine.ops.gemm.lora import LoRAWeights, expand
 
+TOKEN_TYPES = "token types"  # in `Batch.shared`, unless all are 0
+
 
 @dataclass(frozen=True)
 class Embedding:
@@ -20,6 +22,7 @@ class Embedding:
     projection: Projection | None  # where the table is narrower than the layers
     positions: Tensor | None  # [positions, hidden], where they are learned
     norm: Norm | None
+    token_types: Tensor | None = None  # [types, hidden]
 
     def __call__(self, batch: Batch) -> Tensor:
         x = self.look_up(batch.token_ids)
@@ -29,6 +32,9 @@ class Embedding:
             x.mul_(self.scale)
         if self.projection:
             x = self.projection(x, batch.adapters)
+        if self.token_types is not None:
+            types = batch.shared.get(TOKEN_TYPES) if len(self.token_types) > 1 else None
+            x.add_(self.token_types[0] if types is None else self.token_types.index_select(0, types))
         if self.positions is not None:
             x.add_(self.positions.index_select(0, batch.positions))
         return normalize(x, self.norm) if self.norm else x

@@ -32,12 +32,26 @@ def layer_norm(eps: float, bias: bool = True) -> NormStyle:
 
 
 @dataclass(frozen=True)
+class ClassifierStyle:
+    """The head of a checkpoint for sequence classification: perhaps a dense layer, and then the logits."""
+
+    out: str = "score"
+    bias: bool = False
+    dense: str | None = None
+    dense_bias: bool = True
+    activation: str = "Tanh"
+    norm: str | None = None
+
+
+@dataclass(frozen=True)
 class Names:
     """Where the checkpoint keeps each part, less `.weight` and `.bias`. None for a part that is absent."""
 
     base: str = "model."  # a checkpoint may or may not put this before the others
     embedding: str = "embed_tokens"
     positions: str | None = None
+    token_types: str | None = None
+    relative_bias: str | None = None  # of attention's scores, in all layers
     embedding_norm: str | None = None
     projections: tuple[str, str] | None = None  # from the embedding to the layers, and back
     final_norm: str | None = "norm"
@@ -66,6 +80,7 @@ class Quirks:
     kv_heads_by_layer: tuple[int, ...] = ()  # each is repeated up to `kv_heads`
     skipped_positions: int = 0  # rows before the first position's
     unit_head_rows: bool = False  # each row of the head is to be scaled to length 1
+    first_mixer_unnormed: bool = False  # the embedding's norm serves it
     ignored: tuple[str, ...] = ()  # modules that take no part in modelling text
 
 
@@ -86,6 +101,7 @@ class Architecture:
     heads: int
     kv_heads: int
     head_size: int
+    causal: bool = True  # if not, there is no cache, and a window reaches so far to either side
     qkv_bias: bool = False
     attention_out_bias: bool = False
     qkv_clip: float | None = None
@@ -97,6 +113,7 @@ class Architecture:
     window_rope: Rope | None = None  # for the layers with a window; default: `rope`
     alibi_slopes: tuple[float, ...] = ()
     learned_positions: int = 0
+    token_types: int = 0
 
     mlp_size: int
     activation: Activation
@@ -111,6 +128,7 @@ class Architecture:
     head_bias: bool = False
     logit_scale: float = 1.0
     logit_cap: float = 0.0
+    classifier: ClassifierStyle = ClassifierStyle()
 
     names: Names = Names()
     quirks: Quirks = Quirks()

@@ -57,7 +57,7 @@ class CacheLayout:
         entries = [entry for own in stages for entry in own]
         specs = sorted(dict.fromkeys(map(self.spec_of, entries)), key=lambda spec: KINDS.index(type(spec)))
         self.piece_bytes = max((self.bytes_of(e) for e in entries if isinstance(e.shape, AttentionShape)), default=1)
-        if isinstance(specs[-1], RecurrentState):
+        if specs and isinstance(specs[-1], RecurrentState):
             self.piece_bytes = round_up(self.piece_bytes, SLAB_BYTES)
 
         # The first group fills the pool when contexts are long, so it gets pages that it fills exactly.
@@ -69,7 +69,7 @@ class CacheLayout:
             self.columns += pages * groups[spec].max_blocks
         self.groups = tuple(groups.values())
         starts, pieces = self.pack(stages[stage])
-        self.planes = max(1, *(ceil_div(pieces[spec], group.pages_per_block) for spec, group in groups.items()))
+        self.planes = max([1, *(ceil_div(pieces[spec], group.pages_per_block) for spec, group in groups.items())])
         self.places = [Place(groups[self.spec_of(e)], *start) for e, start in zip(stages[stage], starts, strict=True)]
 
     def spec_of(self, entry: CacheEntry) -> CacheSpec:
@@ -126,7 +126,7 @@ class CacheLayout:
         context = round_up(self.limits.max_model_len, self.limits.block_size)
         if pages < self.min_pages:
             return self.longest_sequence(pages)
-        return (pages - self.min_pages + decoding) * context // decoding
+        return (pages - self.min_pages + decoding) * context // max(decoding, 1)
 
     def longest_sequence(self, pages: int) -> int:
         def needed(blocks: int) -> int:

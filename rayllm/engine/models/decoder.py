@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rayllm.engine.layers.decoder_layer import Layer
 from rayllm.engine.layers.per_layer import PerLayerEmbedding
+from rayllm.engine.layers.pooler import Pooler
 from rayllm.engine.layers.vocabulary import Embedding, Head
 from rayllm.engine.models.lora.targets import LoRATargets
 from rayllm.engine.models.shard import Shard
@@ -26,6 +27,7 @@ class Decoder:
     final_norm: Norm | None
     head: Head | None
     lora_targets: LoRATargets
+    pooler: Pooler | None = None  # in place of the head
 
     @property
     def hidden_size(self) -> int:
@@ -45,7 +47,7 @@ class Decoder:
             self.per_layer_embedding(batch)
         residual = torch.zeros_like(x)
         for layer, cache in zip(self.layers, caches, strict=True):
-            is_final = layer is self.layers[-1] and self.head is not None
+            is_final = layer is self.layers[-1] and self.shard.ranks.is_last_stage
             x, residual = layer(x, residual, batch, cache, wanted if is_final else None)
         return normalize(x, self.final_norm, residual) if self.final_norm else residual.add_(x)
 

@@ -33,11 +33,11 @@ def load_model(
     quantization = find_quantization(checkpoint, settings)
     source = open_source(checkpoint, settings, device)
     with closing(source), Copier(source, device, dtype, ranks.tensor.size * ranks.stages) as copier:
-        return build_model(shard, copier, quantization, checkpoint.max_model_len, settings)
+        return build_model(shard, copier, quantization, checkpoint, settings)
 
 
 def build_model(
-    shard: Shard, copier: Copier, quantization: Quantization, max_model_len: int, settings: EngineConfig
+    shard: Shard, copier: Copier, quantization: Quantization, checkpoint: Checkpoint, settings: EngineConfig
 ) -> Decoder:
     base = f"{LANGUAGE_MODEL}|{shard.model.names.base}"
     inventory = Inventory(copier.source, base)
@@ -46,6 +46,6 @@ def build_model(
     loader = WeightLoader(
         shard, inventory, copier, LoRATargets(settings, copier.device, copier.dtype, base), quantization
     )
-    decoder = DecoderBuilder(loader, max_model_len, settings).decoder()
+    decoder = DecoderBuilder(loader, checkpoint, settings).decoder()
     inventory.check_all_taken()
     return decoder

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
 from rayllm.config import EngineConfig
-from rayllm.engine.checkpoint import Checkpoint, read_json
+from rayllm.engine.checkpoint import Checkpoint
+from rayllm.engine.files import read_json
 from rayllm.engine.models.config import Config
 from rayllm.engine.weights.inventory import Inventory
 from rayllm.engine.weights.quantized import codebooks, fp4, fp8, integer_layouts

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from difflib import get_close_matches
 from importlib.metadata import entry_points
 
@@ -10,6 +11,7 @@ from rayllm.engine.models.architecture import Architecture
 from rayllm.engine.models.config import Config
 from rayllm.engine.models.families import (
     alibi,
+    bert,
     deepseek,
     gemma,
     glm,
@@ -33,10 +35,13 @@ Family = Callable[[Config], Architecture]
 
 ENTRY_POINT_GROUP = "rayllm.families"
 SIZES = ("layers", "hidden_size", "vocab_size", "heads", "kv_heads", "head_size", "mlp_size")
+HEADS = ("CausalLM", "ConditionalGeneration", "MaskedLM", "PreTraining", "SequenceClassification")
 FAMILIES: dict[str, Family] = {
     "AquilaForCausalLM": llama.llama,
     "BaichuanForCausalLM": llama_relatives.baichuan,
+    "BertModel": bert.bert,
     "BloomForCausalLM": alibi.bloom,
+    "CamembertModel": bert.roberta,
     "ChatGLMModel": glm.chatglm,
     "Cohere2ForCausalLM": neox.cohere2,
     "CohereForCausalLM": neox.cohere,
@@ -45,6 +50,7 @@ FAMILIES: dict[str, Family] = {
     "DeepseekV2ForCausalLM": deepseek.deepseek_v2,
     "DeepseekV32ForCausalLM": deepseek.deepseek_v32,
     "DeepseekV3ForCausalLM": deepseek.deepseek_v3,
+    "DistilBertModel": bert.distilbert,
     "FalconForCausalLM": alibi.falcon,
     "Gemma2ForCausalLM": gemma.gemma2,
     "Gemma3ForCausalLM": gemma.gemma3,
@@ -73,6 +79,8 @@ FAMILIES: dict[str, Family] = {
     "Ministral3ForCausalLM": llama.ministral3,
     "MistralForCausalLM": llama.mistral,
     "MixtralForCausalLM": mixtral.mixtral,
+    "ModernBertModel": bert.modernbert,
+    "MPNetModel": bert.mpnet,
     "MptForCausalLM": alibi.mpt,
     "MuseGlimmerForCausalLM": muse.muse_glimmer,
     "NemotronHForCausalLM": nemotron.nemotron_h,
@@ -90,9 +98,11 @@ FAMILIES: dict[str, Family] = {
     "Qwen3VLForCausalLM": qwen.qwen3_vl,
     "Qwen3VLMoeForCausalLM": mixtral.qwen3_vl_moe,
     "QWenLMHeadModel": qwen.qwen1,
+    "RobertaModel": bert.roberta,
     "RWForCausalLM": alibi.falcon,
     "StableLmForCausalLM": neox.stablelm,
     "Starcoder2ForCausalLM": llama.starcoder2,
+    "XLMRobertaModel": bert.roberta,
     "YiForCausalLM": llama_relatives.yi,
 }
 
@@ -102,9 +112,6 @@ def describe(checkpoint: Checkpoint) -> Architecture:
     if config.get("draft_vocab_size"):
         raise SetupError(f"{checkpoint.name} is an EAGLE head (`draft_vocab_size`), which cannot be served by itself.")
     family = find_family((config.get("architectures") or [config["model_type"]])[0])
-    config.require(is_causal=True)
-    if (checkpoint.folder / "modules.json").exists():
-        raise SetupError(f"{checkpoint.name} is an embedding model (it has modules.json), and cannot generate text.")
     try:
         model = family(config)
         for name in SIZES:
@@ -113,7 +120,15 @@ def describe(checkpoint: Checkpoint) -> Architecture:
         _ = model.specs
     except (TypeError, ArithmeticError, RuntimeError, IndexError) as error:
         raise SetupError(f"config.json has a value of the wrong kind or size: {error}") from error
-    return model
+    return model if config.get("is_causal", True) else without_causal_mask(model, config)
+
+
+def without_causal_mask(model: Architecture, config: Config) -> Architecture:
+    """Only for plain attention."""
+    has_extras = model.qkv_clip or model.score_cap or model.alibi_slopes
+    if has_extras or any(layer.mixer != model.attention(index) for index, layer in enumerate(model.specs)):
+        raise config.refusal("is_causal", "This family's attention can only be causal.")
+    return replace(model, causal=False)
 
 
 def find_family(name: str) -> Family:
@@ -131,4 +146,4 @@ def find_family(name: str) -> Family:
 
 def stem(name: str) -> str:
     """What `GPTNeoXForCausalLM`, `GPTNeoXModel` and `gpt_neox` have in common."""
-    return re.sub(r"(ForCausalLM|ForConditionalGeneration|LMHeadModel|Model|_text)$|_", "", name).lower()
+    return re.sub(rf"(For({'|'.join(HEADS)})|LMHeadModel|Model|_text)$|[_-]", "", name).lower()

@@ -98,7 +98,7 @@ class Shard:
         mixer = self.model.specs[layer].mixer
         if isinstance(mixer, AttentionSpec) and mixer.kv_source is not None:
             return mixer.kv_source
-        return layer if mixer else None
+        return layer if mixer and self.model.causal else None
 
     def cache_shapes(self, stage: int) -> dict[int, AttentionShape | RecurrentShape]:
         """By layer, of those that have a cache of their own."""

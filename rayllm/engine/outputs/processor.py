@@ -8,11 +8,21 @@ from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.inputs.tokenizer import Tokenizer, end_of_text_ids
 from rayllm.engine.outputs.beam_search import BeamSearch
 from rayllm.engine.outputs.parallel_sampling import BestOfSampling, ParallelSampling
+from rayllm.engine.outputs.pooling import PoolingGroup
 from rayllm.engine.outputs.sequence_group import Engine, SequenceGroup, SequenceRegistry
+from rayllm.engine.params import SamplingParams
 from rayllm.engine.request import Delta, Request, SequenceUpdate
 from rayllm.errors import RequestError
 
 logger = logging.getLogger("rayllm")
+
+
+def kind_of(params: SamplingParams) -> type[SequenceGroup[Any]]:
+    if params.pooling:
+        return PoolingGroup
+    if params.use_beam_search:
+        return BeamSearch
+    return BestOfSampling if params.candidates > params.n else ParallelSampling
 
 
 class OutputProcessor:
@@ -23,15 +33,7 @@ class OutputProcessor:
     def add(self, request: Request) -> None:
         if request.id in self.requests:
             raise RequestError(f"A request with the id {request.id!r} is already running.", "request_id")
-        params = request.params
-        kind = (
-            BeamSearch
-            if params.use_beam_search
-            else BestOfSampling
-            if params.candidates > params.n
-            else ParallelSampling
-        )
-        group = kind(request, self.registry)
+        group = kind_of(request.params)(request, self.registry)
         group.start()
         if group.members:
             self.requests[request.id] = group

@@ -18,6 +18,7 @@ class PrefixMatch(NamedTuple):
 
 class KVCacheManager:
     def __init__(self, capacity: Capacity) -> None:
+        self.whole_prompts = capacity.whole_prompts
         self.pool = DevicePool(capacity.device_pages, capacity.host_pages)
         self.groups = [make_group(i, group, capacity.block_size, self.pool) for i, group in enumerate(capacity.groups)]
         growing = (group for group in capacity.groups if not isinstance(group.spec, RecurrentState))
@@ -25,10 +26,11 @@ class KVCacheManager:
 
     @property
     def usage(self) -> float:
-        return 1 - self.pool.available / self.pool.size
+        return 1 - self.pool.available / self.pool.size if self.groups else 0.0
 
     def match(self, sequence: Sequence) -> PrefixMatch:
-        matches = [group.match(sequence, sequence.reusable_blocks) for group in self.groups]
+        limit = 0 if self.whole_prompts else sequence.reusable_blocks
+        matches = [group.match(sequence, limit) for group in self.groups] or [0]
         longest = max(matches)
         # A window or a state that has some prefix may lack a shorter one, so ask until all agree.
         while (hits := min(matches)) < max(matches):

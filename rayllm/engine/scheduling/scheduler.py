@@ -79,7 +79,7 @@ class Scheduler:
                 break
             if not seq.awaits_tokens and seq.num_computed_tokens < seq.max_positions:  # else its last is in flight
                 self.add_row(seq, scheduled)
-        while scheduled.budget and self.waiting and self.free_slots and (admitted := self.admit(step)):
+        while scheduled.budget and self.waiting and self.free_slots and (admitted := self.admit(scheduled)):
             self.add_row(admitted, scheduled)
         if step.admissions:
             self.running = dict(sorted(self.running.items(), key=lambda item: item[1].sequence.order))
@@ -123,10 +123,15 @@ class Scheduler:
             drafts -= 1
         return max(drafts, 0)
 
-    def admit(self, step: Step) -> RunningSequence | None:
+    def admit(self, scheduled: ScheduledStep) -> RunningSequence | None:
         """Starts the first waiting sequence whose adapter has room, if all its tokens fit."""
         if not (sequence := self.waiting.first(self.adapters.has_room)):
             return None
+        step = scheduled.step
+        if self.capacity.whole_prompts and len(sequence.tokens) > scheduled.budget:
+            if step.slots:
+                return None
+            scheduled.budget = len(sequence.tokens)
         match = self.cache.match(sequence)
         # Leave each running sequence a block to grow into, or the newcomer would be preempted at once.
         if match.pages + len(self.running) * self.cache.growth_pages > self.cache.pool.available:
@@ -165,6 +170,8 @@ class Scheduler:
                 continue
             seq.awaits_tokens = False
             update = seq.sequence.extend(tokens, result.logprobs.get(seq.slot))
+            if result.pooled:
+                update.pooled = result.pooled[seq.slot]
             if seq.slot in result.errors and not update.finish_reason:
                 update.finish_reason = "abort"
                 update.error = result.errors[seq.slot]

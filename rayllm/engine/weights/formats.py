@@ -6,9 +6,9 @@ from pathlib import Path
 import torch
 
 from rayllm.config import EngineConfig
-from rayllm.engine.checkpoint import Checkpoint, read_json
+from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.download import fetch
-from rayllm.engine.files import refuse_lfs_pointer
+from rayllm.engine.files import read_json, refuse_lfs_pointer
 from rayllm.engine.weights.dummy import Dummy
 from rayllm.engine.weights.pickles import Pickles
 from rayllm.engine.weights.safetensors import Safetensors
@@ -39,6 +39,14 @@ def open_source(checkpoint: Checkpoint, settings: EngineConfig, device: torch.de
             return source([*map(refuse_lfs_pointer, paths)])
     names = " or ".join(name for name, *_ in formats)
     raise SetupError(f"{checkpoint.name} has no {names}, whole or sharded. Check `model` and `load_format`.")
+
+
+def open_module(checkpoint: Checkpoint, folder: str, settings: EngineConfig) -> Source:
+    """The weights of one of sentence-transformers' modules."""
+    for name, _, source in FILES.values():
+        if paths := find_files(checkpoint, f"{folder}/{name}", settings):
+            return source([*map(refuse_lfs_pointer, paths)])
+    raise SetupError(f"modules.json lists {folder}, and {checkpoint.name} has no weights there.")
 
 
 def find_files(checkpoint: Checkpoint, name: str, settings: EngineConfig) -> list[Path]:

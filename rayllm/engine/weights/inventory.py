@@ -17,12 +17,17 @@ LEFTOVER_BUFFER = re.compile(
 TEXT_MODULES = re.compile(r"(^|\.)(language_model|lm_head)\.")
 
 
+def modernize(name: str) -> str:
+    """The first BERTs kept TensorFlow's names."""
+    return name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+
+
 class Inventory:
     """Its names leave out the base model's prefix, whether or not the checkpoint's do."""
 
     def __init__(self, source: Source, base: str) -> None:
         self.source = source
-        self.stored_names = {re.sub(f"^({base})", "", name): name for name in source.names}
+        self.stored_names = {modernize(re.sub(f"^({base})", "", name)): name for name in source.names}
         self.untaken = {name for name in self.stored_names if not LEFTOVER_BUFFER.search(name)}
         self.modules = {name.rsplit(".", depth)[0] for name in self.stored_names for depth in (1, 2)}
         self.excused: set[str] = set()

@@ -114,6 +114,8 @@ class PagePool:
 
 def count_pages(layout: CacheLayout, settings: EngineConfig, gpu_bytes: int | None) -> int:
     """The device's number of pages. `gpu_bytes` is what a GPU has left for them, and None on a CPU."""
+    if not layout.groups:  # an encoder
+        return 0
     if settings.num_gpu_blocks_override:
         return layout.pages_for(settings.num_gpu_blocks_override)
     if gpu_bytes is None:

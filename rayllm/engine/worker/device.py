@@ -4,6 +4,7 @@ import torch
 
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint
+from rayllm.engine.pooling_config import ENCODERS
 from rayllm.errors import SetupError
 
 
@@ -27,4 +28,6 @@ def choose_dtype(settings: EngineConfig, checkpoint: Checkpoint, device: torch.d
     if device.type == "cpu":
         return torch.float32
     saved = checkpoint.config.get("dtype") or checkpoint.config.get("torch_dtype")
+    if checkpoint.config.get("model_type") in ENCODERS and saved != "bfloat16":
+        return torch.float16  # their numbers fit, and it keeps three more bits
     return torch.float16 if saved == "float16" else torch.bfloat16

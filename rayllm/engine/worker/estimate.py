@@ -72,7 +72,7 @@ def weight_bytes(shard: Shard, checkpoint: Checkpoint, settings: EngineConfig, d
     quantization = SizedQuantization(**vars(replace(real, read=read, converts=False, bits=bits)))
     plain_cache = settings.model_copy(update={"kv_cache_dtype": "auto"})  # whose scales would need the values too
     copier = MetaCopier(Dummy(torch.device("cpu")), META, dtype)
-    model = build_model(shard, copier, quantization, checkpoint.max_model_len, plain_cache)
+    model = build_model(shard, copier, quantization, checkpoint, plain_cache)
     storages = (tensor.untyped_storage() for tensor in tensors_in(model))
     return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
 

@@ -1,6 +1,7 @@
 """One rank's share of a model with its cache: rows in, hidden states out."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,15 +32,18 @@ class ModelRunner:
         for adapted in sorted({False, adapters}) if self.cache.on_kernels else ():
             self.graphs[adapted] = CudaGraphs(partial(self.forward, adapted=adapted), max_tokens, self.device)
 
-    def run(self, rows: Rows, wanted: np.ndarray) -> Tensor:
-        """Computes the rows. The last stage gives the hidden states of the wanted tokens."""
+    def run(self, rows: Rows, wanted: np.ndarray, extras: dict[str, Any] | None = None) -> Tensor:
+        """Computes the rows. The last stage gives the hidden states of the wanted tokens.
+
+        `extras` are inputs beside the tokens, for `Batch.shared`. No graph has a place for them.
+        """
         wants_all = np.array_equal(wanted, np.arange(rows.token_count))
-        if (graphs := self.graphs.get(rows.adapted)) and graphs.fits(rows):
+        if (graphs := self.graphs.get(rows.adapted)) and graphs.fits(rows) and not extras:
             hidden = graphs.replay(rows)
             return hidden[: len(wanted)] if wants_all else hidden[upload(wanted, np.int32, self.device)]
         parts = rows.slots, rows.starts, wanted
         slots, starts, chosen = upload(np.concatenate(parts), np.int32, self.device).split([*map(len, parts)])
-        return self.forward(slots, starts, rows.token_count, None if wants_all else chosen, rows.adapted)
+        return self.forward(slots, starts, rows.token_count, None if wants_all else chosen, rows.adapted, extras)
 
     def predict(self, slots: np.ndarray, num_scheduled_tokens: np.ndarray) -> Tensor:
         """Computes these rows, and gives the logits after each."""
@@ -53,14 +57,17 @@ class ModelRunner:
         token_count: int,
         wanted: Tensor | None = None,
         adapted: bool = False,
+        extras: dict[str, Any] | None = None,
     ) -> Tensor:
         batch = prepare_inputs(self.cache.tables, slots, starts, token_count, self.cache.on_kernels, adapted)
         self.cache.plan(batch)
+        if extras:
+            batch.shared.update(extras)
         hidden = None
         if self.pipe and not self.model.embedding:
             hidden = torch.empty(token_count, self.model.hidden_size, dtype=self.dtype, device=self.device)
             self.pipe.receive(hidden, self.pipe.rank - 1)
         hidden = self.model.forward(batch, self.cache.layers, wanted, hidden)
-        if self.pipe and not self.model.head:
+        if self.pipe and not self.model.shard.ranks.is_last_stage:
             self.pipe.send(hidden, self.pipe.rank + 1)
         return hidden

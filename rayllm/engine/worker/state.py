@@ -37,21 +37,31 @@ from rayllm.engine.worker.cuda_graphs import SIZES
 from rayllm.engine.worker.device import choose_device, choose_dtype
 from rayllm.engine.worker.model_runner import ModelRunner
 from rayllm.engine.worker.peers import Peers
+from rayllm.engine.worker.pooling import PoolingRunner
 from rayllm.engine.worker.slots import Rows, Slots
+from rayllm.errors import SetupError
 
 MAX_NUM_BATCHED_TOKENS = {"cuda": 8192, "cpu": 512}
 MEMORY_BOUND_TOKENS = {"cuda": 256, "cpu": 64}
 NGRAM = ("ngram", "[ngram]")
 
 
+def token_budget(settings: EngineConfig, device_type: str) -> int:
+    return settings.max_num_batched_tokens or MAX_NUM_BATCHED_TOKENS[device_type]
+
+
 def limits_of(checkpoint: Checkpoint, settings: EngineConfig, device_type: str) -> Limits:
-    tokens = settings.max_num_batched_tokens or MAX_NUM_BATCHED_TOKENS[device_type]
+    tokens = token_budget(settings, device_type)
+    if checkpoint.pooling and checkpoint.pooling.needs_whole_prompts:  # one that is over the budget runs alone
+        tokens = max(tokens, checkpoint.max_model_len)
     drafts = settings.num_speculative_tokens if settings.speculative_model else 0
     return Limits(settings.block_size, checkpoint.max_model_len, tokens, drafts)
 
 
 def find_draft_model(checkpoint: Checkpoint, settings: EngineConfig) -> tuple[Checkpoint, EngineConfig] | None:
     name = settings.speculative_model
+    if name and checkpoint.pooling:
+        raise SetupError(f"{checkpoint.name} is {checkpoint.pooling.noun}, which has no use for speculative decoding.")
     return open_draft_model(name, checkpoint, settings) if name and name not in NGRAM else None
 
 
@@ -85,6 +95,7 @@ class WorkerState:
         self.runner = self.add_runner(model, layout.places[:own_places], self.slots.tables, fp8, peers.pipe)
         self.max_draft_position = min(settings.speculative_max_model_len or limits.max_model_len, limits.max_model_len)
         self.drafter = self.make_drafter(draft, layout.places[own_places:]) if peers.is_driver else None
+        self.pooling = checkpoint.pooling and PoolingRunner(checkpoint.pooling, self.runner, self.slots)
 
         if device.type == "cuda":
             self.bind_pool(1, 0)
@@ -93,13 +104,13 @@ class WorkerState:
             "pages", count_pages(layout, settings, gpu_bytes_left(settings.gpu_memory_utilization, device))
         )
         check_one_sequence_fits(layout, pages, settings)
-        host_pages = peers.least("host pages", int(settings.swap_space * GIB) // layout.page_bytes)
+        host_pages = peers.least("host pages", int(settings.swap_space * GIB) // layout.page_bytes if pages else 0)
         self.bind_pool(pages, host_pages)
-        for runner in () if settings.enforce_eager else self.runners:
+        for runner in () if settings.enforce_eager or not layout.groups else self.runners:
             runner.capture(limits.max_num_batched_tokens, adapters=settings.enable_lora and runner is self.runner)
         self.capacity = Capacity(
             max_num_seqs=slots,
-            max_num_batched_tokens=limits.max_num_batched_tokens,
+            max_num_batched_tokens=token_budget(settings, device.type),
             block_size=settings.block_size,
             device_pages=pages,
             host_pages=host_pages,
@@ -112,16 +123,17 @@ class WorkerState:
             memory_bound_tokens=MEMORY_BOUND_TOKENS[device.type],
             gpu_weight_bytes=weight_bytes,
             rope_switch=rope_switch,
+            whole_prompts=bool(checkpoint.pooling and checkpoint.pooling.needs_whole_prompts),
         )
 
     def count_slots(self) -> int:
         """A slot costs memory in a profile run, so there are no more than recurrent states fit."""
-        settings, last = self.settings, self.layout.groups[-1]
+        settings, groups = self.settings, self.layout.groups
         slots = settings.max_num_seqs or DEFAULT_MAX_NUM_SEQS[self.device.type]
-        if not isinstance(last.spec, RecurrentState):
+        if not (groups and isinstance(groups[-1].spec, RecurrentState)):
             return slots
         pages = count_pages(self.layout, settings, gpu_bytes_left(settings.gpu_memory_utilization, self.device))
-        return min(slots, max(pages // last.pages_per_block, 1))
+        return min(slots, max(pages // groups[-1].pages_per_block, 1))
 
     def add_runner(
         self, model: Decoder, places: list[Place], tables: SlotTables, fp8: bool, pipe: Transport | None = None
@@ -154,6 +166,9 @@ class WorkerState:
         each = min(ceil_div(tokens, count), self.limits.max_model_len)
         starts = np.minimum(np.arange(count + 1) * each, tokens + np.arange(-count, 1))
         torch.cuda.empty_cache()
+        if self.pooling:
+            self.pooling.pool(Rows(np.arange(count), starts, self.settings.enable_lora), np.ones(count, bool))
+            return
         # Logits are the largest tensors. Made first, they leave memory that the layers can use in between.
         self.profile_logits(torch.zeros(count, model.hidden_size, dtype=self.dtype, device=self.device))
         self.profile_logits(self.runner.run(Rows(np.arange(count), starts, self.settings.enable_lora), starts[1:] - 1))

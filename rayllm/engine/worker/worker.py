@@ -15,6 +15,7 @@ from rayllm.engine.sampling.grammars import Grammars
 from rayllm.engine.sampling.logprobs import gather
 from rayllm.engine.step import Adapter, Matcher, Step, StepResult
 from rayllm.engine.worker.peers import SOLO, Peers
+from rayllm.engine.worker.pooling import PoolingInFlight
 from rayllm.engine.worker.results import InFlight
 from rayllm.engine.worker.slots import StepInputs
 from rayllm.engine.worker.state import WorkerState
@@ -39,7 +40,7 @@ class Worker:
     ) -> None:
         self.peers = peers
         self.grammars = Grammars(vocabulary)
-        self.in_flight: deque[InFlight] = deque()
+        self.in_flight: deque[InFlight | PoolingInFlight] = deque()
         try:
             self.state = WorkerState(checkpoint, settings, peers, self.grammars)
         except torch.OutOfMemoryError as error:
@@ -54,6 +55,10 @@ class Worker:
     def submit(self, step: Step) -> None:
         state = self.state
         self.update_tables(step)
+        if state.pooling:
+            pooled = state.pooling.run(step)
+            self.in_flight.extend([pooled] if self.peers.is_driver else [])
+            return
         inputs = state.slots.inputs_of(step)
         hidden = state.runner.run(inputs.rows, np.concatenate([inputs.logits_indices, inputs.prompt_indices[0]]))
         if not self.peers.ranks.is_last_stage:
@@ -79,7 +84,7 @@ class Worker:
         for slot, digest in step.adapters:
             state.adapters.install(slot, digest)
         state.slots.update(step)
-        if step.admissions and self.peers.is_driver:
+        if step.admissions and self.peers.is_driver and not state.pooling:
             state.sampler.admit(step.admissions)
         if state.drafter:
             state.drafter.follow(step)

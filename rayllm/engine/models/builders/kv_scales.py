@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from rayllm.config import EngineConfig
-from rayllm.engine.checkpoint import read_json
+from rayllm.engine.files import read_json
 from rayllm.engine.layers.linear import Projection
 from rayllm.engine.models.builders.weight_loader import WeightLoader
 from rayllm.engine.models.shard import Shard

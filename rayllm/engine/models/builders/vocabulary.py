@@ -33,6 +33,7 @@ class VocabularyBuilder:
             skipped = model.quirks.skipped_positions
             stored = self.take(f"{names.positions}.weight", skipped + model.learned_positions, model.hidden_size)
             positions = loader.copier.place([stored[skipped:]])
+        types = self.take(f"{names.token_types}.weight", model.token_types, self.size) if names.token_types else None
         share = ModuleSlice(names.embedding, (self.size, model.vocab_size), range(self.size), range(model.vocab_size))
         return Embedding(
             table=self.place_tokens(self.token_table(names.embedding, tied_to=names.head)),
@@ -44,6 +45,7 @@ class VocabularyBuilder:
             else None,
             positions=positions,
             norm=loader.norm(names.embedding_norm, style=model.embedding_norm) if names.embedding_norm else None,
+            token_types=None if types is None else loader.copier.place([types]),
         )
 
     def head(self, embedding: Embedding | None) -> Head:

@@ -9,7 +9,8 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import Tensor
 
-from rayllm.engine.checkpoint import checked, read_json
+from rayllm.engine.checkpoint import checked
+from rayllm.engine.files import read_json
 from rayllm.errors import SetupError
 
 TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")

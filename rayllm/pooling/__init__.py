@@ -1,0 +1,1 @@
+"""Embeddings, classification and scores: their prompts and their results. The API and `LLM` both use it."""

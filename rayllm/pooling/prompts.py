@@ -1,0 +1,223 @@
+"""Turns texts, and pairs of a query and a document, into prompts that fit the model."""
+
+from collections.abc import Iterator, Sequence
+from functools import cached_property, lru_cache
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from rayllm.chat.escaping import Escaper
+from rayllm.engine.inputs.encoding import Encoder, too_long
+from rayllm.engine.inputs.tokenizer import Tokenizer
+from rayllm.engine.params import Segments
+from rayllm.errors import RequestError
+from rayllm.pooling.params import PoolingParams
+from rayllm.validation import check_text, check_token_ids, require
+
+BATCH_TEXTS, BATCH_CHARACTERS = 128, 1 << 18  # that are tokenized at once, on all cores
+
+
+class PoolingPrompt(NamedTuple):
+    token_ids: list[int]
+    segments: Segments = Segments()
+
+
+class Layout(NamedTuple):
+    """The special tokens that a tokenizer puts before, between and after its texts."""
+
+    gaps: list[list[int]]
+    first_typed: int | None = None  # where the tokens of type 1 begin, counted from the first text's end
+
+    @property
+    def size(self) -> int:
+        return sum(map(len, self.gaps))
+
+
+@lru_cache(maxsize=16)
+def layout_of(tokenizer: Tokenizer, texts: int) -> Layout:
+    probe = tokenizer.backend.encode("a", "b" if texts == 2 else None)
+    gaps: list[list[int]] = [[] for _ in range(texts + 1)]
+    owners, gap = probe.sequence_ids, 0
+    for token, owner in zip(probe.ids, owners, strict=True):
+        if owner is None:
+            gaps[gap].append(token)
+        else:
+            gap = owner + 1
+    eos = tokenizer.backend.token_to_id(tokenizer.special_token("eos_token") or "")
+    if tokenizer.config.get("add_eos_token") and eos is not None and not gaps[-1]:
+        gaps[-1].append(eos)  # some checkpoints leave this to their tokenizer's class
+    return Layout(gaps, probe.type_ids.index(1) - len(gaps[0]) - owners.count(0) if 1 in probe.type_ids else None)
+
+
+@lru_cache(maxsize=16)
+def escaper_of(tokenizer: Tokenizer, template: str) -> Escaper:
+    added = tokenizer.backend.get_added_tokens_decoder().values()
+    control = (
+        token.content for token in added if token.special or (token.content.strip() and token.content in template)
+    )
+    return Escaper(tokenizer, frozenset(control))
+
+
+def share_room(first: int, second: int, room: int) -> tuple[int, int]:
+    """The longer text is cut first, as transformers does it."""
+    if first + second <= room:
+        return first, second
+    shorter = min(first, second, room // 2)
+    return (room - shorter, shorter) if first > second else (shorter, room - shorter)
+
+
+class PromptBuilder:
+    """For the inputs of one call. `field` is their name in errors."""
+
+    def __init__(self, encoder: Encoder, params: PoolingParams, field: str) -> None:
+        assert encoder.checkpoint.pooling
+        self.encoder = encoder
+        self.config = encoder.checkpoint.pooling
+        self.params = params
+        self.field = field
+        self.made = 0
+        self.context = encoder.checkpoint.max_model_len
+        wanted = params.truncate_prompt_tokens
+        self.limit = min(wanted, self.context) if wanted and wanted > 0 else self.context
+        self.is_templated = bool(self.config.message_format or self.config.answer_token_ids or encoder.own_template)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        return self.encoder.need_tokenizer(self.field)
+
+    def instruction(self, *usual_names: str) -> str:
+        """The request's own, or one of the checkpoint's prompts."""
+        params, prompts = self.params, self.config.prompts
+        if params.instruction is not None:
+            self.encoder.check_length(params.instruction, "instruction")
+            return params.instruction
+        known = f"one of {', '.join(prompts)}" if prompts else "left out, since this model has no prompts"
+        require(params.prompt_name is None or params.prompt_name in prompts, "prompt_name", f"must be {known}")
+        return self.config.prompt(params.prompt_name or "", *usual_names)
+
+    def singles(self, inputs: Sequence[Any], instruction: str) -> Iterator[PoolingPrompt]:
+        """An input is a text, or token ids, which get no instruction and no special tokens."""
+        for are_texts, run in groupby(inputs, lambda one: isinstance(one, str)):
+            if not are_texts:
+                yield from map(self.from_token_ids, run)
+            elif self.is_templated:
+                yield from (self.from_template({"user": text}, instruction) for text in run)
+            else:
+                layout, skipped = self.layout(1), self.count_skipped(instruction)
+                for token_ids in self.tokenize([*run], instruction):
+                    kept = self.cut(token_ids, self.room(len(token_ids), layout.size))
+                    yield self.finish([*layout.gaps[0], *kept, *layout.gaps[1]], skipped)
+
+    def pairs(self, queries: Sequence[str], documents: Sequence[str], instruction: str) -> Iterator[PoolingPrompt]:
+        """One query for all the documents, or one for each."""
+        repeats = len(documents) if len(queries) == 1 else 1
+        if self.is_templated:
+            for query, document in zip([*queries] * repeats, documents, strict=True):
+                yield self.from_template({"query": query, "document": self.cut_document(document)}, instruction)
+            return
+        layout = self.layout(2)
+        before, between, after = layout.gaps
+        firsts = (first for first in self.tokenize(queries, instruction) for _ in range(repeats))
+        for first, second in zip(firsts, self.tokenize(documents), strict=True):
+            second = second[: self.params.max_tokens_per_doc]
+            sizes = share_room(len(first), len(second), self.room(len(first) + len(second), layout.size))
+            typed = 0 if layout.first_typed is None else len(before) + sizes[0] + layout.first_typed
+            token_ids = [*before, *self.cut(first, sizes[0]), *between, *self.cut(second, sizes[1]), *after]
+            yield self.finish(token_ids, second_text=typed)
+
+    def layout(self, texts: int) -> Layout:
+        return layout_of(self.tokenizer, texts) if self.params.add_special_tokens else Layout([[]] * (texts + 1))
+
+    def checked(self, text: Any) -> str:
+        self.encoder.check_length(check_text(text, self.field), self.field)
+        return text
+
+    def tokenize(self, texts: Sequence[str], instruction: str = "") -> Iterator[list[int]]:
+        batch, characters = [], 0
+        for number, text in enumerate(texts, 1):
+            text = instruction + self.checked(text)
+            batch.append(text.lower() if self.config.lowercase else text)
+            characters += len(text)
+            if len(batch) == BATCH_TEXTS or characters > BATCH_CHARACTERS or number == len(texts):
+                yield from (
+                    one.ids for one in self.tokenizer.backend.encode_batch_fast(batch, add_special_tokens=False)
+                )
+                batch, characters = [], 0
+
+    def count_skipped(self, instruction: str) -> int:
+        if self.config.include_prompt or not instruction:
+            return 0
+        return len(self.layout(1).gaps[0]) + len(next(self.tokenize([instruction])))
+
+    def room(self, tokens: int, fixed: int) -> int:
+        """How many of the texts' tokens may stay, beside those that cannot be cut."""
+        if tokens + fixed <= self.limit:
+            return tokens
+        if not self.params.truncate_prompt_tokens:
+            detail = (
+                f"{self.field}[{self.made}] makes {tokens + fixed} tokens. Set truncate_prompt_tokens to -1 to cut it"
+            )
+            raise too_long(self.context, detail, self.field)
+        require(fixed < self.limit, "truncate_prompt_tokens", f"leaves no room beside {fixed} tokens that must stay")
+        return self.limit - fixed
+
+    def cut(self, token_ids: list[int], keep: int) -> list[int]:
+        return token_ids[:keep] if self.params.truncation_side == "right" else token_ids[len(token_ids) - keep :]
+
+    def cut_text(self, text: str, keep: int, side: str = "right") -> str:
+        offsets = self.tokenizer.backend.encode_batch([text], add_special_tokens=False)[0].offsets
+        if len(offsets) <= keep:
+            return text
+        return text[: offsets[keep][0]] if side == "right" else text[offsets[-keep - 1][1] :]
+
+    def cut_document(self, text: Any) -> str:
+        limit = self.params.max_tokens_per_doc
+        return self.cut_text(self.checked(text), limit) if limit else self.checked(text)
+
+    def from_token_ids(self, given: Any) -> PoolingPrompt:
+        token_ids = check_token_ids(given, self.field, self.encoder.checkpoint.vocab_size)
+        return self.finish(self.cut(token_ids, self.room(len(token_ids), 0)))
+
+    def from_template(self, texts: dict[str, str], instruction: str) -> PoolingPrompt:
+        """Takes the texts by role. They are cut, and never the template's own end, on which the result depends."""
+        texts = {role: self.checked(text) for role, text in texts.items()}
+        token_ids = self.render(texts, instruction)
+        if len(token_ids) <= self.limit:
+            return self.finish(token_ids)
+        first, second, *_ = *map(len, self.tokenize([*texts.values()])), 0
+        fixed = len(token_ids) - first - second
+        while len(token_ids) > self.limit:  # a second time only if a cut has changed how its neighbours are tokenized
+            sizes = share_room(first, second, self.room(first + second, fixed))
+            side = self.params.truncation_side
+            kept = {role: self.cut_text(texts[role], size, side) for role, size in zip(texts, sizes, strict=False)}
+            token_ids = self.render(kept, instruction)
+            fixed += len(token_ids) - self.limit
+        return self.finish(token_ids)
+
+    def render(self, texts: dict[str, str], instruction: str) -> list[int]:
+        template = self.encoder.chat_template() or ""
+        if not template or ("document" in texts and "document" not in template):
+            raise RequestError(
+                f"This model needs a chat template for the roles {' and '.join(texts)}: set chat_template.", "model"
+            )
+        escaper = escaper_of(self.tokenizer, template)
+        messages = [
+            {
+                "role": role,
+                "content": [{"type": "text", "text": text}] if self.config.message_format == "structured" else text,
+            }
+            for role, text in escaper.escape(({"system": instruction} if instruction else {}) | texts).items()
+        ]
+        variables = self.config.template_variables | self.encoder.template_defaults | {"tokenize": False}
+        try:
+            text = self.tokenizer.templater.apply_chat_template(messages, chat_template=template, **variables)
+        except Exception as error:  # a template is a program, and may raise anything
+            raise RequestError(f"The chat template refused this input: {error!s:.500}", self.field) from error
+        return escaper.encode(text)
+
+    def finish(self, token_ids: list[int], skipped: int = 0, second_text: int = 0) -> PoolingPrompt:
+        require(token_ids, self.field, "must not be empty")
+        self.made += 1
+        if self.config.has_head and self.config.is_causal:  # such a head was trained on the last token before padding
+            while len(token_ids) > 1 and token_ids[-1] == self.encoder.checkpoint.config.get("pad_token_id"):
+                token_ids.pop()
+        return PoolingPrompt(token_ids, Segments(min(skipped, len(token_ids) - 1), second_text))
