@@ -48,9 +48,8 @@ def test_drafts_that_are_accepted_and_drafts_that_are_not(model):
     llm = LLM(model, **SETTINGS, speculative_model=model)
     check(llm, model_of(model), [STEM])
     assert llm.stats().draft_acceptance_rate == 1
-    check(
-        llm, model_of(model), [STEM[:7], STEM[:28]], allowed_token_ids=list(range(180))
-    )  # which the drafter does not apply
+    allowed = list(range(130))  # which the drafter does not heed
+    check(llm, model_of(model), [STEM[2:9], STEM[:28]], allowed_token_ids=allowed)
     assert llm.stats().draft_acceptance_rate < 1
 
 

@@ -67,7 +67,7 @@ def assert_same(seen, alone):
 
 @pytest.mark.parametrize("budget", [37, 300, 8192])
 def test_in_a_batch_in_chunks_in_graphs_and_from_the_cache(model, alone, budget):
-    with start(model, max_num_batched_tokens=budget, num_gpu_blocks_override=1 << 17) as llm:
+    with start(model, max_num_batched_tokens=budget, num_gpu_blocks_override=1 << 14) as llm:
         assert_same(answers(llm, LENGTHS, crowd=range(20, 20 + min(budget // 2, 600), 3)), alone)
         assert_same(answers(llm, LENGTHS), alone)
         assert llm.stats().cached_tokens > 12000
