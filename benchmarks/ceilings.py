@@ -2,7 +2,7 @@
 
 import math
 
-from benchmarks.offline import WORKLOADS, Workload
+from benchmarks.offline import OFFLINE, Workload
 from benchmarks.shapes import LLAMA_8B, projections
 
 # From NVIDIA's data sheet, for the SXM card.
@@ -29,5 +29,5 @@ def ceiling(workload: Workload) -> float:
 
 
 if __name__ == "__main__":
-    for name, workload in WORKLOADS.items():
+    for name, workload in OFFLINE.items():
         print(name, round(ceiling(workload)))

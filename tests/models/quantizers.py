@@ -74,9 +74,9 @@ def signed_bytes(outputs, inputs):
 
 def fp8(outputs, inputs, strategy, name="weight_scale", input_scale=None):
     values = (torch.randn(outputs, inputs) * 64).to(FP8)
-    shape = {"tensor": (), "channel": (outputs, 1), "block": (outputs // 128, inputs // 128)}[strategy]
+    shape = {"tensor": (), "channel": (outputs, 1), "block": (-(-outputs // 128), inputs // 128)}[strategy]
     scales = (0.5 + torch.rand(shape)) * inputs**-0.5 / 64
-    spread = scales.kron(torch.ones(128, 128)) if strategy == "block" else scales
+    spread = scales.kron(torch.ones(128, 128))[:outputs] if strategy == "block" else scales
     inputs_scale = {"input_scale": torch.tensor(input_scale)} if input_scale else {}
     return {"weight": values, name: scales, **inputs_scale}, values.float() * spread
 
@@ -104,6 +104,22 @@ def nvfp4(outputs, inputs, modelopt):
     if modelopt:
         stored = {"weight": nibbles, "weight_scale_2": scale[0], "input_scale": torch.tensor(1.0)}
     return stored | {"weight_scale": scales}, values * (scales.float() * scale).repeat_interleave(16, 1)
+
+
+def stacked_mxfp4(count, inputs, outputs):
+    """As gpt-oss has its experts, whose plain form is [experts, inputs, outputs]."""
+    stored, matrix = mxfp4(count * outputs, inputs)
+    blocks, scales = (
+        stored["weight_packed"].view(count, outputs, -1, 16),
+        stored["weight_scale"].view(count, outputs, -1),
+    )
+    return {"_blocks": blocks, "_scales": scales}, matrix.view(count, outputs, inputs).mT
+
+
+def stacked_fp8(count, rows, columns):
+    stored, matrix = fp8(count * rows, columns, "block")
+    parts = {"": stored["weight"], "_scale_inv": stored["weight_scale"]}
+    return {key: part.unflatten(0, (count, -1)) for key, part in parts.items()}, matrix.view(count, rows, columns)
 
 
 def squeezellm(outputs, inputs, bits):
@@ -184,6 +200,10 @@ WITH_ACTIVATIONS = {
     "fp8-dynamic": ({"quant_method": "fp8", "activation_scheme": "dynamic"}, partial(fp8, strategy="tensor")),
     "fp8-static": (
         {"quant_method": "fp8", "activation_scheme": "static"},
+        partial(fp8, strategy="tensor", input_scale=STATIC_SCALE),
+    ),
+    "modelopt-static": (
+        {"quant_method": "modelopt", "quant_algo": "FP8"},
         partial(fp8, strategy="tensor", input_scale=STATIC_SCALE),
     ),
     "fp8-channels": (

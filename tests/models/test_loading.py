@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from rayllm import SetupError
 from tests.checkpoints import VOCAB_SIZE, edit_config, make_checkpoint, make_model
+from tests.models.cases import CASES
 from tests.models.drive import assert_same_logits, load, logits_of, random_sequences, reference_logits
 
 SEQUENCES = random_sequences(VOCAB_SIZE)
@@ -139,6 +140,21 @@ def test_gemma3_beside_a_vision_tower(tmp_path):
     assert_same_logits(logits_of(tmp_path, SEQUENCES), reference_logits(model, SEQUENCES))
 
 
+@pytest.mark.parametrize(
+    ("model_type", "tensor"), [("qwen3_5_text", "mtp.fc.weight"), ("deepseek_v3", "model.layers.2.eh_proj.weight")]
+)
+def test_layers_for_multi_token_prediction_are_set_aside(tmp_path, model_type, tensor):
+    model = make_model(model_type, **CASES[model_type])
+    model.save_pretrained(tmp_path)
+    edit_tensors(tmp_path, lambda tensors: tensors | {tensor: torch.ones(1)})
+    assert_same_logits(logits_of(tmp_path, SEQUENCES), reference_logits(model, SEQUENCES))
+
+
+def nest(folder):
+    text = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps({"architectures": ["OtherVLM"], "text_config": text}))
+
+
 def truncate(path):
     path.write_bytes(path.read_bytes()[:-100])
 
@@ -161,6 +177,7 @@ def truncate(path):
         (lambda folder: edit_config(folder, num_hidden_layers=1), r"no use for: model\.layers\.1\."),
         (lambda folder: edit_config(folder, intermediate_size=100), r"gate_proj.weight is \[192, 128\]"),
         (lambda folder: edit_config(folder, drop=["hidden_size"]), "lacks `hidden_size`"),
+        (nest, "does not know the architecture OtherVLM"),
         (lambda folder: edit_config(folder, hidden_act="xielu"), "`hidden_act` to 'xielu'"),
         (lambda folder: edit_config(folder, rope_parameters={"rope_type": "mrope"}), "rope_type` to 'mrope'"),
         (lambda folder: edit_config(folder, hidden_size="128"), "`hidden_size` in quotes"),

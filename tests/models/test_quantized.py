@@ -11,14 +11,23 @@ from transformers import AutoModelForCausalLM
 
 from rayllm import LLM, SamplingParams, SetupError
 from rayllm.engine.ops.common.extension import has_hopper_kernels
-from tests.checkpoints import VOCAB_SIZE, edit_config, make_checkpoint
+from tests.checkpoints import VOCAB_SIZE, edit_config, make_checkpoint, make_model
+from tests.models.cases import CASES
 from tests.models.drive import DEVICES, assert_same_logits, load, logits_of, random_sequences, reference_logits
-from tests.models.quantizers import FORMATS, FP8, STATIC_SCALE, WEIGHTS_ONLY, WITH_ACTIVATIONS
+from tests.models.quantizers import (
+    FORMATS,
+    FP8,
+    STATIC_SCALE,
+    WEIGHTS_ONLY,
+    WITH_ACTIVATIONS,
+    stacked_fp8,
+    stacked_mxfp4,
+)
 
 SIZES = {"hidden_size": 256, "intermediate_size": 512, "num_key_value_heads": 2}
 MIXTURE = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 256, "num_hidden_layers": 1}
 SEQUENCES = random_sequences(VOCAB_SIZE)
-PROJECTION = re.compile(r"(.*_proj)\.weight")
+PROJECTION = re.compile(r"(.*_proj(?:_qkv|_z|_with_mqa)?)\.weight")
 
 
 def quantize(folder, name, model_type="llama", **settings):
@@ -64,7 +73,9 @@ def test_weights(tmp_path, name, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize("name", ["gptq-4", "gptq-8-own-orders", "awq", "fp8-blocks", "fp8-static", "aqlm-2x8"])
+@pytest.mark.parametrize(
+    "name", ["gptq-4", "gptq-8-own-orders", "awq", "fp8-blocks", "fp8-static", "aqlm-2x8", "nvfp4"]
+)
 def test_experts(tmp_path, name, device):
     folder, model = quantize(tmp_path, name, "qwen3_moe", **MIXTURE)
     if name == "fp8-static":  # of which experts keep only the weights' quantization
@@ -74,6 +85,47 @@ def test_experts(tmp_path, name, device):
         assert errors(actual, reference_logits(model, SEQUENCES)).median() < (1e-4 if device == "cpu" else 0.03)
     else:
         check(folder, model, device)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    ("model_type", "write", "config"),
+    [("gpt_oss", stacked_mxfp4, {"quant_method": "mxfp4"}), ("qwen3_next", stacked_fp8, FORMATS["fp8-blocks"][0])],
+    ids=["mxfp4", "fp8"],
+)
+def test_experts_in_one_tensor(tmp_path, model_type, write, config, device):
+    sizes = {"hidden_size": 320, "intermediate_size": 320} if write is stacked_mxfp4 else {"moe_intermediate_size": 256}
+    model = make_model(model_type, **CASES[model_type] | sizes)
+    model.save_pretrained(tmp_path, save_original_format=False)
+    stored = load_file(tmp_path / "model.safetensors")
+    for name, parameter in model.named_parameters():
+        if re.search(r"\.experts\.\w+_proj$", name):
+            parts, matrices = write(*stored.pop(name).shape)
+            stored |= {name + suffix: part.contiguous() for suffix, part in parts.items()}
+            parameter.copy_(matrices)
+    save_file(stored, tmp_path / "model.safetensors")
+    edit_config(tmp_path, quantization_config=config)
+    check(tmp_path, model, device)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "sizes"),
+    [
+        ("deepseek_v3", dict.fromkeys(["kv_lora_rank", "q_lora_rank", "qk_nope_head_dim", "v_head_dim"], 128)),
+        ("qwen3_5_text", {"linear_key_head_dim": 64, "linear_value_head_dim": 64}),
+    ],
+)
+def test_latent_attention_and_delta_nets_in_block_fp8(tmp_path, model_type, sizes):
+    sizes = CASES[model_type] | sizes | {"intermediate_size": 512, "moe_intermediate_size": 256}
+    check(*quantize(tmp_path, "fp8-blocks", model_type, **sizes), "cpu")
+
+
+def test_modelopt_with_its_settings_in_a_file_of_their_own(tmp_path):
+    folder, _ = quantize(tmp_path, "modelopt-static", num_hidden_layers=1)
+    expected = logits_of(folder, SEQUENCES)
+    edit_config(folder, drop=["quantization_config"])
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": {"quant_algo": "FP8"}}))
+    assert logits_of(folder, SEQUENCES).equal(expected)
 
 
 def round_activations(model, scale, ranks):
@@ -96,7 +148,7 @@ def round_activations(model, scale, ranks):
 def test_weights_and_activations(tmp_path, name, ranks, device):
     folder, model = quantize(tmp_path, name, num_hidden_layers=1)
     unrounded = reference_logits(model, SEQUENCES)
-    round_activations(model, STATIC_SCALE if name == "fp8-static" else None, ranks)
+    round_activations(model, STATIC_SCALE if name.endswith("static") else None, ranks)
     expected = reference_logits(model, SEQUENCES)
     if device == "cpu":  # a last bit may tip one rounding, and so the positions after it
         assert errors(logits_of(folder, SEQUENCES, ranks=ranks), expected).median() < 1e-3
@@ -178,6 +230,8 @@ def test_an_fp8_cache_holds_twice_the_tokens(tmp_path):
         ({"quant_method": "awq", "version": "gemv"}, {}, "version.*gemv"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, {}, "weight_block_size"),
         ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, {}, "transform_config"),
+        ({"quant_method": "other", "ignore": [f"layers.{n}.mlp" for n in range(2000)]}, {}, r"^.{,60}other.{,200}$"),
+        ({"pack_dtype": "y" * 9000}, {}, r"^.{,60}pack_dtype.{,200}$"),
         ({"group_size": 64}, {}, r"qzeros is \[2, 32\]"),
         ({}, {"quantization": "awq"}, "quantization is 'awq', but .* is 'gptq'"),
     ],

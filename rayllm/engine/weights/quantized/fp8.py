@@ -35,7 +35,7 @@ class Fp8Slice(SlicedWeight):
     def concatenate(self, pieces: Sequence["Fp8Slice"], copier: Copier) -> Weight:
         outputs = sum(len(piece.outputs) for piece in pieces)
         native = multiplies_in_fp8(outputs, len(self.inputs), copier.device, copier.dtype)
-        if self.input_scale is None or self.has_blocks or not native:
+        if self.input_scale is None or not native:
             return QuantizedWeight(self.pack(pieces, copier))
         matrix, scales = read(pieces, copier)
         input_scale = max(piece.input_scale or DYNAMIC for piece in pieces)
@@ -85,7 +85,7 @@ def stored_fp8(
         spellings = (f"{name}.{key}" for key in ("input_scale", "act_scale", "activation_scale"))
         input_scale = float(inventory.take_scales(inventory.spelling(*spellings)))
     inventory.excuse([f"{name}.input_scale_ub", f"{name}.input_scale"])
-    return Fp8Slice(name, range(outputs), range(inputs), matrix, scales, input_scale)
+    return Fp8Slice(name, range(outputs), range(inputs), matrix, scales, None if blocked else input_scale)
 
 
 def stacked_fp8(
