@@ -79,9 +79,10 @@ class Catalog:
             name: Target(name, model, log_prompts) for model in models for name in (model.name, *model.adapters)
         }
 
-    def find(self, name: str | None, priority: int = 0) -> Target:
-        """A request that names no model gets the first."""
-        if target := self.targets.get(self.aliases.get(name or "", name) or self.models[0].name):
+    def find(self, name: str | None, priority: int = 0, tasks: Sequence[str] = ("generate",)) -> Target:
+        """A request that names no model gets the first that is made for one of the tasks."""
+        able = (one.name for task in tasks for one in self.models if one.input_processor.checkpoint.task == task)
+        if target := self.targets.get(self.aliases.get(name or "", name) or next(able, self.models[0].name)):
             return replace(target, priority=priority, context=request_context())
         served = ", ".join(map(repr, self.targets))
         raise UnknownModelError(f"The model {name!r:.200} does not exist. Served here: {served}.", "model")

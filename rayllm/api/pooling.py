@@ -120,9 +120,7 @@ class PoolingReply(Reply):
 
 
 async def prepare(models: Catalog, body: PoolingBody, id_prefix: str, kind: type[Task], *inputs: Any) -> PoolingReply:
-    """A request that names no model gets the first that is made for its task."""
-    able = (m.name for task in kind.models for m in models.models if m.input_processor.checkpoint.task == task)
-    target = models.find(body.model or next(able, None), body.priority)
+    target = models.find(body.model, body.priority, kind.models)
     task = kind(target.input_processor, body.params(), *inputs)
     return await asyncio.to_thread(PoolingReply, target, id_prefix, task, body.cache_salt)
 

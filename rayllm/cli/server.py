@@ -15,6 +15,7 @@ from rich.console import Console
 from rayllm.api.keys import hash_key
 from rayllm.deployments.cluster.local import is_ray_running, private_ray, stay_on_loopback
 from rayllm.deployments.cluster.proxy import CLEAN_HEADERS, HAPROXY_MODE, private_haproxy
+from rayllm.engine.checkpoint import open_checkpoint
 from rayllm.engine.inputs.tokenizer import load_tokenizer
 from rayllm.errors import SetupError
 
@@ -94,10 +95,20 @@ def announce(url: str, application: "AppSettings") -> None:
     console.print(f"Try: curl {url}/{route} -H 'Content-Type: application/json'{key} -d {shlex.quote(body)}\n")
 
 
+POOLING_EXAMPLES: dict[str, tuple[str, dict[str, Any]]] = {
+    "embed": ("embeddings", {"input": "Hello!"}),
+    "classify": ("../classify", {"input": "Hello!"}),
+    "score": ("rerank", {"query": "A greeting", "documents": ["Hello!", "Goodbye."]}),
+}
+
+
 def example_request(model: "ModelSettings") -> tuple[str, str]:
     """One that this model can answer."""
     body: dict[str, Any] = {"model": model.served_name}
     with suppress(SetupError):  # its files may be only on the cluster's nodes
+        if pooling := open_checkpoint(model.model, model.engine).pooling:
+            route, fields = POOLING_EXAMPLES[pooling.task]
+            return route, json.dumps(body | fields)
         tokenizer = load_tokenizer(model.model, model.engine)
         if tokenizer is None:
             return "completions", json.dumps(body | {"prompt": [1, 2, 3]})

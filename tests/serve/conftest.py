@@ -35,7 +35,7 @@ def url(folder):
         for model in args["models"]:
             model.setdefault("engine", {})["device"] = "cpu"
 
-    config, url = write_config(folder, edit=edit)
+    config, url = write_config(folder, "rag.yaml", edit)
     with serve_run(config, url, folder, KEYS=KEY):
         yield url
 

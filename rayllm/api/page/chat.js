@@ -9,7 +9,8 @@ let running = null; // { turn, element, controller, parent }
 let chosenModel = "";
 let parents = new Map(); // the model of each adapter
 
-export function showModels(cards) {
+export function showModels(listed) {
+  const cards = listed.filter(({ task = "generate" }) => task === "generate");
   parents = new Map(cards.map(({ id, parent }) => [id, parent ?? id]));
   chosenModel ||= cards[0]?.id ?? "";
   // A choice that has gone stays in the list, so that no message goes to another model unasked.
