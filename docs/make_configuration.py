@@ -6,7 +6,7 @@ from typing import Literal, get_args, get_origin
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
-from rayllm.config import EngineConfig, GenerationOverrides, SpeculativeConfig, TensorizerSettings
+from rayllm.config import EngineConfig, GenerationOverrides, MediaLimits, SpeculativeConfig, TensorizerSettings
 from rayllm.deployments.settings import AppSettings, Autoscaling, IngressAutoscaling, ModelSettings, Resources
 
 INTRODUCTION = """# Configuration
@@ -25,6 +25,7 @@ SECTIONS = {
     "`engine`": EngineConfig,
     "`engine.model_loader_extra_config`": TensorizerSettings,
     "`engine.override_generation_config`": GenerationOverrides,
+    "`engine.limit_mm_per_prompt`": MediaLimits,
     "`engine.speculative_config`": SpeculativeConfig,
     "`resources`": Resources,
     "`autoscaling`": Autoscaling,

@@ -39,7 +39,7 @@ body = {"model": "reranker", "query": question, "documents": [text for _, text i
 best = [candidates[result["index"]] for result in client.post("/rerank", body=body, cast_to=object)["results"]]
 
 context = "\n\n".join(text for _, text in best)
-messages = [{"role": "user", "content": f"{context}\n\nAnswer from the text above. {question}"}]
+messages = [{"role": "user", "content": f"Context:\n{context}\n\nQuestion: {question}"}]
 reply = client.chat.completions.create(model="smollm2", messages=messages, temperature=0, max_tokens=48)
 print(reply.choices[0].message.content)
 print("Sources:", ", ".join(dict.fromkeys(name for name, _ in best)))

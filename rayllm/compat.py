@@ -38,9 +38,9 @@ NEEDLESS = {
         "attention_backend moe_backend guided_decoding_backend mamba_cache_mode",
     ),
     **needless(
-        "only text is served",
-        "language_model_only",
-        "limit_mm_per_prompt mm_encoder_tp_mode mm_processor_cache_gb mm_processor_cache_type",
+        "each rank has the whole vision tower, and an encoder cache of 1 GiB",
+        "",
+        "mm_encoder_tp_mode mm_processor_cache_gb mm_processor_cache_type",
     ),
     **needless("Ray Serve runs the HTTP server", "", "api_server_count stream_interval uvicorn_log_level"),
     **needless(

@@ -111,6 +111,17 @@ class GenerationOverrides(Settings):
     """Not a default but a cap on every reply."""
 
 
+class MediaLimits(Settings):
+    """For each prompt, with all its turns."""
+
+    image: int = Field(32, ge=0)
+    """0 is `language_model_only`."""
+    video: int = Field(0, ge=0)
+    """Ignored. No video is served."""
+    audio: int = Field(0, ge=0)
+    """Ignored. No audio is served."""
+
+
 class SpeculativeConfig(Settings):
     """Speculative decoding, as vLLM spells it. It sets `speculative_model` and its neighbours."""
 
@@ -204,6 +215,12 @@ class EngineConfig(Settings):
     """A Jinja chat template, or the path of a file that holds one. Default: the tokenizer's."""
     default_chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`. A request's own win."""
+    language_model_only: bool = False
+    """Whether to leave out a multimodal checkpoint's vision tower, and refuse images."""
+    limit_mm_per_prompt: MediaLimits = MediaLimits.parse({})
+    """How many images a prompt may have."""
+    allowed_media_domains: list[str] = Field(default_factory=list)
+    """Hosts from which images are downloaded even if their address is not public."""
     disable_log_stats: bool = False
     """Whether a server's replicas leave out their periodic line on throughput."""
 

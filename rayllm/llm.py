@@ -1,10 +1,12 @@
 """Generates for a batch of prompts, in the caller's process."""
 
+import asyncio
 import gc
 import logging
 import math
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count, islice
 from typing import Any, NamedTuple, Self, TypeVar
@@ -13,11 +15,14 @@ import numpy as np
 from msgspec.structs import replace
 from tqdm import tqdm
 
+from rayllm.chat.conversation import Conversation as ChatConversation
+from rayllm.chat.images import download
 from rayllm.chat.messages import read_conversation
 from rayllm.chat.parts import as_message
 from rayllm.chat.request import ChatRequest
 from rayllm.engine.adapters import LoRARequest
 from rayllm.engine.core import Stats
+from rayllm.engine.inputs.encoding import Encoder
 from rayllm.engine.params import DEFAULT_MAX_TOKENS, BeamSearchParams, RequestOutputKind, SamplingParams
 from rayllm.errors import RequestError, some_of
 from rayllm.llm_engine import LLMEngine, Prompt
@@ -130,14 +135,17 @@ class LLM:
         conversations: Any = messages if messages and isinstance(messages[0], list) else [messages]
         default = input_processor.make_params(max_tokens=DEFAULT_MAX_TOKENS)
         requests = [
-            ChatRequest(input_processor, read_conversation(one, **options), params or default)
+            ChatRequest(
+                input_processor, downloaded(read_conversation(one, **options), input_processor), params or default
+            )
             for one, params in zip(
                 conversations, for_each(sampling_params, len(conversations), "sampling_params"), strict=True
             )
         ]
         decode = input_processor.need_tokenizer("messages").decode
         prompts = [
-            {"prompt": decode(one.prompt.token_ids), "prompt_token_ids": one.prompt.token_ids} for one in requests
+            {"prompt": decode(ids), "prompt_token_ids": ids, "multi_modal_data": {"image": [*pictures]}}
+            for ids, pictures in ((one.prompt.token_ids, one.prompt.pictures) for one in requests)
         ]
         outputs = self.generate(prompts, [one.params for one in requests], use_tqdm=use_tqdm, lora_request=lora_request)
         for request, output in zip(requests, outputs, strict=True):
@@ -223,6 +231,13 @@ class LLM:
 
     def __exit__(self, *error: object) -> None:
         self.close()
+
+
+def downloaded(conversation: ChatConversation, encoder: Encoder) -> ChatConversation:
+    if conversation.images:
+        with ThreadPoolExecutor(1) as thread:  # the caller's own may run an event loop, as a notebook's does
+            thread.submit(asyncio.run, download(conversation.images, encoder)).result()
+    return conversation
 
 
 def run_batch(engine: LLMEngine, items: list[BatchItem]) -> Iterator[RequestOutput]:

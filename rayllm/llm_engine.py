@@ -12,6 +12,7 @@ from rayllm.engine.adapters import LoRARequest, open_adapter
 from rayllm.engine.checkpoint import open_checkpoint
 from rayllm.engine.core import EngineCore, Stats
 from rayllm.engine.identity import pin_revisions
+from rayllm.engine.inputs.images import Picture
 from rayllm.engine.inputs.processor import InputProcessor
 from rayllm.engine.inputs.tokenizer import load_tokenizer
 from rayllm.engine.inputs.vocabulary import Vocabulary
@@ -22,19 +23,21 @@ from rayllm.engine.request import Delta, Request, SequenceUpdate
 from rayllm.engine_args import EngineArgs
 from rayllm.errors import EngineError, SetupError
 from rayllm.outputs import RequestOutput, begin_output, extend_output, take_new
-from rayllm.validation import check_number, require
+from rayllm.validation import check_number, check_text, check_token_ids, require
 
 Prompt = str | list[int] | Mapping[str, Any]  # a mapping is a `TextPrompt` or a `TokensPrompt`
 
 
 class TextPrompt(TypedDict):
     prompt: str
+    multi_modal_data: NotRequired[Mapping[str, Any]]
     cache_salt: NotRequired[str]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     prompt: NotRequired[str]  # only for the output
+    multi_modal_data: NotRequired[Mapping[str, Any]]
     cache_salt: NotRequired[str]
 
 
@@ -102,20 +105,31 @@ class LLMEngine:
         params = params or self.get_default_sampling_params()
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
-        unknown = prompt.keys() - {"prompt", "prompt_token_ids", "cache_salt"}
-        require(not unknown, "prompt", f"takes prompt, prompt_token_ids and cache_salt, not {unknown}")
+        unknown = prompt.keys() - {"prompt", "prompt_token_ids", "multi_modal_data", "cache_salt"}
+        require(not unknown, "prompt", f"takes prompt, prompt_token_ids, multi_modal_data, cache_salt; not {unknown}")
         if prompt.get("cache_salt"):
             params = replace(params, cache_salt=prompt["cache_salt"])
-        text = prompt.get("prompt")
-        token_ids = prompt.get("prompt_token_ids")
-        if token_ids is None:
-            require(text, "prompt", "must not be empty")
-            token_ids = self.input_processor.encode(prompt["prompt"])
+        token_ids, pictures = self.encode(prompt)
         adapter = open_adapter(lora.lora_name, lora.lora_path, self.settings.download_dir) if lora else None
         (request,) = self.input_processor.make_requests({request_id: token_ids}, params, adapter)
+        self.input_processor.attach_images(request, pictures)
         request.priority = check_number(priority, "priority", int, -INT32_MAX, INT32_MAX)
         request.stream = params.output_kind != RequestOutputKind.FINAL_ONLY
-        return request, text
+        return request, prompt.get("prompt")
+
+    def encode(self, prompt: Mapping[str, Any]) -> tuple[list[int], list[Picture]]:
+        processor, text, token_ids = self.input_processor, prompt.get("prompt"), prompt.get("prompt_token_ids")
+        require(token_ids is not None or text, "prompt", "must not be empty")
+        media = prompt.get("multi_modal_data") or {}
+        require(isinstance(media, Mapping) and media.keys() <= {"image"}, "multi_modal_data", "takes only `image`")
+        given = media.get("image", [])
+        if not (sources := given if isinstance(given, list) else [given]):
+            return processor.encode(prompt["prompt"]) if token_ids is None else token_ids, []
+        images, pictures = processor.need_images(len(sources)), processor.read_images(sources)
+        if token_ids is None:
+            return processor.encode(images.expand(check_text(text, "prompt"), pictures)), pictures
+        token_ids = check_token_ids(token_ids, "prompt", processor.checkpoint.vocab_size)
+        return images.expand_ids(token_ids, pictures), pictures
 
     def get_default_sampling_params(self) -> SamplingParams:
         """What a request without parameters gets: the model's own defaults."""

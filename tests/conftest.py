@@ -8,6 +8,7 @@ FOLDERS_WITHOUT_RAY = (
     "chat",
     "engine",
     "examples",
+    "images",
     "models",
     "ops",
     "pooling",

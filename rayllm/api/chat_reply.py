@@ -8,6 +8,9 @@ from rayllm.chat.parts import Part
 from rayllm.chat.request import ChatRequest
 from rayllm.engine.params import SamplingParams
 from rayllm.engine.request import Delta
+from rayllm.validation import require
+
+MAX_MEDIA_BYTES = 256 << 20  # each sequence takes its own copy to the worker
 
 
 class ChatReply(Reply):
@@ -19,6 +22,11 @@ class ChatReply(Reply):
         request = ChatRequest(target.input_processor, conversation, params)
         with known_as(prompt="messages"):
             super().__init__(target, id_prefix, [request.prompt.token_ids], request.params, stream)
+            target.input_processor.attach_images(self.requests[0], request.prompt.pictures)
+        size = sum(len(item.data) for item in self.requests[0].media) * params.candidates
+        require(
+            size <= MAX_MEDIA_BYTES, "n", f"times the bytes of the images must be at most {MAX_MEDIA_BYTES >> 20} MiB"
+        )
         self.readers = [request.reader() for _ in range(params.n)]
 
     def read(self, delta: Delta) -> list[Part]:

@@ -11,7 +11,7 @@ from rayllm.api.wire import JsonResponse
 PAGE_FILES = {
     "/": ("index.html", "text/html"),
     "/page.css": ("page.css", "text/css"),
-    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("page", "common", "chat", "status")},
+    **{f"/{name}.js": (f"{name}.js", "text/javascript") for name in ("page", "common", "chat", "images", "status")},
 }
 PAGE_HEADERS = {"Content-Security-Policy": "default-src 'self'; img-src data:; frame-ancestors 'none'"}
 

@@ -1,5 +1,6 @@
 """The routes that vLLM added: tokenizing, and plain generation."""
 
+import asyncio
 from collections.abc import AsyncGenerator
 from contextlib import aclosing
 
@@ -12,8 +13,10 @@ from rayllm.api.model import Models
 from rayllm.api.openai.chat import ChatFields
 from rayllm.api.reply import Reply
 from rayllm.api.wire import EventStream, JsonResponse, JsonRoute, json_line
+from rayllm.chat.images import download
 from rayllm.chat.messages import Message
 from rayllm.engine.inputs.grammar import prepare_in_thread
+from rayllm.engine.inputs.processor import InputProcessor
 from rayllm.validation import check_token_ids, require
 
 MAX_ECHOED_CHARACTERS = 1 << 24
@@ -42,8 +45,13 @@ class GenerateBody(ChoicesBody):
 
 
 @router.post("/tokenize")
-def tokenize(body: TokenizeBody, models: Models) -> Response:
+async def tokenize(body: TokenizeBody, models: Models) -> Response:
     input_processor = models.find(body.model).input_processor
+    await download(body.images(), input_processor)
+    return await asyncio.to_thread(tokenized, body, input_processor)
+
+
+def tokenized(body: TokenizeBody, input_processor: InputProcessor) -> Response:
     require((body.prompt is None) == bool(body.messages), "prompt", "or messages is needed, and not both")
     tokens = (
         body.conversation().encode(input_processor).token_ids

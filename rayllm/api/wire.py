@@ -22,6 +22,7 @@ from starlette.types import Receive, Scope, Send
 from rayllm.errors import RequestError
 
 MAX_BODY_BYTES = 8 << 20
+MAX_BODY_BYTES_WITH_IMAGES = 32 << 20  # where some model takes them
 MAX_DEPTH = 100
 # The decoder holds the GIL throughout, for about 30 ms at any of these.
 MAX_ITEMS = {"arrays and objects": 50_000, "keys": 75_000, "values": 300_000}
@@ -43,10 +44,12 @@ class JsonRequest(Request):
 
     async def stream(self) -> AsyncGenerator[bytes, None]:
         declared, received = int(self.headers.get("content-length", 0)), 0
+        takes_images = any(one.input_processor.images for one in self.app.state.catalog.models)
+        limit = MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
         async for chunk in super().stream():
             received += len(chunk)
-            if max(declared, received) > MAX_BODY_BYTES:
-                raise HTTPException(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.")
+            if max(declared, received) > limit:
+                raise HTTPException(413, f"The body is over the limit of {limit >> 20} MiB.")
             yield chunk
 
     async def json(self) -> Any:

@@ -9,10 +9,10 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from rayllm.api.wire import MAX_BODY_BYTES
+from rayllm.api.wire import MAX_BODY_BYTES_WITH_IMAGES
 from rayllm.errors import SetupError
 
-MAX_LINE_BYTES = MAX_BODY_BYTES + (1 << 16)
+MAX_LINE_BYTES = MAX_BODY_BYTES_WITH_IMAGES + (1 << 16)
 RESULT_ID = re.compile(rb'\{"id":"batch_req_(\d+)_([0-9a-f]{16})"')
 SUCCESS = b'"error":null}\n'  # how the line of a result ends
 

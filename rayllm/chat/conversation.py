@@ -1,16 +1,19 @@
 """The one request that every chat dialect, and `LLM.chat`, is translated to."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from rayllm.chat.format import CallFormat, to_json
 from rayllm.chat.history import Messages, paragraphs, system
+from rayllm.chat.images import ImagePart, place_images
 from rayllm.chat.markers import NAME, SLOTS, TAG
 from rayllm.chat.parts import Json
 from rayllm.chat.template import ChatTemplate, chat_template
 from rayllm.chat.tools import Tool
 from rayllm.engine.inputs.encoding import Encoder
+from rayllm.engine.inputs.images import Picture
 from rayllm.errors import RequestError
 from rayllm.validation import require
 
@@ -28,6 +31,7 @@ class Prompt:
     template: ChatTemplate
     thinking: bool | None  # True if it opens the thought, False if it rules one out, None if the model chooses
     answering: bool = False  # whether it ends within the answer
+    pictures: Sequence[Picture] = ()
 
 
 @dataclass
@@ -43,6 +47,8 @@ class Conversation:
     continue_final_message: bool = False
     template_variables: Json = field(default_factory=dict)
     template_source: str | None = None
+    images: list[ImagePart] = field(default_factory=list)  # whose tags are in the messages
+    placed_tags: list[str] = field(default_factory=list, init=False)  # in the order of the latest rendering
 
     def __post_init__(self) -> None:
         require(0 < len(self.messages) <= MAX_MESSAGES, "messages", f"must be from 1 to {MAX_MESSAGES}")
@@ -69,9 +75,19 @@ class Conversation:
         template = chat_template(encoder, bool(self.listed_tools()), self.template_source)
         for message in self.messages:  # first, since escaping and rendering a huge text take long
             encoder.check_length(message["content"], "messages")
+        images = encoder.need_images(len(self.images)) if self.images else None
         text, thinking, answering = self.render(template)
+        pictures = []
+        if images:
+            sources = {image.tag: image.source for image in self.images}
+            is_whole = text.count(images.placeholder) == len(self.placed_tags) == len(sources)
+            require(is_whole, "messages", "have an image where this model's chat template does not show it")
+            pictures = encoder.read_images([*map(sources.__getitem__, self.placed_tags)])
+            text = images.expand(text, pictures)
         encoder.check_length(text, "messages")
-        return Prompt(template.escaper.encode(text), template, thinking, answering)
+        return Prompt(
+            leading_tokens(encoder, text) + template.escaper.encode(text), template, thinking, answering, pictures
+        )
 
     def render(self, template: ChatTemplate) -> tuple[str, bool | None, bool]:
         format, last = template.format, self.messages[-1]
@@ -115,14 +131,27 @@ class Conversation:
         def tools(simplify: bool = False) -> list[Json]:
             return [template.escaper.escape(tool.for_template(simplify)) for tool in self.listed_tools()]
 
-        if not (self.listed_tools() and template.lists_tools):
+        lists_tools = self.listed_tools() and template.lists_tools
+        if not lists_tools:
             messages = with_generic_prompt(messages, tools(), template.format.calls[0])
-            return template.render(template.repairs.apply(messages), None, prompt, **variables)
         messages = template.repairs.apply(messages)
+        if self.images:
+            messages, self.placed_tags = place_images(messages, template.image_marker, template.takes_image_parts)
+        if not lists_tools:
+            return template.render(messages, None, prompt, **variables)
         try:
             return template.render(messages, tools(), prompt, **variables)
         except RequestError:
             return template.render(messages, tools(simplify=True), prompt, **variables)
+
+
+def leading_tokens(encoder: Encoder, text: str) -> list[int]:
+    """A multimodal template may leave BOS to transformers' processor, as LLaVA's does."""
+    if "vision_config" not in encoder.checkpoint.config:
+        return []
+    tokenizer = encoder.need_tokenizer("messages")
+    bos = tokenizer.special_token("bos_token")
+    return [] if bos and text.startswith(bos) else tokenizer.encode("")
 
 
 def escape_message(template: ChatTemplate, message: Json) -> Json:

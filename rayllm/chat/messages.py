@@ -1,11 +1,13 @@
 """A conversation in OpenAI's chat shape, which the server and `LLM.chat` both take."""
 
+from collections.abc import Callable
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WrapValidator, model_validator
 
 from rayllm.chat.conversation import Conversation
 from rayllm.chat.history import replayed_call
+from rayllm.chat.images import ImagePart, images_in, join_content, read_image_part
 from rayllm.chat.parts import Json
 from rayllm.chat.tools import Tool
 from rayllm.errors import RequestError
@@ -32,12 +34,24 @@ class Fields(BaseModel):
 def join_parts(content: Any) -> Any:
     if not isinstance(content, list):
         return content
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in content):
-        raise ValueError('only parts like {"type": "text", "text": "..."} are supported')
-    return "\n".join(part["text"] for part in content)
+    return join_content([*map(read_part, content)])
 
 
-Text = Annotated[str, BeforeValidator(join_parts, str | list[Json])]
+def read_part(part: Any) -> str | ImagePart:
+    if image := read_image_part(part):
+        return image
+    if not (isinstance(part, dict) and isinstance(part.get("text"), str)):
+        raise ValueError('only parts of text and images are supported, such as {"type": "text", "text": "..."}')
+    return part["text"]
+
+
+def read_content(content: Any, validate: Callable[[Any], str]) -> str:
+    """pydantic would turn a `Content` into a plain string."""
+    joined = join_parts(content)
+    return joined if images_in(joined) else validate(joined)
+
+
+Text = Annotated[str, WrapValidator(read_content, str | list[Json])]
 
 
 class Function(Fields):
@@ -129,6 +143,9 @@ class Messages(Fields):
     continue_final_message: bool = False
     chat_template_kwargs: Json | None = None
 
+    def images(self) -> list[ImagePart]:
+        return [image for message in self.messages for image in images_in(message.content)]
+
     def conversation(self, template_source: str | None = None) -> Conversation:
         choice, allowed = self.tool_choice, None
         if not isinstance(choice, str):
@@ -150,6 +167,7 @@ class Messages(Fields):
             continue_final_message=self.continue_final_message,
             template_variables=self.chat_template_kwargs or {},
             template_source=template_source,
+            images=self.images(),
         )
 
 

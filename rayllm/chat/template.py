@@ -47,6 +47,7 @@ class ChatTemplate:
         self.lists_tools = probe.NAMES[0] in self.try_render([probe.user()], tools=PROBE_TOOLS)
         self.probe_tools = PROBE_TOOLS if self.lists_tools else None
         self.defaults: Json = {}  # the operator's, for what a request leaves unset
+        self.image_marker, self.takes_image_parts = "", False
         self.switches = self.find_switches()
         self.efforts = self.find_efforts()
         self.repairs = Repairs(self.render_probe)
@@ -70,6 +71,10 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and may raise anything
             raise RequestError(f"The chat template refused these messages: {error!s:.500}", "messages") from error
         return text
+
+    def writes_image_parts(self, placeholder: str) -> bool:
+        parts = [{"type": "image"}, {"type": "text", "text": "Zquestion"}]
+        return self.try_render([{"role": "user", "content": parts}], tools=None).count(placeholder) == 1
 
     def try_render(self, messages: Messages, prompt: bool = True, *, tools: Any, **variables: Any) -> str:
         with suppress(RequestError):
@@ -187,6 +192,9 @@ def chat_template(encoder: Encoder, has_tools: bool, source: str | None = None) 
         templates = probed.setdefault(encoder, {})
         if source not in templates:
             templates[source] = ChatTemplate(tokenizer, source, end_of_text_ids(encoder.checkpoint, tokenizer))
+            if images := encoder.images:
+                templates[source].image_marker = images.marker
+                templates[source].takes_image_parts = templates[source].writes_image_parts(images.placeholder)
             templates[source].defaults = encoder.template_defaults
             if problem := templates[source].problem:
                 logger.warning("Tool calling with %s: %s.", encoder.checkpoint.name, problem)

@@ -152,6 +152,8 @@ class AppSettings(Settings):
     """Past so many chunks a second, a chunk holds several tokens. Default: none in HAProxy mode, or else 1,100."""
     cors_origins: list[str] = Field(default_factory=list)
     """The origins whose pages may call the API from a browser, or `*`. Default: none."""
+    allowed_media_domains: list[str] = Field(default_factory=list)
+    """Sets `engine.allowed_media_domains` of each model that has none."""
     log_prompts: bool = False
     """Whether the log line of a request holds its prompt."""
 
@@ -164,6 +166,14 @@ class AppSettings(Settings):
                 "api_keys_file or api_keys_env. Replace any key that Ray has seen"
             )
         return keys
+
+    @model_validator(mode="after")
+    def pass_on_media_domains(self) -> Self:
+        for index, model in enumerate(self.models):
+            if self.allowed_media_domains and not model.engine.allowed_media_domains:
+                engine = model.engine.model_copy(update={"allowed_media_domains": self.allowed_media_domains})
+                self.models[index] = model.model_copy(update={"engine": engine})
+        return self
 
     @model_validator(mode="after")
     def check_names(self) -> Self:

@@ -7,6 +7,7 @@ from typing import Any
 from rayllm.config import EngineConfig
 from rayllm.engine.download import fetch
 from rayllm.engine.files import read_json
+from rayllm.engine.media.config import VisionConfig, read_vision
 from rayllm.engine.overrides import apply_overrides
 from rayllm.engine.pooling_config import PoolingConfig, read_pooling
 from rayllm.errors import SetupError
@@ -24,8 +25,9 @@ MULTIMODAL: dict[str, dict[str, Any]] = {
     "gemma3": {"model_type": "gemma3_text", "vocab_size": 262208, "max_position_embeddings": 131072},
     "llava": {"model_type": "llama", **LLAMA_7B},
     "mistral3": {"model_type": "mistral", "tie_word_embeddings": True},
+    **{name: {"model_type": "llama"} for name in ("idefics3", "smolvlm")},
     **{name: {} for name in ("gemma4", "kimi_k25", "llama4", "muse_glimmer")},
-    **{name: {} for name in ("qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")},
+    **{name: {} for name in ("qwen2_5_vl", "qwen3_5", "qwen3_5_moe", "qwen3_vl", "qwen3_vl_moe")},
 }
 
 
@@ -39,6 +41,7 @@ class Checkpoint:
     max_model_len: int
     eos_token_ids: tuple[int, ...]
     pooling: PoolingConfig | None = None  # None for a model that generates
+    vision: VisionConfig | None = None  # None unless images are served
 
     @property
     def task(self) -> str:
@@ -52,7 +55,8 @@ def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
     folder = fetch_files(SMALL_FILES)
     if not (folder / "config.json").exists():
         raise SetupError(f"{model} has no config.json. `model` must name a checkpoint in transformers' layout.")
-    config = language_model_config(apply_overrides(read_json(folder / "config.json"), settings.hf_overrides))
+    whole_config = apply_overrides(read_json(folder / "config.json"), settings.hf_overrides)
+    config = language_model_config(whole_config)
     generation_config = read_generation_config(folder, settings)
     vocab_size = config.get("padded_vocab_size") or config.get("vocab_size")
     if vocab_size is None:
@@ -64,6 +68,7 @@ def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
     context = choose_context(config, settings.max_model_len)
     if pooling and pooling.max_length and not settings.max_model_len:
         context = min(context, pooling.max_length)
+    takes_images = settings.limit_mm_per_prompt.image and not (settings.language_model_only or pooling)
     return Checkpoint(
         name=model,
         folder=folder,
@@ -73,6 +78,7 @@ def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
         max_model_len=context,
         eos_token_ids=tuple(checked(token, "eos_token_id", least=-1) for token in eos),
         pooling=pooling,
+        vision=read_vision(whole_config, fetch_files) if takes_images else None,
     )
 
 
@@ -92,6 +98,8 @@ def language_model_config(config: dict[str, Any]) -> dict[str, Any]:
         return config
     if config.get("model_type") not in MULTIMODAL:
         return text | config  # so that it is refused for its architecture
+    if config["model_type"] in ("idefics3", "smolvlm"):  # they name a class of their training code
+        text = text | {"architectures": None}
     outer = {key: value for key, value in config.items() if value is not None and key != "architectures"}
     tying = {key: outer[key] for key in ["tie_word_embeddings"] if key in outer}
     return (

@@ -36,7 +36,7 @@ class EngineCore:
         self.in_flight: deque[ScheduledStep] = deque()
 
     def add(self, request: SequenceRequest) -> None:
-        if request.adapter or request.grammar:
+        if request.adapter or request.grammar or request.media:
             self.pending.enter(request, self.adapters_in_use)
         else:
             self.scheduler.add(request)
@@ -54,6 +54,8 @@ class EngineCore:
         """Fills the queue of steps, then waits for the oldest."""
         updates = self.admit_pending() if self.pending.waiting else []
         while len(self.in_flight) < self.depth and (plan := self.scheduler.schedule()):
+            if self.pending.images.dropped:
+                plan.step.dropped_images = self.pending.images.take_dropped()
             self.executor.submit(plan.step)
             self.in_flight.append(plan)
         if self.in_flight:
@@ -66,7 +68,8 @@ class EngineCore:
         for slot in late:
             del result.errors[slot]
         updates = self.scheduler.confirm(scheduled, result)
-        for update in updates if self.pending.grammars.entries else ():
+        for update in updates if self.pending.grammars.entries or self.pending.images.entries else ():
+            self.pending.images.end_prefill(update.id)
             if update.finish_reason:
                 self.pending.forget(update.id)
         if not late:

@@ -27,6 +27,10 @@ def read_json(path: Path, kind: type = dict) -> Any:
     return values
 
 
+def read_optional(path: Path) -> dict[str, Any]:
+    return read_json(path) if path.exists() else {}
+
+
 def refuse_lfs_pointer(path: Path) -> Path:
     """A clone without Git LFS has a few lines of text in place of each large file."""
     with path.open("rb") as file:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
-from rayllm.engine.files import read_json
+from rayllm.engine.files import read_json, read_optional
 from rayllm.errors import SetupError
 
 Json = dict[str, Any]
@@ -172,7 +172,3 @@ def score_activation(model: Json, config: Json) -> str | None:
     if path and path.rpartition(".")[2] not in ACTIVATIONS:
         raise SetupError(f"The checkpoint's scores go through {path}. rayllm implements: {', '.join(ACTIVATIONS)}.")
     return path and path.rpartition(".")[2]
-
-
-def read_optional(path: Path) -> Json:
-    return read_json(path) if path.exists() else {}

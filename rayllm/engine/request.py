@@ -8,7 +8,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from rayllm.engine.params import SamplingParams
-from rayllm.engine.step import Adapter, TokenLogprobs
+from rayllm.engine.step import Adapter, MediaItem, TokenLogprobs
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -33,6 +33,7 @@ class Request(Struct):
     adapter: Adapter | None = None
     offline_batch: bool = False  # nobody reads it before its whole batch is done
     priority: int = 0  # a lower one runs first
+    media: list[MediaItem] = []
 
 
 class Delta(Struct, array_like=True, gc=False):
@@ -81,6 +82,7 @@ class SequenceRequest(Struct):
     adapter: Adapter | None = None
     offline_batch: bool = False
     priority: int = 0
+    media: list[MediaItem] = []
     matcher: Any = None  # the grammar's `Matcher`, which the core adds
 
 

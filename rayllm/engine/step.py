@@ -32,12 +32,29 @@ class Capacity(Struct, frozen=True):
     gpu_weight_bytes: int = 0
     rope_switch: int = 0  # a sequence that grows past this many tokens is computed anew, with long rope's factors
     whole_prompts: bool = False  # a prompt is never chunked, and takes no prefix from the cache
+    bidirectional_images: bool = False  # an image's tokens see one another, so one step computes them all
 
 
 class Adapter(Struct, frozen=True):
     name: str
     path: str
     digest: str  # of its files
+
+
+class MediaItem(Struct, frozen=True):
+    """An image in a prompt."""
+
+    digest: bytes  # of its file
+    start: int  # the positions from its first token to past its last, between which some families put others
+    end: int
+    num_tokens: int
+    grid: tuple[int, int] | None  # the rows and columns of its tokens, where rope has three axes
+    data: bytes  # its file, until the worker has read it
+
+    @property
+    def rope_delta(self) -> int:
+        """With three axes, an image advances rope only by its longer side."""
+        return max(self.grid) - self.num_tokens if self.grid else 0
 
 
 class Admission(Struct):
@@ -51,6 +68,7 @@ class Admission(Struct):
     end_token_ids: list[int]
     matcher: Any = None  # a `Matcher`; only the rank that samples gets it
     adapter_slot: int = NO_ADAPTER
+    media: list[MediaItem] = []
 
 
 class PageCopy(Struct, array_like=True):
@@ -69,6 +87,7 @@ class Step(Struct):
 
     copies: list[PageCopy] = []  # one after another
     adapters: list[tuple[int, str]] = []  # (adapter slot, digest of the adapter that moves in)
+    dropped_images: list[bytes] = []  # a digest for each `load_image` whose sequence has ended
     admissions: list[Admission] = []
     new_pages: list[tuple[int, int, int]] = []  # (slot, column, device page); see `GroupLayout`
     commits: list[tuple[int, int]] = []  # (slot, the position at which this step leaves its recurrent state)
@@ -123,11 +142,14 @@ class Executor(Protocol):
     def drain(self) -> None:
         """Forgets the steps that have not been collected, a half-submitted one included."""
 
-    # These three are slow, so another thread calls them while steps go on. They may raise `RequestError`.
+    # These are slow, so another thread calls them while steps go on. They may raise `RequestError`.
 
     def compile_grammar(self, grammar: str) -> Matcher: ...
 
     def load_adapter(self, adapter: Adapter) -> None:
         """Brings an adapter to host memory."""
+
+    def load_image(self, item: MediaItem) -> None:
+        """Decodes an image, unless the worker has it, and keeps it until a step drops it."""
 
     def drop_adapter(self, digest: str) -> None: ...

@@ -165,7 +165,9 @@ def chat(name, tags_are_tokens=True):
     """Takes the name of a template above, or a template."""
     folder = tempfile.TemporaryDirectory()
     tokenizer_for((TEMPLATES | OTHERS).get(name, name), tags_are_tokens).save_pretrained(folder.name)
-    checkpoint = SimpleNamespace(name="m", max_model_len=8192, vocab_size=1000, eos_token_ids=[EOS])
+    checkpoint = SimpleNamespace(
+        name="m", max_model_len=8192, vocab_size=1000, eos_token_ids=[EOS], config={}, pooling=None
+    )
     return Chat(Encoder(checkpoint, Tokenizer(Path(folder.name)), None), folder)
 
 

@@ -54,7 +54,7 @@ def test_a_recipe(serve):
     assert config["applications"][0]["args"]["cors_origins"] == ["*"] and config["http_options"]["root_path"] == "/llm"
     assert os.environ["HF_TOKEN"] == "hf_mine" and "hf_mine" not in repr(config)
     notices = [line.split()[0] for line in output.splitlines() if line.startswith("--")]
-    assert len(notices) == len(set(notices)) == 8 and "--tool-call-parser" in notices
+    assert len(notices) == len(set(notices)) == 7 and "--tool-call-parser" in notices
 
 
 def test_the_model_may_come_last_or_as_a_flag(serve):

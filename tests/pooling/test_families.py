@@ -18,6 +18,7 @@ from rayllm.engine.ops.attention.packed_attention import (
 )
 from tests.checkpoints import edit_config
 from tests.pooling.models import TEXTS, embed, make_tokenizer, save_model, score, transformer
+from tests.threaded_ranks import split_into_ranks
 
 ENCODERS = ["bert", "roberta", "xlm-roberta", "mpnet", "distilbert", "modernbert"]
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -90,6 +91,9 @@ def test_a_head_gives_transformers_logits(tmp_path, model_type, device):
         singles = tokenizer(texts, add_special_tokens=False, padding=True, return_tensors="pt")
         outputs = llm.classify(texts, use_activation=False, add_special_tokens=False, use_tqdm=False)
         assert_allclose([one.outputs.probs for one in outputs], model(**singles).logits, atol=TOLERANCE[device])
+        if device == "cpu" and model_type in ("bert", "mpnet", "modernbert", "qwen3"):
+            split_into_ranks(llm)
+            assert_allclose(score(llm, query, TEXTS, truncate_prompt_tokens=limit), scores, atol=1e-5)
 
 
 def test_the_files_choose_pooling_dense_layers_and_prompts(tmp_path):

@@ -14,6 +14,7 @@ from fastapi.responses import PlainTextResponse, StreamingResponse
 from playwright.sync_api import expect, sync_playwright
 
 from rayllm.api import operations
+from tests.images.models import as_file, as_url, noise
 from tests.servers import free_port, wait_until
 
 pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs Chromium")
@@ -121,7 +122,10 @@ class ScriptedServer:
         return self.refusal(request) or {"models": models}
 
     async def models(self, request: Request):
-        return self.refusal(request) or {"data": [{"id": name, "parent": None} for name in self.replicas]}
+        def card(name):
+            return {"id": name, "parent": None, "max_images": 8 * (name == "second")}
+
+        return self.refusal(request) or {"data": [card(name) for name in self.replicas]}
 
     async def chat(self, request: Request):
         async def events():
@@ -288,3 +292,31 @@ def test_a_reload_keeps_the_chat_the_draft_and_the_model(tab, server):
     tab.reload()
     expect(tab.get_by_label("Model")).to_have_value("second")
     expect(tab.locator(".message")).to_have_count(0)
+
+
+PASTE = """async (box, bytes) => {
+  const clipboardData = new DataTransfer();
+  clipboardData.items.add(new File([new Uint8Array(bytes)], "pasted.png", { type: "image/png" }));
+  box.dispatchEvent(new ClipboardEvent("paste", { clipboardData }));
+}"""
+
+
+def test_images_are_uploaded_or_pasted_and_stay_in_the_history(tab, server):
+    small, large = as_file(noise(8, 8)), as_file(noise(2100, 200))
+    files = {"large.png": large, "small.png": small, "notes.png": b"text"}
+    with tab.expect_file_chooser() as chooser:
+        tab.get_by_role("button", name="Add image").click()
+    chooser.value.set_files([{"name": name, "mimeType": "image/png", "buffer": data} for name, data in files.items()])
+    expect(tab.locator("#failure")).to_contain_text("notes.png is not an image")
+    tab.get_by_label("Remove image 2").click()
+    tab.get_by_role("textbox", name="Message").evaluate(PASTE, list(small))
+    expect(tab.locator("#attached img")).to_have_count(2)
+    finish(tab, server, "Look.", "Noise.")
+    tab.reload()
+    expect(tab.locator(".user img")).to_have_count(2)
+    finish(tab, server, "Sure?", "Yes.")
+    (scaled, pasted, text), *later = server.history()
+    assert scaled["image_url"]["url"].startswith("data:image/jpeg") and pasted["image_url"]["url"] == as_url(small)
+    assert (text["text"], later) == ("Look.", ["Noise.", "Sure?"])
+    tab.get_by_label("Model").select_option("first")
+    expect(tab.get_by_role("button", name="Add image")).to_be_hidden()

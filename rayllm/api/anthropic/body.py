@@ -1,5 +1,6 @@
 """The body of `/v1/messages`, and its translation to a conversation."""
 
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
@@ -7,13 +8,14 @@ from pydantic import BeforeValidator, Field, field_validator, model_validator
 from rayllm.api.body import Format, SamplingBody
 from rayllm.chat.conversation import Conversation
 from rayllm.chat.history import paragraphs, replayed_call, system
+from rayllm.chat.images import ImagePart, join_content
 from rayllm.chat.messages import Effort, Fields, Many
 from rayllm.chat.parts import Json
 from rayllm.chat.tools import Tool, describe_tools
 
 TOOL_CHOICES = {"auto": "auto", "none": "none", "any": "required", "tool": "required"}
 BLOCK_TYPES = {
-    *("text", "thinking", "redacted_thinking"),
+    *("text", "image", "thinking", "redacted_thinking"),
     *("tool_use", "tool_result", "tool_reference", "tool_addition", "tool_removal"),
 }
 BILLING_HEADER = "x-anthropic-billing-header:"
@@ -56,12 +58,21 @@ class Block(Fields):
     content: "Blocks" = Field(default_factory=list)
     tool_name: str = ""  # of a reference
     tool: AnthropicTool | None = None  # of an addition
+    source: Any = None  # of an image
+
+    @cached_property
+    def image(self) -> ImagePart:
+        source = self.source if isinstance(self.source, dict) else {}
+        return ImagePart(source.get("url") or (f"data:;base64,{source['data']}" if "data" in source else None))
+
+    def images(self) -> list[ImagePart]:
+        return [self.image] if self.type == "image" else [image for block in self.content for image in block.images()]
 
     @field_validator("type")
     @classmethod
     def is_text(cls, kind: str) -> str:
         if kind not in BLOCK_TYPES and not kind.endswith(("_tool_use", "_tool_result", "search_result")):
-            raise ValueError(f"only text, thinking and tools are supported, not {kind!r:.100}")
+            raise ValueError(f"only text, images, thinking and tools are supported, not {kind!r:.100}")
         return kind
 
 
@@ -112,15 +123,17 @@ class History:
         return [*results, own] if calls or own["content"] or not (results or turn.role == "system") else results
 
     def text(self, blocks: list[Block]) -> str:
-        texts = []
+        texts: list[str | ImagePart] = []
         for block in blocks:
             if block.type == "text":
                 texts.append(block.text)
+            elif block.type == "image":
+                texts.append(block.image)
             elif block.type == "search_result":
                 texts.append(self.text(block.content))
             elif block.type in ("tool_reference", "tool_addition"):
                 texts.append(self.load(block.tool or AnthropicTool(type="tool_reference", name=block.tool_name)))
-        return "\n".join(texts)
+        return join_content(texts)
 
     def load(self, reference: AnthropicTool) -> str:
         definition = reference if reference.input_schema is not None else self.defined.get(reference.name)
@@ -139,6 +152,10 @@ class CountBody(Fields):
     output_config: OutputConfig = OutputConfig()
     chat_template_kwargs: Json | None = None
 
+    def images(self) -> list[ImagePart]:
+        blocks = [*self.system, *(block for turn in self.messages for block in turn.content)]
+        return [image for block in blocks for image in block.images()]
+
     def conversation(self) -> Conversation:
         history, choice = History(self.tools), self.tool_choice
         # Claude Code's first block changes with each request, and would spoil the prefix cache.
@@ -156,6 +173,7 @@ class CountBody(Fields):
             effort=self.output_config.effort,
             continue_final_message=last.get("role") == "assistant" and "tool_calls" not in last,
             template_variables=self.chat_template_kwargs or {},
+            images=self.images(),
         )
 
 

@@ -10,6 +10,7 @@ from rayllm.api.chat_reply import ChatReply
 from rayllm.api.errors import anthropic_error, describe, known_as
 from rayllm.api.model import Models, Target
 from rayllm.api.wire import EventStream, JsonResponse, JsonRoute, named_event
+from rayllm.chat.images import download
 from rayllm.chat.parts import Call, Content, Json, Part, Reasoning, as_object
 from rayllm.engine.inputs.grammar import prepare_in_thread
 from rayllm.engine.request import Delta
@@ -23,6 +24,7 @@ router = APIRouter(route_class=JsonRoute)
 @router.post("/v1/messages/count_tokens")
 async def count_tokens(body: CountBody, models: Models) -> Response:
     input_processor = models.find(body.model).input_processor
+    await download(body.images(), input_processor)
     prompt = await asyncio.to_thread(lambda: body.conversation().encode(input_processor))
     return JsonResponse({"input_tokens": len(prompt.token_ids)})
 
@@ -30,6 +32,7 @@ async def count_tokens(body: CountBody, models: Models) -> Response:
 @router.post("/v1/messages")
 async def create_message(body: MessagesBody, models: Models) -> Response:
     target = models.find(body.model, body.priority)
+    await download(body.images(), target.input_processor)
     reply = await prepare_in_thread(prepare, body, target, constrained=body.may_constrain)
     shapes = MessageEvents(reply)
     if body.stream:

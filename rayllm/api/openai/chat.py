@@ -11,6 +11,7 @@ from rayllm.api.openai.logprobs import LogprobFormatter
 from rayllm.api.openai.shapes import OpenAIBody, choice, envelope, streamed_response, whole_response
 from rayllm.api.wire import JsonRoute
 from rayllm.chat.conversation import Conversation
+from rayllm.chat.images import download
 from rayllm.chat.messages import Messages
 from rayllm.chat.parts import as_message
 from rayllm.engine.inputs.grammar import prepare_in_thread
@@ -39,6 +40,7 @@ class ChatBody(ChatFields, OpenAIBody):
 @router.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatBody, models: Models) -> Response:
     target = models.find(body.model, body.priority)
+    await download(body.images(), target.input_processor)
     reply = await prepare_in_thread(prepare, body, target, constrained=body.may_constrain)
     formatter = LogprobFormatter(reply.target.input_processor.tokenizer, body.return_tokens_as_token_ids)
     begun: set[int] = set()

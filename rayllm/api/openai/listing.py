@@ -32,5 +32,6 @@ def card(target: Target) -> Json:
         "owned_by": "rayllm",
         "max_model_len": target.input_processor.checkpoint.max_model_len,
         "task": target.input_processor.checkpoint.task,
+        "max_images": images.max_images if (images := target.input_processor.images) else 0,
         "parent": None if target.name == target.model.name else target.model.name,
     }

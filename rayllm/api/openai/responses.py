@@ -12,6 +12,7 @@ from rayllm.api.errors import describe, known_as
 from rayllm.api.model import Models, Target
 from rayllm.api.openai.responses_input import ResponsesBody
 from rayllm.api.wire import EventStream, JsonResponse, JsonRoute, named_event
+from rayllm.chat.images import download
 from rayllm.chat.parts import Call, Content, Json, Part, as_object
 from rayllm.engine.inputs.grammar import prepare_in_thread
 from rayllm.engine.request import Delta
@@ -30,6 +31,7 @@ router = APIRouter(route_class=JsonRoute)
 @router.post("/v1/responses")
 async def create_response(body: ResponsesBody, models: Models) -> Response:
     target = models.find(body.model, body.priority)
+    await download(body.images(), target.input_processor)
     reply = await prepare_in_thread(prepare, body, target, constrained=body.may_constrain)
     shapes = ResponseEvents(reply, body)
     if body.stream:

@@ -10,6 +10,7 @@ from pydantic import BeforeValidator, Field
 from rayllm.api.body import Format, SamplingBody
 from rayllm.chat.conversation import Conversation
 from rayllm.chat.history import paragraphs, replayed_call, system
+from rayllm.chat.images import ImagePart, images_in
 from rayllm.chat.messages import Effort, Fields, Many, Text
 from rayllm.chat.parts import Json
 from rayllm.chat.tools import Tool, describe_tools
@@ -121,6 +122,9 @@ class ResponsesBody(SamplingBody):
             if not (tool.deferred and searches)
         }
 
+    def images(self) -> list[ImagePart]:
+        return [image for item in self.input for text in (item.content, item.output) for image in images_in(text)]
+
     def conversation(self) -> Conversation:
         choice, allowed, is_named = self.tool_choice, None, False
         if not isinstance(choice, str):
@@ -138,6 +142,7 @@ class ResponsesBody(SamplingBody):
             continue_final_message=last.status != "completed"
             and (last.type == "reasoning" or last.role == "assistant"),
             template_variables=self.chat_template_kwargs or {},
+            images=self.images(),
         )
 
     def names_of(self, choices: list[FlatTool]) -> list[str]:

@@ -1,13 +1,15 @@
 // The screen shows exactly the history that the model is sent. A message that got no reply goes back into the box.
 import { $, call, clone, notify } from "./common.js";
+import { attached, setAttached, thumbnail } from "./images.js";
 
 const STORAGE_KEY = `rayllm ${location.pathname}`; // several applications may share an origin
 const FIELDS = [...document.querySelectorAll("#composer [name]")];
 
-let turns = []; // each is { prompt, thought, text, note, isCut }
+let turns = []; // each is { prompt, images, thought, text, note, isCut }
 let running = null; // { turn, element, controller, parent }
 let chosenModel = "";
 let parents = new Map(); // the model of each adapter
+let takeImages = new Set();
 
 export function showModels(listed) {
   const cards = listed.filter(({ task = "generate" }) => task === "generate");
@@ -19,6 +21,13 @@ export function showModels(listed) {
   const labels = (list) => JSON.stringify([...list].map((option) => option.text));
   if (labels(options) !== labels($("#model").options)) $("#model").replaceChildren(...options);
   $("#model").value = chosenModel;
+  takeImages = new Set(cards.filter((card) => card.max_images).map(({ id }) => id));
+  chooseModel();
+}
+
+function chooseModel() {
+  chosenModel = $("#model").value;
+  $("#attach").hidden = !takeImages.has(chosenModel);
 }
 
 export function showReplicas(models) {
@@ -32,7 +41,7 @@ const hasReply = (turn) => Boolean(turn.text || turn.thought);
 
 function addTurn(turn) {
   const element = $("#messages").appendChild(clone("#turn"));
-  $(".user", element).textContent = turn.prompt;
+  $(".user", element).append(...(turn.images ?? []).map(thumbnail), turn.prompt);
   $(".thought", element).textContent = turn.thought;
   $(".text", element).textContent = turn.text;
   $(".retry", element).onclick = retry;
@@ -47,10 +56,15 @@ function showNote(element, turn) {
   $(".retry", element).hidden = !turn.isCut;
 }
 
-function requestBody(prompt) {
+function userMessage({ prompt, images = [] }) {
+  const parts = [...images.map((url) => ({ type: "image_url", image_url: { url } })), { type: "text", text: prompt }];
+  return { role: "user", content: images.length ? parts : prompt };
+}
+
+function requestBody(next) {
   const messages = $("#system").value ? [{ role: "system", content: $("#system").value }] : [];
-  for (const turn of turns) messages.push({ role: "user", content: turn.prompt }, { role: "assistant", content: turn.text });
-  messages.push({ role: "user", content: prompt });
+  for (const turn of turns) messages.push(userMessage(turn), { role: "assistant", content: turn.text });
+  messages.push(userMessage(next));
   const body = { model: chosenModel || undefined, messages, stream: true, stream_options: { include_usage: true } };
   for (const input of document.querySelectorAll("#settings [type=number]"))
     if (input.value) body[input.name] = Number(input.value);
@@ -89,19 +103,20 @@ async function stream({ turn, element, controller }, body) {
   turn.note = turn.isCut ? `Cut off at the token limit. ${counts}` : counts;
 }
 
-async function send(prompt) {
-  const turn = { prompt, thought: "", text: "", note: "Waiting for the first token…", isCut: false };
+async function send({ prompt, images = [] }) {
+  const turn = { prompt, images, thought: "", text: "", note: "Waiting for the first token…", isCut: false };
   const mine = { turn, element: addTurn(turn), controller: new AbortController(), parent: parents.get(chosenModel) };
   setRunning(mine);
   notify("#failure");
   let failure = null;
-  await stream(mine, requestBody(prompt)).catch((error) => (failure = error.message));
+  await stream(mine, requestBody(turn)).catch((error) => (failure = error.message));
   if (running !== mine) return; // the chat has been cleared
   setRunning(null);
   const stopped = mine.controller.signal.aborted;
   if (failure && !hasReply(turn)) {
     mine.element.remove();
     $("#prompt").value = withDraft(prompt);
+    setAttached([...images, ...attached]);
     notify("#failure", `${stopped ? "Stopped before any reply." : `Not sent. ${failure}`} Your message is back in the box.`);
   } else {
     if (failure) Object.assign(turn, { isCut: true, note: stopped ? "Stopped" : `Cut off. ${failure}` });
@@ -125,14 +140,17 @@ function retry(event) {
   if (running || event.detail > 1) return;
   $("#messages").lastElementChild.remove();
   $("#prompt").focus();
-  send(turns.pop().prompt);
+  send(turns.pop());
 }
 
 // The chat outlives a reload, and ends with the tab. The key is never stored.
 function save() {
-  const state = { turns: [...turns], model: chosenModel, fields: Object.fromEntries(FIELDS.map(({ name, value }) => [name, value])) };
+  const state = { turns: [...turns], model: chosenModel, attached, fields: Object.fromEntries(FIELDS.map(({ name, value }) => [name, value])) };
   if (running && hasReply(running.turn)) state.turns.push({ ...running.turn, isCut: true, note: "Cut off by a reload." });
-  else if (running) state.fields.prompt = withDraft(running.turn.prompt);
+  else if (running) {
+    state.fields.prompt = withDraft(running.turn.prompt);
+    state.attached = [...running.turn.images, ...attached];
+  }
   try {
     sessionStorage.setItem(STORAGE_KEY, JSON.stringify(state));
   } catch {
@@ -148,15 +166,17 @@ function restore() {
   if (!state) return;
   ({ turns, model: chosenModel } = state);
   turns.forEach(addTurn);
+  setAttached(state.attached ?? []);
   for (const field of FIELDS) field.value = state.fields[field.name] ?? field.value;
 }
 
 $("#composer").onsubmit = (event) => {
   event.preventDefault();
   if (running) return;
-  const prompt = $("#prompt").value;
+  const message = { prompt: $("#prompt").value, images: attached };
   $("#prompt").value = "";
-  send(prompt);
+  setAttached([]);
+  send(message);
 };
 // The browser cannot point at a bad value while the settings are closed.
 $("#settings").addEventListener("invalid", ({ target }) => {
@@ -171,7 +191,7 @@ $("#prompt").onkeydown = (event) => {
 // Stop and Send take each other's place, so the second half of a double click must hit neither.
 $("#stop").onclick = (event) => event.detail > 1 || running?.controller.abort();
 $("#send").onclick = (event) => event.detail <= 1;
-$("#model").onchange = () => (chosenModel = $("#model").value);
+$("#model").onchange = chooseModel;
 $("#clear").onclick = () => {
   running?.controller.abort();
   setRunning(null);

@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from ray.exceptions import RayTaskError
 
 from rayllm.engine.params import SamplingParams
-from rayllm.engine.step import Adapter, Step, StepResult
+from rayllm.engine.step import Adapter, MediaItem, Step, StepResult
 from rayllm.sockets import connect, listen, new_socket
 
 if TYPE_CHECKING:
@@ -57,8 +57,14 @@ class DistributedExecutor:
         self.readmitted.clear()
 
     def load_adapter(self, adapter: Adapter) -> None:
-        loads = [follower.load_adapter.remote(adapter) for follower in self.followers]
-        self.worker.load_adapter(adapter)
+        self.load_everywhere("load_adapter", adapter)
+
+    def load_image(self, item: MediaItem) -> None:
+        self.load_everywhere("load_image", item)
+
+    def load_everywhere(self, method: str, what: Adapter | MediaItem) -> None:
+        loads = [getattr(follower, method).remote(what) for follower in self.followers]
+        getattr(self.worker, method)(what)
         try:
             ray.get(loads)
         except RayTaskError as error:

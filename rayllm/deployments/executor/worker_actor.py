@@ -18,7 +18,7 @@ from rayllm.engine.checkpoint import open_checkpoint
 from rayllm.engine.core import EngineCore
 from rayllm.engine.inputs.vocabulary import Vocabulary
 from rayllm.engine.progress import ProgressBar
-from rayllm.engine.step import Adapter
+from rayllm.engine.step import Adapter, MediaItem
 from rayllm.sockets import Address, listen, new_socket
 
 
@@ -145,6 +145,9 @@ class WorkerActor:
     def load_adapter(self, adapter: Adapter) -> None:
         self.use_device()
         self.worker.load_adapter(adapter)
+
+    def load_image(self, item: MediaItem) -> None:
+        self.worker.load_image(item)
 
     def drop_adapter(self, digest: str) -> None:
         self.worker.drop_adapter(digest)

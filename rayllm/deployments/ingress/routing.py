@@ -27,7 +27,8 @@ def prefix_key(request: Request) -> bytes | None:
     while length * PREFIX_GROWTH <= limit:
         length *= PREFIX_GROWTH
     namespace = repr((request.params.cache_salt, request.adapter and request.adapter.digest)).encode()
-    return blake2b(namespace + array("I", tokens[:length]).tobytes()).digest()
+    images = b"".join(item.digest for item in request.media if item.start < length)
+    return blake2b(namespace + images + array("I", tokens[:length]).tobytes()).digest()
 
 
 def within_bound(loads: Mapping[str, int]) -> list[str]:

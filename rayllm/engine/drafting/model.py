@@ -67,6 +67,7 @@ def open_draft_model(name: str, target: Checkpoint, settings: EngineConfig) -> t
     """The draft model, with the settings that it loads by."""
     dummy = {"load_format": "dummy"} if settings.load_format == "dummy" else {}
     own = EngineConfig.parse({"download_dir": settings.download_dir, "hf_token": settings.hf_token, **dummy})
+    own = own.model_copy(update={"language_model_only": True})  # to it, an image's tokens are ordinary ones
     own = own.model_copy(update={"max_model_len": min(open_checkpoint(name, own).max_model_len, target.max_model_len)})
     draft = open_checkpoint(name, own)
     vocabularies = read_vocabulary(name, own), read_vocabulary(target.name, settings)

@@ -1,10 +1,12 @@
 """Turns text into token ids."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.files import read_text
+from rayllm.engine.inputs.images import ImageProcessor, Picture
 from rayllm.engine.inputs.tokenizer import Tokenizer
 from rayllm.errors import RequestError, SetupError
 from rayllm.validation import check_text
@@ -21,12 +23,31 @@ class Encoder:
         self.tokenizer = tokenizer
         self.own_template = read_template(chat_template)
         self.template_defaults: dict[str, Any] = {}
+        self.images: ImageProcessor | None = None
+        self.allowed_media_domains: list[str] = []
         self.max_text_tokens = max(MAX_TEXT_TOKENS, 2 * checkpoint.max_model_len)
 
     def need_tokenizer(self, field: str) -> Tokenizer:
         if self.tokenizer is None:
             raise RequestError(f"{field} needs a tokenizer, and skip_tokenizer_init is set.", field)
         return self.tokenizer
+
+    def need_images(self, count: int) -> ImageProcessor:
+        if self.images is None:
+            has_tower = "vision_config" in self.checkpoint.config
+            why = ": it is served without its vision tower" if has_tower else ", only text"
+            raise RequestError(f"This model takes no images{why}.", "image")
+        if count > self.images.max_images:
+            limit = f"{self.images.max_images} (limit_mm_per_prompt)"
+            raise RequestError(f"The prompt has {count} images, and the limit is {limit}.", "image")
+        return self.images
+
+    def read_images(self, sources: Sequence[Any]) -> list[Picture]:
+        images = self.need_images(len(sources))
+        pictures = [*map(images.read, sources)]
+        if (tokens := sum(images.family.num_tokens(picture.grid) for picture in pictures)) > self.max_text_tokens:
+            raise too_long(self.checkpoint.max_model_len, f"its images have {tokens} tokens", "prompt")
+        return pictures
 
     def encode(self, text: str, add_special_tokens: bool = True) -> list[int]:
         self.check_length(check_text(text, "prompt"), "prompt")

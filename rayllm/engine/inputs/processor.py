@@ -1,6 +1,7 @@
 """Turns prompts and their parameters into checked requests."""
 
 import random
+from collections.abc import Sequence
 from copy import copy
 from typing import Any
 
@@ -10,6 +11,7 @@ from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.inputs.encoding import Encoder, too_long
 from rayllm.engine.inputs.grammar import compile_grammar
+from rayllm.engine.inputs.images import ImageProcessor, Picture
 from rayllm.engine.inputs.tokenizer import Tokenizer, end_of_text_ids
 from rayllm.engine.params import MAX_BAD_WORDS, SamplingParams
 from rayllm.engine.request import Request
@@ -30,6 +32,9 @@ class InputProcessor(Encoder):
     def __init__(self, checkpoint: Checkpoint, tokenizer: Tokenizer | None, settings: EngineConfig) -> None:
         super().__init__(checkpoint, tokenizer, settings.chat_template)
         self.template_defaults = settings.default_chat_template_kwargs
+        if checkpoint.vision and tokenizer:
+            self.images = ImageProcessor(checkpoint.vision, tokenizer, settings.limit_mm_per_prompt.image)
+        self.allowed_media_domains = settings.allowed_media_domains
         vocab_size = checkpoint.vocab_size
         self.max_logprobs = vocab_size if settings.max_logprobs == -1 else min(settings.max_logprobs, vocab_size)
         self.max_new_tokens = settings.override_generation_config.max_new_tokens or checkpoint.max_model_len
@@ -81,6 +86,11 @@ class InputProcessor(Encoder):
             Request(request_id, prompt, self.params_for(prompt, params), grammar=grammar, adapter=adapter)
             for request_id, prompt in fitted.items()
         ]
+
+    def attach_images(self, request: Request, pictures: Sequence[Picture]) -> None:
+        if pictures:
+            is_truncated = bool(request.params.truncate_prompt_tokens)
+            request.media = self.need_images(len(pictures)).locate(request.prompt_token_ids, pictures, is_truncated)
 
     def params_for(self, prompt: list[int], params: SamplingParams) -> SamplingParams:
         own = copy(params)

@@ -56,6 +56,9 @@ class Tokenizer:
             with plain_utf8_copy(self.folder) as copy:
                 templater = PreTrainedTokenizerFast.from_pretrained(copy)
             templater.name_or_path = str(self.folder)
+            older, newer = self.folder / "chat_template.json", self.folder / "chat_template.jinja"
+            if older.exists() and not newer.exists():  # the processor's, which knows images
+                templater.chat_template = read_json(older).get("chat_template") or templater.chat_template
             return templater
         template = self.folder / "chat_template.jinja"
         return PreTrainedTokenizerFast(

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from rayllm.engine.layers.images import IMAGES
 from rayllm.engine.layers.linear import Linear, Projection
 from rayllm.engine.layers.ranks import Group
 from rayllm.engine.ops.attention.kv_cache import KVCache
@@ -49,12 +50,16 @@ class Attention:
         q, k, v, gates = projected.split_with_sizes(self.sizes, 1)
         if self.norm_across_heads:
             self.norm_across_heads(q, k)
+        images = batch.shared.get(IMAGES)
+        transform = images.transform(self.transform) if images else self.transform
         q = q.view(-1, shape.heads, shape.head_size)
         if self.sizes[1]:
             k, v = k.view(-1, shape.kv_heads, shape.head_size), v.view(-1, shape.kv_heads, shape.value_size)
-            rope_and_cache(q, k, v, self.transform, cache, batch)
+            rope_and_cache(q, k, v, transform, cache, batch)
         else:  # an earlier layer has filled the cache
-            rope_and_cache(q, None, None, self.transform, cache, batch)
+            rope_and_cache(q, None, None, transform, cache, batch)
+        if images and images.blocks:
+            return images.attend_within_blocks(paged_attention(q, cache, batch, self.params), q, cache, self.params)
         if not self.sizes[3]:
             return paged_attention(q, cache, batch, self.params, fp8_scale=self.out.fp8_scale)
         return act_and_mul(gates, paged_attention(q, cache, batch, self.params), Activation.SIGMOID, self.out.fp8_scale)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from rayllm.engine.layers.images import IMAGES
 from rayllm.engine.layers.linear import Projection
 from rayllm.engine.layers.vocabulary import Embedding
 from rayllm.engine.ops.cache.batch import Batch
@@ -24,6 +25,8 @@ class PerLayerEmbedding:
 
     def __call__(self, batch: Batch) -> None:
         x, size = self.tokens(batch), len(self.norm.weight)
+        if images := batch.shared.get(IMAGES):
+            images.embed(x)
         projected = self.projection(x, batch.adapters).mul_(x.shape[1] ** -0.5)
         inputs = normalize(projected.view(-1, size), self.norm).view_as(projected).add_(self.table(batch))
         batch.shared[INPUTS] = inputs.mul_(0.5**0.5).view(len(x), -1, size)

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor
 
 from rayllm.engine.layers.decoder_layer import Layer
+from rayllm.engine.layers.images import IMAGES
 from rayllm.engine.layers.per_layer import PerLayerEmbedding
 from rayllm.engine.layers.pooler import Pooler
 from rayllm.engine.layers.vocabulary import Embedding, Head
 from rayllm.engine.models.lora.targets import LoRATargets
 from rayllm.engine.models.shard import Shard
+from rayllm.engine.models.vision_tower import VisionTower
 from rayllm.engine.ops.cache.batch import Batch
 from rayllm.engine.ops.elementwise.norm import Norm, normalize
 
@@ -28,6 +30,7 @@ class Decoder:
     head: Head | None
     lora_targets: LoRATargets
     pooler: Pooler | None = None  # in place of the head
+    vision_tower: VisionTower | None = None
 
     @property
     def hidden_size(self) -> int:
@@ -41,14 +44,20 @@ class Decoder:
         Each layer has a cache of its mixer's kind. A later stage takes, as `hidden`, what the stage before
         it gave. The next stage needs every row, so only the last heeds `wanted`.
         """
+        if images := batch.shared.get(IMAGES):
+            images.begin(batch)
         x = self.embedding(batch) if self.embedding else hidden
         assert x is not None, "a later stage needs the hidden states of the one before"
+        if images and self.embedding:
+            images.embed(x)
         if self.per_layer_embedding:
             self.per_layer_embedding(batch)
         residual = torch.zeros_like(x)
-        for layer, cache in zip(self.layers, caches, strict=True):
+        for index, layer, cache in zip(self.shard.layers, self.layers, caches, strict=True):
             is_final = layer is self.layers[-1] and self.shard.ranks.is_last_stage
             x, residual = layer(x, residual, batch, cache, wanted if is_final else None)
+            if images and not is_final:
+                images.add_after(index, x)
         return normalize(x, self.final_norm, residual) if self.final_norm else residual.add_(x)
 
     def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:

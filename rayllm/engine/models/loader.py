@@ -1,12 +1,14 @@
 """From a checkpoint to one rank's `Decoder`."""
 
 from contextlib import closing
+from dataclasses import replace
 
 import torch
 
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.layers.ranks import Ranks
+from rayllm.engine.media.families import family_of
 from rayllm.engine.models.builders.decoder import DecoderBuilder
 from rayllm.engine.models.builders.weight_loader import WeightLoader
 from rayllm.engine.models.decoder import Decoder
@@ -14,12 +16,14 @@ from rayllm.engine.models.lora.targets import LoRATargets
 from rayllm.engine.models.quantization import Quantization, find_quantization
 from rayllm.engine.models.registry import describe
 from rayllm.engine.models.shard import Shard
+from rayllm.engine.models.vision_tower import load_tower, needs_tower
 from rayllm.engine.weights.copier import Copier
 from rayllm.engine.weights.formats import open_source
 from rayllm.engine.weights.inventory import Inventory
 
 WHOLE_MODEL = Ranks()
-LANGUAGE_MODEL = "model.language_model.|language_model.model.|language_model."  # within a multimodal checkpoint
+# Within a multimodal checkpoint.
+LANGUAGE_MODEL = "model.language_model.|language_model.model.|language_model.|model.text_model."
 
 
 def load_model(
@@ -47,5 +51,7 @@ def build_model(
         shard, inventory, copier, LoRATargets(settings, copier.device, copier.dtype, base), quantization
     )
     decoder = DecoderBuilder(loader, checkpoint, settings).decoder()
+    if checkpoint.vision and needs_tower(family := family_of(checkpoint.vision), shard):
+        decoder = replace(decoder, vision_tower=load_tower(family, inventory, copier))
     inventory.check_all_taken()
     return decoder

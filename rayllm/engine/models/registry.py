@@ -88,6 +88,7 @@ FAMILIES: dict[str, Family] = {
     "OPTForCausalLM": gpt.opt,
     "Phi3ForCausalLM": llama.phi3,
     "PhiForCausalLM": neox.phi,
+    "Qwen2_5_VLForCausalLM": qwen.qwen2_5_vl,
     "Qwen2ForCausalLM": qwen.qwen2,
     "Qwen2MoeForCausalLM": mixtral.qwen2_moe,
     "Qwen3_5ForCausalLM": qwen_next.qwen3_5,

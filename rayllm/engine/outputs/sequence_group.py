@@ -4,6 +4,7 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any, Generic, Protocol, TypeVar
 
 from msgspec.structs import replace
@@ -11,7 +12,7 @@ from msgspec.structs import replace
 from rayllm.engine.inputs.tokenizer import Tokenizer
 from rayllm.engine.outputs.choice import Choice
 from rayllm.engine.request import Delta, Request, SequenceRequest, SequenceUpdate
-from rayllm.engine.step import TokenLogprobs
+from rayllm.engine.step import MediaItem, TokenLogprobs
 
 Member = TypeVar("Member")
 
@@ -35,6 +36,11 @@ class SequenceRegistry:
     groups: dict[int, "SequenceGroup[Any]"]  # by the id of each sequence in the engine
 
 
+def salted(item: MediaItem, salt: str | None) -> MediaItem:
+    """The time that the encoder cache saves would tell one client what another has sent."""
+    return replace(item, digest=sha256(item.digest + salt.encode()).digest()) if salt else item
+
+
 class SequenceGroup(ABC, Generic[Member]):
     """Starts and ends a request's sequences. The request is over when it has none."""
 
@@ -47,6 +53,7 @@ class SequenceGroup(ABC, Generic[Member]):
         # A grammar says that it is complete by EOS, so then EOS cannot be ignored.
         eos = () if params.ignore_eos and not request.grammar else registry.eos_token_ids
         self.end_token_ids = [*(params.stop_token_ids or ()), *eos]
+        self.media = [salted(item, params.cache_salt) for item in request.media]
         self.cached_tokens: int | None = None
         self.queued_s = self.first_token_ts = 0.0
         self.prompt_logprobs: list[TokenLogprobs] | None = None  # until a delta takes them
@@ -75,6 +82,7 @@ class SequenceGroup(ABC, Generic[Member]):
                 request.adapter,
                 request.offline_batch,
                 request.priority,
+                self.media,
             )
         )
 

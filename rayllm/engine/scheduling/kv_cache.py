@@ -19,6 +19,7 @@ class PrefixMatch(NamedTuple):
 class KVCacheManager:
     def __init__(self, capacity: Capacity) -> None:
         self.whole_prompts = capacity.whole_prompts
+        self.bidirectional_images = capacity.bidirectional_images
         self.pool = DevicePool(capacity.device_pages, capacity.host_pages)
         self.groups = [make_group(i, group, capacity.block_size, self.pool) for i, group in enumerate(capacity.groups)]
         growing = (group for group in capacity.groups if not isinstance(group.spec, RecurrentState))
@@ -33,7 +34,7 @@ class KVCacheManager:
         matches = [group.match(sequence, limit) for group in self.groups] or [0]
         longest = max(matches)
         # A window or a state that has some prefix may lack a shorter one, so ask until all agree.
-        while (hits := min(matches)) < max(matches):
+        while (hits := self.outside_images(sequence, min(matches))) < max(matches):
             matches = [group.match(sequence, hits) for group in self.groups]
         keys = [[group.key(sequence, block) for block in group.reused(hits)] for group in self.groups]
         pages = sum(
@@ -41,6 +42,13 @@ class KVCacheManager:
             for group, own in zip(self.groups, keys, strict=True)
         )
         return PrefixMatch(hits, longest, keys, pages)
+
+    def outside_images(self, sequence: Sequence, hits: int) -> int:
+        """A row cannot begin within an image that must be computed whole."""
+        for item in reversed(sequence.request.media) if self.bidirectional_images else ():
+            if item.start < hits * sequence.block_size < item.end:
+                hits = item.start // sequence.block_size
+        return hits
 
     def start(self, seq: RunningSequence, match: PrefixMatch, step: Step) -> None:
         blocks = self.pool.claim([key for own in match.keys for key in own])

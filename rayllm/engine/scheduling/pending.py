@@ -1,4 +1,4 @@
-"""Where a sequence waits for its adapter to load, its grammar to compile or a slow mask, so that no step has to."""
+"""Where a sequence waits for its adapter, its images, its grammar or a slow mask, so that no step has to."""
 
 import logging
 from collections import OrderedDict
@@ -10,6 +10,7 @@ from queue import Empty, SimpleQueue
 
 from rayllm.engine.request import SequenceRequest
 from rayllm.engine.scheduling.grammar_queue import GrammarQueue
+from rayllm.engine.scheduling.image_queue import ImageQueue
 from rayllm.engine.scheduling.sequence import Sequence
 from rayllm.engine.step import Adapter, Executor
 from rayllm.errors import RequestError
@@ -22,6 +23,7 @@ class Pending:
     request: SequenceRequest
     jobs: list[Future[None]]
     suspended: Sequence | None = None  # if it has run before
+    needs_grammar: bool = False  # that comes after the images, or each might wait for the other's budget
 
     @property
     def failure(self) -> str | None:
@@ -29,8 +31,8 @@ class Pending:
         if error is None or isinstance(error, RequestError):
             return str(error) if error else None
         # Whatever a file or a library raises, the work was for this request alone.
-        logger.error("An adapter or a grammar failed to load", exc_info=error)
-        return f"The request's adapter or grammar failed to load: {error!r}"
+        logger.error("An adapter, an image or a grammar failed to load", exc_info=error)
+        return f"The request's adapter, image or grammar failed to load: {error!r}"
 
 
 class PendingRequests:
@@ -42,10 +44,14 @@ class PendingRequests:
         self.loads: OrderedDict[str, Future[None]] = OrderedDict()  # by digest, least recently used first
         self.loader = ThreadPoolExecutor(1, "adapters")  # one, so that loads and drops keep their order
         self.grammars = GrammarQueue(lambda text: executor.compile_grammar(text), executor.capacity.max_num_seqs)
+        self.images = ImageQueue(executor)
 
     def enter(self, request: SequenceRequest, adapters_in_use: Callable[[], set[str]]) -> None:
         jobs = [self.load(request.adapter, adapters_in_use)] if request.adapter else []
-        self.hold(Pending(request, [*jobs, self.grammars.add(request)] if request.grammar else jobs))
+        if request.media:
+            self.hold(Pending(request, [*jobs, self.images.add(request)], needs_grammar=bool(request.grammar)))
+        else:
+            self.hold(Pending(request, [*jobs, self.grammars.add(request)] if request.grammar else jobs))
 
     def suspend(self, sequence: Sequence) -> None:
         self.hold(Pending(sequence.request, [self.grammars.prepare(sequence.request, sequence.tokens)], sequence))
@@ -60,9 +66,10 @@ class PendingRequests:
         """For a sequence that has ended, here or in the scheduler."""
         self.waiting.pop(sequence_id, None)
         self.grammars.release(sequence_id)
+        self.images.release(sequence_id)
 
     def clear(self) -> None:
-        for sequence_id in [*self.waiting, *self.grammars.entries]:
+        for sequence_id in [*self.waiting, *self.grammars.entries, *self.images.entries]:
             self.forget(sequence_id)
 
     def load(self, adapter: Adapter, adapters_in_use: Callable[[], set[str]]) -> Future[None]:
@@ -83,6 +90,7 @@ class PendingRequests:
     def release(self, timeout_s: float) -> Iterator[Pending]:
         """Gives the sequences whose wait is over. If there are none, it waits so long for one."""
         self.grammars.start_jobs()
+        self.images.start_jobs()
         woken = []
         with suppress(Empty):
             woken.append(self.woken.get(timeout=timeout_s))
@@ -90,4 +98,7 @@ class PendingRequests:
                 woken.append(self.woken.get_nowait())
         for sequence_id in sorted(woken):
             if (pending := self.waiting.get(sequence_id)) and all(job.done() for job in pending.jobs):
-                yield self.waiting.pop(sequence_id)
+                if pending.needs_grammar and not any(job.exception() for job in pending.jobs):
+                    self.hold(Pending(pending.request, [self.grammars.add(pending.request)]))
+                else:
+                    yield self.waiting.pop(sequence_id)

@@ -10,6 +10,7 @@ from rayllm.engine.request import SequenceRequest, SequenceUpdate
 from rayllm.engine.rounding import ceil_div
 from rayllm.engine.scheduling.adapter_slots import AdapterSlots
 from rayllm.engine.scheduling.draft_length import AdaptiveDraftLength
+from rayllm.engine.scheduling.encoder_budget import EncoderBudget
 from rayllm.engine.scheduling.kv_cache import KVCacheManager
 from rayllm.engine.scheduling.offline import token_budget
 from rayllm.engine.scheduling.sequence import RunningSequence, Sequence
@@ -38,6 +39,7 @@ class ScheduledStep:
     step: Step = field(default_factory=Step)
     sampling: list[tuple[RunningSequence, int]] = field(default_factory=list)  # with the number of drafts
     with_prompt_logprobs: list[RunningSequence] = field(default_factory=list)
+    encoder_budget: EncoderBudget | None = None  # once a row has images
 
 
 class Scheduler:
@@ -91,6 +93,12 @@ class Scheduler:
     def add_row(self, seq: RunningSequence, scheduled: ScheduledStep) -> None:
         step, start = scheduled.step, seq.num_computed_tokens
         end = min(seq.chunk_end if start < seq.chunk_end else seq.num_tokens + seq.drafts, start + scheduled.budget)
+        if (media := seq.sequence.request.media) and start < media[-1].end:
+            scheduled.encoder_budget = scheduled.encoder_budget or EncoderBudget()
+            end = scheduled.encoder_budget.fit(seq, end, self.capacity.bidirectional_images, not step.slots)
+            scheduled.budget = max(scheduled.budget, end - start)
+            if end == start:
+                return
         self.cache.trim(seq)
         while not self.cache.allocate(seq, end, step):
             self.preempt(next(reversed(self.running.values())))  # the last in order, which may be this one
@@ -128,6 +136,8 @@ class Scheduler:
         if not (sequence := self.waiting.first(self.adapters.has_room)):
             return None
         step = scheduled.step
+        if scheduled.encoder_budget and scheduled.encoder_budget.is_exceeded:
+            return None
         if self.capacity.whole_prompts and len(sequence.tokens) > scheduled.budget:
             if step.slots:
                 return None

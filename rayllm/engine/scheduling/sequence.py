@@ -35,11 +35,13 @@ class Sequence:
         self.prompt_logprobs: list[TokenLogprobs] | None = None if request.params.prompt_logprobs is None else []
 
     def prefix_hash(self, blocks: int) -> bytes:
-        """Of the namespace and the tokens of the first so many blocks."""
-        size = self.block_size
+        """Of the namespace and the tokens and images of the first so many blocks."""
+        size, media = self.block_size, self.request.media
         for index in range(len(self.hashes) - 1, blocks):
-            tokens = array("i", self.tokens[index * size : (index + 1) * size])
-            self.hashes.append(sha256(self.hashes[-1] + tokens.tobytes()).digest())
+            content = array("i", self.tokens[index * size : (index + 1) * size]).tobytes()
+            for item in media:
+                content += b"%d %b" % (item.start, item.digest) if item.start // size == index else b""
+            self.hashes.append(sha256(self.hashes[-1] + content).digest())
         return self.hashes[blocks]
 
     def switch_rope(self) -> None:
@@ -68,6 +70,7 @@ class Sequence:
             end_token_ids=request.end_token_ids,
             matcher=request.matcher,
             adapter_slot=adapter_slot,
+            media=request.media,
         )
 
     def extend(self, tokens: list[int], logprobs: list[TokenLogprobs] | None) -> SequenceUpdate:
@@ -116,6 +119,7 @@ class RunningSequence:
     draft_length: AdaptiveDraftLength
     tables: list[BlockTable] = field(default_factory=list)  # by group
     chunk_end: int = 0  # no row crosses this position, so that the state there can be cached
+    encoded_until: int = 0  # the end of the last image that a step has begun
     drafts: int = 0  # proposed by its last step, for its next
     awaits_tokens: bool = False  # set only where the next step must wait for them
     ended: bool = False

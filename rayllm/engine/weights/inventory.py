@@ -14,7 +14,7 @@ LEFTOVER_BUFFER = re.compile(
     r"\.(inv_freq|cos_cached|sin_cached|masked_bias|causal_mask|embed_positions|slopes)$"
     r"|(^|\.(attn|attention)\.)bias$"
 )
-TEXT_MODULES = re.compile(r"(^|\.)(language_model|lm_head)\.")
+TEXT_MODULES = re.compile(r"(^|\.)(language_model|text_model|lm_head)\.")
 
 
 def modernize(name: str) -> str:

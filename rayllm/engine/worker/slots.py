@@ -85,6 +85,8 @@ class Slots:
             self.prompt_alternatives[slot] = alternatives or 0
             self.adapters[slot] = admission.adapter_slot
             rope_offset = self.rope_switch if length > self.rope_switch else 0
+            for item in admission.media:
+                rope_offset += item.rope_delta
             counters.append((slot, *[admission.num_computed_tokens] * 3, admission.adapter_slot, rope_offset))
         stride = self.tables.tokens.shape[1]
         places = np.concatenate([a.slot * stride + np.arange(len(a.tokens)) for a in admissions])

@@ -12,6 +12,7 @@ from rayllm.engine.drafting.drafter import Drafter
 from rayllm.engine.drafting.model import ModelDrafter, open_draft_model
 from rayllm.engine.drafting.ngram import NgramDrafter
 from rayllm.engine.layers.ranks import Ranks
+from rayllm.engine.media.families import family_of
 from rayllm.engine.models.cache_layout import Limits, Place
 from rayllm.engine.models.decoder import Decoder
 from rayllm.engine.models.loader import load_model
@@ -35,6 +36,7 @@ from rayllm.engine.worker.cache import (
 from rayllm.engine.worker.collectives import Transport
 from rayllm.engine.worker.cuda_graphs import SIZES
 from rayllm.engine.worker.device import choose_device, choose_dtype
+from rayllm.engine.worker.images import ImageRunner
 from rayllm.engine.worker.model_runner import ModelRunner
 from rayllm.engine.worker.peers import Peers
 from rayllm.engine.worker.pooling import PoolingRunner
@@ -54,6 +56,8 @@ def limits_of(checkpoint: Checkpoint, settings: EngineConfig, device_type: str) 
     tokens = token_budget(settings, device_type)
     if checkpoint.pooling and checkpoint.pooling.needs_whole_prompts:  # one that is over the budget runs alone
         tokens = max(tokens, checkpoint.max_model_len)
+    if checkpoint.vision:  # a row may pass the budget to finish such an image
+        tokens += family_of(checkpoint.vision).max_block
     drafts = settings.num_speculative_tokens if settings.speculative_model else 0
     return Limits(settings.block_size, checkpoint.max_model_len, tokens, drafts)
 
@@ -96,6 +100,9 @@ class WorkerState:
         self.max_draft_position = min(settings.speculative_max_model_len or limits.max_model_len, limits.max_model_len)
         self.drafter = self.make_drafter(draft, layout.places[own_places:]) if peers.is_driver else None
         self.pooling = checkpoint.pooling and PoolingRunner(checkpoint.pooling, self.runner, self.slots)
+        self.images = (
+            ImageRunner(family_of(vision), model, device, self.dtype) if (vision := checkpoint.vision) else None
+        )
 
         if device.type == "cuda":
             self.bind_pool(1, 0)
@@ -124,6 +131,7 @@ class WorkerState:
             gpu_weight_bytes=weight_bytes,
             rope_switch=rope_switch,
             whole_prompts=bool(checkpoint.pooling and checkpoint.pooling.needs_whole_prompts),
+            bidirectional_images=bool(self.images and self.images.family.max_block),
         )
 
     def count_slots(self) -> int:
@@ -172,6 +180,8 @@ class WorkerState:
         # Logits are the largest tensors. Made first, they leave memory that the layers can use in between.
         self.profile_logits(torch.zeros(count, model.hidden_size, dtype=self.dtype, device=self.device))
         self.profile_logits(self.runner.run(Rows(np.arange(count), starts, self.settings.enable_lora), starts[1:] - 1))
+        if self.images:
+            self.images.profile_run(self.limits.max_model_len)
 
     def profile_logits(self, hidden: torch.Tensor) -> None:
         if self.runner.model.head:

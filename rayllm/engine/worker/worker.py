@@ -13,7 +13,7 @@ from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.ops.common.transfer import upload
 from rayllm.engine.sampling.grammars import Grammars
 from rayllm.engine.sampling.logprobs import gather
-from rayllm.engine.step import Adapter, Matcher, Step, StepResult
+from rayllm.engine.step import Adapter, Matcher, MediaItem, Step, StepResult
 from rayllm.engine.worker.peers import SOLO, Peers
 from rayllm.engine.worker.pooling import PoolingInFlight
 from rayllm.engine.worker.results import InFlight
@@ -60,7 +60,10 @@ class Worker:
             self.in_flight.extend([pooled] if self.peers.is_driver else [])
             return
         inputs = state.slots.inputs_of(step)
-        hidden = state.runner.run(inputs.rows, np.concatenate([inputs.logits_indices, inputs.prompt_indices[0]]))
+        wanted = np.concatenate([inputs.logits_indices, inputs.prompt_indices[0]])
+        hidden = state.runner.run(
+            inputs.rows, wanted, state.images.inputs_of(step, inputs.rows) if state.images else None
+        )
         if not self.peers.ranks.is_last_stage:
             return
         flight = InFlight(inputs)
@@ -84,6 +87,8 @@ class Worker:
         for slot, digest in step.adapters:
             state.adapters.install(slot, digest)
         state.slots.update(step)
+        if state.images:
+            state.images.update(step)
         if step.admissions and self.peers.is_driver and not state.pooling:
             state.sampler.admit(step.admissions)
         if state.drafter:
@@ -139,6 +144,10 @@ class Worker:
 
     def load_adapter(self, adapter: Adapter) -> None:
         self.state.adapters.load(adapter)
+
+    def load_image(self, item: MediaItem) -> None:
+        if self.state.images and self.state.images.store:
+            self.state.images.store.load(item)
 
     def drop_adapter(self, digest: str) -> None:
         self.state.adapters.drop(digest)

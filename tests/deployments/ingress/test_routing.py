@@ -4,7 +4,7 @@ from collections import Counter
 from rayllm import SamplingParams
 from rayllm.deployments.ingress.routing import choose, within_bound
 from rayllm.engine.request import Request
-from rayllm.engine.step import Adapter
+from rayllm.engine.step import Adapter, MediaItem
 
 IDLE = dict.fromkeys("abcd", 0)
 
@@ -27,6 +27,11 @@ def test_prefixes_are_spread_and_then_stay():
     homes = [route(prompt(seed)) for seed in range(200)]
     assert is_spread(homes)
     assert [route(prompt(seed) + prompt(-1, 64), IDLE | {"a": 3}) for seed in range(200)] == homes
+
+
+def test_the_same_text_is_spread_by_its_image():
+    items = (MediaItem(bytes([number]), 5, 200, 195, None, b"") for number in range(200))
+    assert is_spread(choose(Request("", prompt(0), SamplingParams(), media=[item]), IDLE, [*IDLE]) for item in items)
 
 
 def test_only_the_prefixes_of_a_replica_that_is_far_busier_or_gone_move():

@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from rayllm.engine.models.architecture import Architecture, Names
+from rayllm.engine.models.architecture import Architecture, Names, Quirks
 from rayllm.engine.models.config import Config
 from rayllm.engine.models.families.llama import llama, read_windows
+from rayllm.engine.models.positions import rope_settings
 
 
 def qwen1(config: Config) -> Architecture:
@@ -38,6 +39,12 @@ def qwen2(config: Config) -> Architecture:
     first = config.get("max_window_layers", 28)
     windows = read_windows(config, lambda layer: layer >= first) if slides else ()
     return replace(llama(config), qkv_bias=config.get("qkv_bias", True), windows=windows)
+
+
+def qwen2_5_vl(config: Config) -> Architecture:
+    if rope_settings(config).get("rope_type") == "mrope":  # the older name of plain rope on three axes
+        config = config.with_values(rope_scaling=None)
+    return replace(qwen2(config.with_defaults(rope_theta=1e6, rms_norm_eps=1e-5)), quirks=Quirks(ignored=("visual",)))
 
 
 def qwen3(config: Config) -> Architecture:

@@ -1,0 +1,1 @@
+"""What the host and the worker both know of images."""

@@ -1,0 +1,102 @@
+"""Reads pictures as people have them, into upright RGB. pillow is imported late, since text needs none of it."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from io import BytesIO
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from rayllm.engine.rounding import ceil_div
+from rayllm.errors import RequestError
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
+MAX_PIXELS = 64 << 20
+MAX_ASPECT_RATIO = 200  # a thinner picture is widened, since some processors refuse it and others would swell it
+MIN_SIDE = 4  # or a processor could take a side for the colour channels
+ORIENTATION = 0x0112
+TRANSPOSES = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
+TRANSPOSES |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
+
+
+def read_size(data: bytes) -> tuple[int, int]:
+    """The width and the height that `decode` gives, from the file's header alone."""
+    with opened(data) as image:
+        return fitted(*(image.size[::-1] if orientation_of(image) > 4 else image.size))
+
+
+def decode(data: bytes) -> "Image":
+    with opened(data) as image:
+        rgb = upright_rgb(image)
+        return rgb.resize(fitted(*rgb.size))
+
+
+def encode(image: "Image") -> bytes:
+    """For a picture that a Python caller holds. BMP loses nothing, and is only a copy."""
+    check_pixels(image)
+    with BytesIO() as file, decoding_errors():
+        upright_rgb(image).save(file, "BMP")
+        return file.getvalue()
+
+
+@contextmanager
+def opened(data: bytes) -> Iterator["Image"]:
+    from PIL import Image
+
+    with decoding_errors(), Image.open(BytesIO(data), formats=FORMATS) as image:
+        check_pixels(image)
+        yield image
+
+
+@contextmanager
+def decoding_errors() -> Iterator[None]:
+    from PIL import Image, UnidentifiedImageError
+
+    try:
+        yield
+    except RequestError:
+        raise
+    except UnidentifiedImageError:
+        raise RequestError(f"An image is none of these formats: {', '.join(FORMATS)}.", "image") from None
+    except Image.DecompressionBombError:
+        raise RequestError(f"An image is over the limit of {MAX_PIXELS} pixels.", "image") from None
+    except Exception as error:  # each of pillow's readers has errors of its own
+        raise RequestError(f"An image is truncated or damaged: {error!s:.200}", "image") from None
+
+
+def check_pixels(image: "Image") -> None:
+    if not min(image.size) or np.prod(fitted(*image.size), dtype=float) > MAX_PIXELS:
+        raise RequestError(
+            f"An image of {image.width} x {image.height} is empty, or over the limit of {MAX_PIXELS} pixels.", "image"
+        )
+
+
+def fitted(width: int, height: int) -> tuple[int, int]:
+    least = max(ceil_div(max(width, height), MAX_ASPECT_RATIO), MIN_SIDE)
+    return max(width, least), max(height, least)
+
+
+def orientation_of(image: "Image") -> int:
+    from PIL import Image
+
+    try:
+        value = Image.Image.getexif(image).get(ORIENTATION)  # PNG's own method would decode the pixels first
+    except Exception:  # damaged metadata spoils no picture
+        return 1
+    return value if value in TRANSPOSES else 1
+
+
+def upright_rgb(image: "Image") -> "Image":
+    """An animation gives its first frame, and what is transparent becomes white."""
+    from PIL import Image
+
+    orientation = orientation_of(image)
+    if image.mode.startswith("I"):  # pillow would clip 16 bits to 8, and not scale them
+        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    image = image.convert("RGB")
+    return image.transpose(Image.Transpose[TRANSPOSES[orientation]]) if orientation > 1 else image
