@@ -25,7 +25,7 @@ def url(folder):
     def edit(args):
         args |= {"api_keys_env": "KEYS", "cors_origins": ["http://localhost:3000"]}
         args["models"] += [
-            {"model": GPT2, "name": "gpt2", "engine": {"max_num_batched_tokens": 32}},
+            {"model": GPT2, "name": "gpt2", "aliases": ["small"], "engine": {"max_num_batched_tokens": 32}},
             {
                 "model": str(tiny),
                 "name": "a/tiny",

@@ -39,7 +39,8 @@ def test_cors_is_for_the_listed_origins(url):
 
 def test_models_and_adapters(client, folder):
     listed = {model.id: model for model in client.models.list()}
-    assert list(listed) == ["smollm2", "embedder", "reranker", "gpt2", "a/tiny", "tuned", "too-wide"]
+    assert list(listed) == ["smollm2", "embedder", "reranker", "gpt2", "a/tiny", "tuned", "too-wide", "small"]
+    assert client.completions.create(model="small", prompt="a", max_tokens=1).model == "gpt2"
     assert listed["tuned"].parent == "a/tiny" and client.models.retrieve("a/tiny").max_model_len == 32768
 
     def logprobs(model):
