@@ -59,6 +59,8 @@ def make_model(model_type: str, seed: int = 0, attention: str = "eager", **setti
             parameter.copy_(noise * config.get_text_config().hidden_size ** -0.5)
         else:  # with such an A_log, a recurrent state lasts for some chunks
             parameter.copy_(noise * 0.2 + name.endswith(("weight", "scale", "scalar")) - 3 * name.endswith("A_log"))
+        if model_type.startswith("gemma4") and name.endswith("q_norm.weight"):
+            parameter *= len(parameter) ** -0.5  # it has no other scale of the scores
     return model.eval()
 
 

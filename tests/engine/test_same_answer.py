@@ -51,7 +51,7 @@ def answers(llm, lengths, crowd=(), **options):
 
 
 def start(model, **settings):
-    return LLM(model, max_logprobs=-1, **ROOMY | settings)
+    return LLM(model, max_model_len=CONTEXT, max_logprobs=-1, **ROOMY | settings)
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_when_a_logits_processor_makes_the_host_wait_for_every_step(model, alone
 
 @pytest.mark.parametrize("swap_space", [0, 1])
 def test_after_preemption_and_swap(model, alone, swap_space):
-    with start(model, swap_space=swap_space, num_gpu_blocks_override=CONTEXT // 16) as llm:
+    with start(model, swap_space=swap_space, num_gpu_blocks_override=CONTEXT // 16 + 1) as llm:
         assert_same(answers(llm, LENGTHS, crowd=range(2, 100)), alone)
         assert llm.stats().preemptions > 0
         cached = llm.stats().cached_tokens
