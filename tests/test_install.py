@@ -40,7 +40,9 @@ def test_from_a_wheel_it_serves_the_text_of_transformers(tmp_path):
     prompt = tokenizer_of(SMOLLM2).encode("The capital of France is")
     path, url = write_config(tmp_path, edit=lambda args: args["models"][0].update(engine={"dtype": "float32"}))
     config = yaml.safe_load(path.read_text())
-    del config["controller_options"]  # so that this runs behind Ray's Python proxy
+    # Ray's Python proxy over gRPC, which the manual of 0.1.0 advised.
+    grpc = {"RAY_SERVE_PROXY_USE_GRPC": "1", "RAY_SERVE_RUN_ROUTER_IN_SEPARATE_LOOP": "0"}
+    config["controller_options"]["runtime_env"]["env_vars"] = grpc
     path.write_text(yaml.safe_dump(config))
     with serve_run(path, url, tmp_path, cwd=tmp_path, **env):
         create = openai.OpenAI(base_url=f"{url}/v1", api_key="none").completions.create

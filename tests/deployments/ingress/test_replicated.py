@@ -134,3 +134,7 @@ def test_the_loss_of_a_replica_and_then_a_hang_of_the_other_lose_nothing(deploye
     asyncio.run(main())
     assert tokens == [reply_of(0, seed, 1, 300) for seed in range(8)]
     assert any("step_timeout_s" in log and "does not answer" in log for log in log_of(site, "Model"))
+
+    replicas = set(site.pids("Model"))
+    site.kill("ScriptedActor")  # while it is idle
+    wait_until(lambda: replicas - set(site.pids("Model")), what="its replica to exit")
