@@ -76,6 +76,8 @@ class ModelReplica:
 
     def can_run(self, request: Request) -> bool:
         fits = len(request.prompt_token_ids) + (request.params.max_tokens or 0) <= self.checkpoint.max_model_len
+        if request.media and not self.checkpoint.vision:
+            return False
         return fits and (self.settings.engine.enable_lora or not request.adapter)
 
     async def record_replica_metadata(self) -> dict[str, Any]:

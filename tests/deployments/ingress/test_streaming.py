@@ -26,8 +26,8 @@ from rayllm.deployments.replica.deployment import ModelReplica
 from rayllm.deployments.replica.sender import Sender
 from rayllm.deployments.settings import ModelSettings
 from rayllm.engine.outputs.processor import OutputProcessor
-from rayllm.engine.request import Delta, SequenceUpdate
-from rayllm.engine.step import Adapter
+from rayllm.engine.request import Delta, Request, SequenceUpdate
+from rayllm.engine.step import Adapter, MediaItem
 from rayllm.errors import EngineError, UnknownModelError
 from tests.checkpoints import make_checkpoint
 
@@ -283,3 +283,12 @@ def test_a_replica_resumes_on_the_same_weights_whatever_the_version(folder, vers
         return settings and settings.model
 
     assert asyncio.run(main()) == outcome
+
+
+def test_a_replica_without_a_vision_tower_resumes_no_reply_about_an_image():
+    replica = ModelReplica.__new__(ModelReplica)
+    replica.settings = ModelSettings(model="m")
+    request = Request("", [1, 2], SamplingParams(), media=[MediaItem(b"", 0, 1, 1, None, b"")])
+    for vision in None, "some":
+        replica.checkpoint = SimpleNamespace(max_model_len=100, vision=vision)
+        assert replica.can_run(request) == bool(vision)
