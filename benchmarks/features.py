@@ -8,9 +8,18 @@ import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
+from unittest.mock import patch
 
 from benchmarks.offline import GREEDY, WORKLOADS, Workload, speed, warm_speed
-from benchmarks.shapes import LLAMA_1B, LLAMA_8B, QWEN3_30B_A3B, write_adapter, write_model
+from benchmarks.shapes import (
+    LLAMA_1B,
+    LLAMA_8B,
+    LLAMA_8B_EAGLE3,
+    QWEN3_30B_A3B,
+    write_adapter,
+    write_config,
+    write_model,
+)
 from rayllm import LLM, LoRARequest
 from rayllm.engine.scheduling.draft_length import AdaptiveDraftLength
 
@@ -79,6 +88,37 @@ def drafts() -> None:
     AdaptiveDraftLength.update = update
 
 
+def decode_step_ms(llm: LLM, streams: int) -> float:
+    """From a short reply and a long one, so that the prompts cancel."""
+    marks = []
+    for tokens in 8, 8, 200:
+        before, began = llm.stats().steps, time.perf_counter()
+        speed(llm, Workload([(128, tokens)] * streams))
+        marks.append((time.perf_counter() - began, llm.stats().steps - before))
+    return 1000 * (marks[2][0] - marks[1][0]) / (marks[2][1] - marks[1][1])
+
+
+def eagle3() -> None:
+    """A random head misses. So this gives what drafts cost, and what a head that is of no use costs."""
+    head = {"method": "eagle3", "model": str(write_config(FOLDER / "head", LLAMA_8B_EAGLE3))}
+    prefill = Workload([(8192, 1)] * 4)
+    with start() as llm:
+        plain = {streams: decode_step_ms(llm, streams) for streams in (1, 32, 256)}
+        print(
+            "no drafts:", *(f"{n} streams {ms:.2f} ms;" for n, ms in plain.items()), "prefill", warm_speed(llm, prefill)
+        )
+    with start(speculative_config=head | {"num_speculative_tokens": 3}) as llm:
+
+        def compare(label: str, *counts: int) -> None:
+            print(label, *(f"{n} streams {decode_step_ms(llm, n) / plain[n]:.3f} x;" for n in counts), flush=True)
+
+        compare("a step with a head that misses:", *plain)
+        print("prefill with a head:", warm_speed(llm, prefill))
+        with patch.object(AdaptiveDraftLength, "update"):  # never back off
+            compare("a step that drafts 3 and checks them:", 1, 32)
+        print(f"{llm.stats().draft_acceptance_rate:.1%} accepted")
+
+
 def adapters() -> None:
     eight = [LoRARequest(str(n), n, write_adapter(FOLDER / f"adapter{n}", LLAMA_8B, rank=16)) for n in range(8)]
     with start() as llm:
@@ -128,7 +168,7 @@ def context() -> None:
 
 
 if __name__ == "__main__":
-    features = plain, controls, drafts, adapters, formats, fp8_cache, experts, small, context
+    features = plain, controls, drafts, eagle3, adapters, formats, fp8_cache, experts, small, context
     known = {feature.__name__: feature for feature in features}
     for name in sys.argv[1:] or known:
         known[name]()

@@ -28,6 +28,7 @@ LLAMA_8B = {
     "rope_theta": 500000.0,
     "eos_token_id": 128255,
 }
+LLAMA_8B_EAGLE3 = LLAMA_8B | {"num_hidden_layers": 1, "draft_vocab_size": 32000}
 LLAMA_1B = LLAMA_8B | {
     "num_hidden_layers": 16,
     "hidden_size": 2048,
@@ -74,10 +75,15 @@ def projections(config: dict[str, Any]) -> dict[str, tuple[int, int]]:
     }
 
 
-def write_model(folder: Path, config: dict[str, Any]) -> Path:
-    """All but the weights, which `load_format="dummy"` makes up."""
+def write_config(folder: Path, config: dict[str, Any]) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
+def write_model(folder: Path, config: dict[str, Any]) -> Path:
+    """All but the weights, which `load_format="dummy"` makes up."""
+    write_config(folder, config)
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     spellings = (itertools.product(string.ascii_lowercase, repeat=length) for length in range(2, 5))
     words = ["".join(word) for word in itertools.islice(itertools.chain(*spellings), config["eos_token_id"] - 256)]

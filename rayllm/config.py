@@ -125,10 +125,10 @@ class MediaLimits(Settings):
 class SpeculativeConfig(Settings):
     """Speculative decoding, as vLLM spells it. It sets `speculative_model` and its neighbours."""
 
-    method: Literal["ngram", "draft_model"] = "draft_model"
+    method: Literal["eagle3", "mtp", "ngram", "draft_model"] = "draft_model"
     """Where drafts come from."""
     model: str | None = None
-    """The draft model."""
+    """The EAGLE-3 head, or the draft model."""
     num_speculative_tokens: int | None = Field(None, ge=1, le=32)
     """The limit on drafts that one step checks for a sequence. Default: 4."""
     max_model_len: int | None = Field(None, ge=2)
@@ -138,19 +138,29 @@ class SpeculativeConfig(Settings):
     prompt_lookup_max: int | None = Field(None, ge=1, le=64)
     """The longest. Default: 4, or `prompt_lookup_min` if that is more."""
     draft_tensor_parallel_size: int | None = None
-    """Ignored. The draft model runs whole on one rank."""
+    """Ignored. A head is split as the model is, and a draft model runs whole on one rank."""
+
+    @field_validator("method", mode="before")
+    @classmethod
+    def read_any_family_as_mtp(cls, method: Any) -> Any:
+        """Model cards give vLLM's older names, such as `qwen3_next_mtp`."""
+        return "mtp" if str(method).endswith("_mtp") else method
 
     @model_validator(mode="after")
     def check_model(self) -> Self:
         if self.method == "ngram" and self.model not in (None, "ngram", "[ngram]"):
             raise ValueError("the method ngram takes no `model`")
-        if self.method != "ngram" and not self.model:
+        if self.method == "mtp" and self.model:
+            raise ValueError("the method mtp takes no `model`: its layer is in the served checkpoint")
+        if self.method == "eagle3" and not self.model:
+            raise ValueError("give the EAGLE-3 head as `model`")
+        if self.method == "draft_model" and not self.model:
             raise ValueError("give a draft `model`, or `method: ngram`")
         return self
 
     def as_engine_keys(self) -> dict[str, Any]:
         keys = {
-            "speculative_model": self.model or "ngram",
+            "speculative_model": self.model or self.method,
             "num_speculative_tokens": self.num_speculative_tokens,
             "speculative_max_model_len": self.max_model_len,
             "ngram_prompt_lookup_min": self.prompt_lookup_min,
@@ -245,7 +255,7 @@ class EngineConfig(Settings):
     speculative_config: SpeculativeConfig | None = None
     """The next five as one mapping."""
     speculative_model: str | None = None
-    """Where drafts come from: `ngram` for the prompt, or a smaller model with the same tokenizer."""
+    """Where drafts come from: `ngram` for the prompt, `mtp`, or a smaller model with the same tokenizer."""
     num_speculative_tokens: int = Field(4, ge=1, le=32)
     """The limit on drafts that one step checks for a sequence."""
     speculative_max_model_len: int | None = Field(None, ge=2)
@@ -300,6 +310,13 @@ class EngineConfig(Settings):
         if self.quantization_param_path and self.kv_cache_dtype == "auto":
             raise ValueError("quantization_param_path holds the scales of an FP8 cache: set kv_cache_dtype to fp8")
         return self
+
+    @property
+    def draft_head(self) -> Literal["eagle3", "mtp"] | None:
+        """The method, if it drafts from the model's hidden states."""
+        if self.speculative_config and self.speculative_config.method == "eagle3":
+            return "eagle3"
+        return "mtp" if self.speculative_model == "mtp" else None
 
     @property
     def ranks(self) -> int:

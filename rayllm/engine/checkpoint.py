@@ -56,6 +56,14 @@ def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
     if not (folder / "config.json").exists():
         raise SetupError(f"{model} has no config.json. `model` must name a checkpoint in transformers' layout.")
     whole_config = apply_overrides(read_json(folder / "config.json"), settings.hf_overrides)
+    if kind := draft_head_kind(whole_config):
+        advice = (
+            f"Serve the model that it was trained for, with speculative_config: {{method: eagle3, model: {model}}}."
+        )
+        raise SetupError(
+            f"{model} is a draft head ({kind}), which is no model by itself. "
+            + (advice if kind == "eagle3" else "Of such heads, rayllm runs only EAGLE-3.")
+        )
     config = language_model_config(whole_config)
     generation_config = read_generation_config(folder, settings)
     vocab_size = config.get("padded_vocab_size") or config.get("vocab_size")
@@ -80,6 +88,12 @@ def open_checkpoint(model: str, settings: EngineConfig) -> Checkpoint:
         pooling=pooling,
         vision=read_vision(whole_config, fetch_files) if takes_images else None,
     )
+
+
+def draft_head_kind(config: dict[str, Any]) -> str | None:
+    """The first EAGLE-3 heads call themselves Llamas."""
+    is_eagle3 = config.get("draft_vocab_size") or "eagle3" in str(config.get("architectures")).lower()
+    return config.get("speculators_model_type") or ("eagle3" if is_eagle3 else None)
 
 
 def read_generation_config(folder: Path, settings: EngineConfig) -> dict[str, Any]:

@@ -28,6 +28,9 @@ class Capacity(Struct, frozen=True):
     max_loras: int = 0
     max_drafts: int = 0  # for one row
     max_draft_position: int = 0
+    hash_lookahead: int = (
+        0  # what the cache holds at a position depends on so many tokens after it: 1 with a draft head
+    )
     memory_bound_tokens: int = 0  # a step of up to this many takes little longer than a step of one
     gpu_weight_bytes: int = 0
     rope_switch: int = 0  # a sequence that grows past this many tokens is computed anew, with long rope's factors

@@ -79,10 +79,23 @@ class FakeWorker:
                 slot.admission.tokens
             )
             self.write(slot, count, drafts)  # like a layer, every row writes before any reads
-        result = StepResult([])
+        result, starts = StepResult([]), [slot.num_computed_tokens for slot, *_ in rows]
         for row in rows:
             self.read(*row, result)
+        if self.capacity.hash_lookahead and not isinstance(self.capacity.groups[0].spec, RecurrentState):
+            self.run_head([slot for slot, *_ in rows], starts)
         self.results.append(result)
+
+    def run_head(self, slots, starts):
+        """A draft head's entry holds the token after its position."""
+        group, size = self.capacity.groups[0], self.capacity.block_size
+        for slot, start in zip(slots, starts, strict=True):
+            for position in range(start, slot.num_computed_tokens):
+                self.pages(slot, group, position)[0]["head", position % size] = slot.tokens[position + 1]
+        for slot in slots:
+            end = slot.num_computed_tokens
+            for position in range(max(end - getattr(group.spec, "window", end), 0), end):
+                assert self.pages(slot, group, position)[0]["head", position % size] == slot.tokens[position + 1]
 
     def pages(self, slot, group, position):
         first = group.first_column + position // self.capacity.block_size % group.max_blocks

@@ -14,6 +14,7 @@ from rayllm.engine.rounding import ceil_div
 from rayllm.engine.scheduling import offline
 from rayllm.engine.scheduling.cache_groups import CacheGroup, RecurrentGroup, WindowGroup
 from rayllm.engine.scheduling.scheduler import Scheduler
+from rayllm.engine.scheduling.sequence import Sequence
 from rayllm.engine.step import Adapter, Capacity
 from tests.scheduling.fake import VOCABULARY, FakeWorker, logprob, next_token
 
@@ -55,6 +56,7 @@ def random_capacity(rng):
         memory_bound_tokens=rng.choice([8, 100]),
         gpu_weight_bytes=rng.choice([0, offline.MIN_WEIGHT_BYTES]),
         rope_switch=rng.choice([0, 0, 0, 12]),
+        hash_lookahead=rng.choice([0, 1]) if drafts else 0,
     )
 
 
@@ -177,7 +179,12 @@ def snapshot_the_state_itself(self, seq, table):
         self.publish(seq, table)
 
 
+def hash_only_a_block_s_own_tokens(self, blocks):
+    return self.hashes[0] + bytes(self.tokens[: blocks * self.block_size])
+
+
 BUGS = {
+    "a key ignores what a draft head has read": (Sequence, "prefix_hash", hash_only_a_block_s_own_tokens),
     "publishes a block before it is computed": (CacheGroup, "publish", publish_before_computing),
     "takes rejected drafts as computed": (Scheduler, "settle_drafts", lambda *_, accepted: None),
     "keeps a first block": (CacheGroup, "free", lambda self, seq, table: self.pool.release(table.blocks[1:])),

@@ -63,10 +63,15 @@ class ModelDrafter:
             scheduled = np.ones_like(slots)
 
 
+def own_settings(settings: EngineConfig) -> EngineConfig:
+    """What a drafter's own checkpoint takes from the target's settings."""
+    dummy = {"load_format": "dummy"} if settings.load_format == "dummy" else {}
+    return EngineConfig.parse({"download_dir": settings.download_dir, "hf_token": settings.hf_token, **dummy})
+
+
 def open_draft_model(name: str, target: Checkpoint, settings: EngineConfig) -> tuple[Checkpoint, EngineConfig]:
     """The draft model, with the settings that it loads by."""
-    dummy = {"load_format": "dummy"} if settings.load_format == "dummy" else {}
-    own = EngineConfig.parse({"download_dir": settings.download_dir, "hf_token": settings.hf_token, **dummy})
+    own = own_settings(settings)
     own = own.model_copy(update={"language_model_only": True})  # to it, an image's tokens are ordinary ones
     own = own.model_copy(update={"max_model_len": min(open_checkpoint(name, own).max_model_len, target.max_model_len)})
     draft = open_checkpoint(name, own)

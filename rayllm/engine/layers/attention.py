@@ -14,6 +14,8 @@ from rayllm.engine.ops.cache.batch import Batch
 from rayllm.engine.ops.elementwise.activation import Activation, act_and_mul
 from rayllm.engine.ops.elementwise.norm import Norm, normalize
 
+CACHE_ONLY = "cache only"  # in `Batch.shared`: attention ends once it has stored its keys and values
+
 
 @dataclass(frozen=True)
 class NormAcrossHeads:
@@ -58,6 +60,8 @@ class Attention:
             rope_and_cache(q, k, v, transform, cache, batch)
         else:  # an earlier layer has filled the cache
             rope_and_cache(q, None, None, transform, cache, batch)
+        if CACHE_ONLY in batch.shared:
+            return q
         if images and images.blocks:
             return images.attend_within_blocks(paged_attention(q, cache, batch, self.params), q, cache, self.params)
         if not self.sizes[3]:

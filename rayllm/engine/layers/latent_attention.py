@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from rayllm.engine.layers.attention import CACHE_ONLY
 from rayllm.engine.layers.linear import Linear, Projection
 from rayllm.engine.ops.attention.indexer import select_positions
 from rayllm.engine.ops.attention.kv_cache import KVCache
@@ -100,5 +101,7 @@ class LatentAttention:
                 batch.shared[SELECTED] = self.indexer(compressed, index_key, index_weights, batch, cache)
         q = self.up.absorb(q.unflatten(1, (shape.heads, -1)), adapters)
         rope_and_cache(q, key[:, None], None, self.transform, cache, batch)
+        if CACHE_ONLY in batch.shared:
+            return q
         latents = paged_attention(q, cache, batch, self.params, batch.shared[SELECTED] if shape.top_k else None)
         return self.up.expand(latents.unflatten(1, (shape.heads, -1)), adapters).flatten(1)

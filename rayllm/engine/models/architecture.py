@@ -71,6 +71,17 @@ class Names:
 
 
 @dataclass(frozen=True)
+class MtpNames:
+    """Where the checkpoint keeps its layer for multi-token prediction, and the parts around it."""
+
+    layer: str
+    embedding_norm: str
+    hidden_norm: str
+    projection: str
+    final_norm: str
+
+
+@dataclass(frozen=True)
 class Quirks:
     """How the stored tensors differ from those that the decoder multiplies by."""
 
@@ -131,6 +142,7 @@ class Architecture:
     classifier: ClassifierStyle = ClassifierStyle()
 
     names: Names = Names()
+    mtp: MtpNames | None = None
     quirks: Quirks = Quirks()
     vary: Callable[[int, AttentionSpec, MlpSpec | ExpertStyle], LayerSpec] | None = None  # takes a layer's index too
 

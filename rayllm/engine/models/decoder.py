@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rayllm.engine.layers.aux_hidden_states import AuxHiddenStates
 from rayllm.engine.layers.decoder_layer import Layer
 from rayllm.engine.layers.images import IMAGES
 from rayllm.engine.layers.per_layer import PerLayerEmbedding
@@ -31,19 +32,27 @@ class Decoder:
     lora_targets: LoRATargets
     pooler: Pooler | None = None  # in place of the head
     vision_tower: VisionTower | None = None
+    draft_embedding: Embedding | None = None  # the embedding, in the last stage, for a draft head
 
     @property
     def hidden_size(self) -> int:
         return self.shard.model.hidden_size
 
     def forward(
-        self, batch: Batch, caches: list[Any], wanted: Tensor | None = None, hidden: Tensor | None = None
+        self,
+        batch: Batch,
+        caches: list[Any],
+        wanted: Tensor | None = None,
+        hidden: Tensor | None = None,
+        aux: AuxHiddenStates | None = None,
     ) -> Tensor:
         """Gives the hidden states [tokens, hidden_size], or only the rows `wanted`.
 
         Each layer has a cache of its mixer's kind. A later stage takes, as `hidden`, what the stage before
         it gave. The next stage needs every row, so only the last heeds `wanted`.
         """
+        if aux and wanted is not None and self.shard.ranks.is_last_stage and aux.reads_output(self.shard.model.layers):
+            return self.forward(batch, caches, None, hidden, aux).index_select(0, wanted)
         if images := batch.shared.get(IMAGES):
             images.begin(batch)
         x = self.embedding(batch) if self.embedding else hidden
@@ -54,11 +63,18 @@ class Decoder:
             self.per_layer_embedding(batch)
         residual = torch.zeros_like(x)
         for index, layer, cache in zip(self.shard.layers, self.layers, caches, strict=True):
+            if aux:
+                aux.keep_input(index, x, residual)
             is_final = layer is self.layers[-1] and self.shard.ranks.is_last_stage
             x, residual = layer(x, residual, batch, cache, wanted if is_final else None)
             if images and not is_final:
                 images.add_after(index, x)
-        return normalize(x, self.final_norm, residual) if self.final_norm else residual.add_(x)
+        if aux:
+            aux.keep_input(self.shard.layers.stop, x, residual)
+        x = normalize(x, self.final_norm, residual) if self.final_norm else residual.add_(x)
+        if aux and self.shard.ranks.is_last_stage:
+            aux.keep_output(x)
+        return x
 
     def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
         """Gives [rows, vocab_size], whose rows may be further apart than they are long."""

@@ -40,16 +40,19 @@ def load_model(
         return build_model(shard, copier, quantization, checkpoint, settings)
 
 
+def make_loader(shard: Shard, copier: Copier, quantization: Quantization, settings: EngineConfig) -> WeightLoader:
+    base = f"{LANGUAGE_MODEL}|{shard.model.names.base}"
+    lora_targets = LoRATargets(settings, copier.device, copier.dtype, base)
+    return WeightLoader(shard, Inventory(copier.source, base), copier, lora_targets, quantization)
+
+
 def build_model(
     shard: Shard, copier: Copier, quantization: Quantization, checkpoint: Checkpoint, settings: EngineConfig
 ) -> Decoder:
-    base = f"{LANGUAGE_MODEL}|{shard.model.names.base}"
-    inventory = Inventory(copier.source, base)
+    loader = make_loader(shard, copier, quantization, settings)
+    inventory = loader.inventory
     inventory.excuse(shard.model.quirks.ignored)
     inventory.excuse_other_towers()
-    loader = WeightLoader(
-        shard, inventory, copier, LoRATargets(settings, copier.device, copier.dtype, base), quantization
-    )
     decoder = DecoderBuilder(loader, checkpoint, settings).decoder()
     if checkpoint.vision and needs_tower(family := family_of(checkpoint.vision), shard):
         decoder = replace(decoder, vision_tower=load_tower(family, inventory, copier))

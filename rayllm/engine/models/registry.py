@@ -110,9 +110,10 @@ FAMILIES: dict[str, Family] = {
 
 def describe(checkpoint: Checkpoint) -> Architecture:
     config = Config(checkpoint.config, checkpoint.max_model_len)
-    if config.get("draft_vocab_size"):
-        raise SetupError(f"{checkpoint.name} is an EAGLE head (`draft_vocab_size`), which cannot be served by itself.")
-    family = find_family((config.get("architectures") or [config["model_type"]])[0])
+    return describe_with(find_family((config.get("architectures") or [config["model_type"]])[0]), config)
+
+
+def describe_with(family: Family, config: Config) -> Architecture:
     try:
         model = family(config)
         for name in SIZES:

@@ -22,6 +22,7 @@ class AttentionSpec:
     head_size: int
     value_size: int
     scale: float
+    input_size: int = 0  # of its projections, unless that is the hidden size
     qkv_bias: bool = False
     out_bias: bool = False
     qkv_clip: float | None = None

@@ -57,7 +57,9 @@ class Scheduler:
     def add(self, request: SequenceRequest) -> None:
         group_id = None if self.prefix_caching else request.group_id
         namespace = repr((request.params.cache_salt, group_id, request.adapter and request.adapter.digest))
-        sequence = Sequence(request, namespace, self.capacity.block_size, next(self.arrivals))
+        sequence = Sequence(
+            request, namespace, self.capacity.block_size, next(self.arrivals), self.capacity.hash_lookahead
+        )
         if 0 < self.capacity.rope_switch < len(sequence.tokens):
             sequence.switch_rope()
         self.waiting.add(sequence)

@@ -16,7 +16,9 @@ from rayllm.engine.step import Admission, TokenLogprobs
 class Sequence:
     """Holds only what the worker has confirmed, so it outlasts a preemption."""
 
-    def __init__(self, request: SequenceRequest, namespace: str, block_size: int, arrival: int) -> None:
+    def __init__(
+        self, request: SequenceRequest, namespace: str, block_size: int, arrival: int, hash_lookahead: int = 0
+    ) -> None:
         assert request.params.max_tokens is not None
         self.request = request
         self.id = request.id
@@ -27,6 +29,7 @@ class Sequence:
         # The last token of a reply is never read. The last of a prompt is, even if no reply is wanted.
         self.positions = max(self.max_length - 1, len(self.tokens))
         self.block_size = block_size
+        self.hash_lookahead = hash_lookahead
         self.hashes = [sha256(namespace.encode()).digest()]  # the root, then one for each block
         self.cached_tokens: int | None = None  # set by the first admission
         self.arrived = time.monotonic()
@@ -38,7 +41,7 @@ class Sequence:
         """Of the namespace and the tokens and images of the first so many blocks."""
         size, media = self.block_size, self.request.media
         for index in range(len(self.hashes) - 1, blocks):
-            content = array("i", self.tokens[index * size : (index + 1) * size]).tobytes()
+            content = array("i", self.tokens[index * size : (index + 1) * size + self.hash_lookahead]).tobytes()
             for item in media:
                 content += b"%d %b" % (item.start, item.digest) if item.start // size == index else b""
             self.hashes.append(sha256(self.hashes[-1] + content).digest())
@@ -127,4 +130,4 @@ class RunningSequence:
     @property
     def num_confirmed_tokens(self) -> int:
         """The positions that are computed from confirmed tokens, so that no rejected draft takes them back."""
-        return min(self.num_computed_tokens, len(self.sequence.tokens))
+        return min(self.num_computed_tokens, len(self.sequence.tokens) - self.sequence.hash_lookahead)

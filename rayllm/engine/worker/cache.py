@@ -27,7 +27,7 @@ SPARE_BYTES = 350 * 2**20  # for CUDA graphs, kernels not loaded yet, and the al
 
 
 def plan_layout(shard: Shard, draft: Shard | None, dtype: torch.dtype, fp8: bool, limits: Limits) -> CacheLayout:
-    """A draft model's entries follow those of the last stage. It computes lazily, so it keeps every position."""
+    """A drafter's entries follow those of the last stage. It keeps every position, since it may compute lazily."""
 
     def entries(of: Shard, stage: int, fp8: bool) -> list[CacheEntry]:
         return [

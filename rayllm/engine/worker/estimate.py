@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint
+from rayllm.engine.drafting.heads.loader import HeadDescription, build_head, find_head
 from rayllm.engine.layers.ranks import Ranks
 from rayllm.engine.models.loader import build_model
 from rayllm.engine.models.quantization import Quantization, find_quantization
@@ -21,7 +22,7 @@ from rayllm.engine.weights.dummy import Dummy
 from rayllm.engine.weights.quantized.sliced import SlicedWeight
 from rayllm.engine.worker.cache import CONTEXT_BYTES, GIB, SPARE_BYTES, count_pages, plan_layout
 from rayllm.engine.worker.device import choose_dtype
-from rayllm.engine.worker.state import find_draft_model, limits_of
+from rayllm.engine.worker.state import find_draft_model, limits_of, shard_drafter
 
 STEP_BYTES = GIB  # a largest step of an 8B model, and its logits
 META = torch.device("meta")
@@ -62,18 +63,30 @@ def tensors_in(value: Any) -> Iterator[Tensor]:
             yield from tensors_in(part)
 
 
-def weight_bytes(shard: Shard, checkpoint: Checkpoint, settings: EngineConfig, dtype: torch.dtype) -> int:
+def sized_quantization(checkpoint: Checkpoint, settings: EngineConfig) -> Quantization:
     real = find_quantization(checkpoint, settings)
     bits = 8 if real.converts else real.bits
 
     def read(inventory: Any, name: str, shape: tuple[int, int]) -> Sized | None:
         return Sized(name, range(shape[0]), range(shape[1]), bits) if bits < 16 else None
 
-    quantization = SizedQuantization(**vars(replace(real, read=read, converts=False, bits=bits)))
+    return SizedQuantization(**vars(replace(real, read=read, converts=False, bits=bits)))
+
+
+def weight_bytes(
+    shard: Shard,
+    checkpoint: Checkpoint,
+    settings: EngineConfig,
+    dtype: torch.dtype,
+    head: HeadDescription | None = None,
+) -> int:
     plain_cache = settings.model_copy(update={"kv_cache_dtype": "auto"})  # whose scales would need the values too
     copier = MetaCopier(Dummy(torch.device("cpu")), META, dtype)
-    model = build_model(shard, copier, quantization, checkpoint, plain_cache)
-    storages = (tensor.untyped_storage() for tensor in tensors_in(model))
+    model = build_model(shard, copier, sized_quantization(checkpoint, settings), checkpoint, plain_cache)
+    draft_head = (
+        head and model.head and build_head(head, model, copier, sized_quantization(head.checkpoint, head.settings))
+    )
+    storages = (tensor.untyped_storage() for tensor in tensors_in([model, draft_head]))
     return sum({storage._cdata: storage.nbytes() for storage in storages}.values())
 
 
@@ -82,17 +95,19 @@ def estimate_memory(checkpoint: Checkpoint, settings: EngineConfig, gpu_bytes: i
     dtype, limits = choose_dtype(settings, checkpoint, device), limits_of(checkpoint, settings, device.type)
     group: Any = SimpleNamespace(rank=0, size=settings.tensor_parallel_size)
     model, stages = describe(checkpoint), settings.pipeline_parallel_size
-    draft = find_draft_model(checkpoint, settings)
-    draft_shard = draft and Shard(describe(draft[0]), Ranks())
+    draft, head = find_draft_model(checkpoint, settings), find_head(checkpoint, settings)
+    draft_shard = shard_drafter(draft, head, Ranks(group))
+    aux_bytes = (
+        limits.max_num_batched_tokens * max(len(head.aux_layers), 1) * model.hidden_size * dtype.itemsize if head else 0
+    )
     total, tokens = 0, []
     for stage in range(stages):
         shard = Shard(model, Ranks(group, stage, stages))
-        own = weight_bytes(shard, checkpoint, settings, dtype)
+        own = weight_bytes(shard, checkpoint, settings, dtype, head)
         drafter = weight_bytes(draft_shard, *draft, dtype) if draft and draft_shard and stage == stages - 1 else 0
         total += own * group.size + drafter
-        room = (
-            int(gpu_bytes * settings.gpu_memory_utilization) - own - drafter - STEP_BYTES - CONTEXT_BYTES - SPARE_BYTES
-        )
+        taken = own + drafter + aux_bytes + STEP_BYTES + CONTEXT_BYTES + SPARE_BYTES
+        room = int(gpu_bytes * settings.gpu_memory_utilization) - taken
         layout = plan_layout(shard, draft_shard, dtype, settings.kv_cache_dtype != "auto", limits)
         tokens.append(layout.cache_tokens(count_pages(layout, settings, room if device.type == "cuda" else None)))
     return Estimate(total, min(tokens))

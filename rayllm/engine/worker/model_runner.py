@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from rayllm.engine.layers.aux_hidden_states import AuxHiddenStates
 from rayllm.engine.models.decoder import Decoder
 from rayllm.engine.ops.cache.batch import prepare_inputs
 from rayllm.engine.ops.common.transfer import upload
@@ -19,11 +20,19 @@ from rayllm.engine.worker.slots import Rows
 class ModelRunner:
     """`pipe` joins this rank to its like in the other stages."""
 
-    def __init__(self, model: Decoder, cache: ModelCache, dtype: torch.dtype, pipe: Transport | None = None) -> None:
+    def __init__(
+        self,
+        model: Decoder,
+        cache: ModelCache,
+        dtype: torch.dtype,
+        pipe: Transport | None = None,
+        aux: AuxHiddenStates | None = None,
+    ) -> None:
         self.model = model
         self.cache = cache
         self.dtype = dtype
         self.pipe = pipe
+        self.aux = aux
         self.device = cache.tables.tokens.device
         self.graphs: dict[bool, CudaGraphs] = {}  # by whether they apply adapters
 
@@ -63,11 +72,15 @@ class ModelRunner:
         self.cache.plan(batch)
         if extras:
             batch.shared.update(extras)
-        hidden = None
+        hidden, aux, layers = None, self.aux, self.model.shard.layers
         if self.pipe and not self.model.embedding:
             hidden = torch.empty(token_count, self.model.hidden_size, dtype=self.dtype, device=self.device)
             self.pipe.receive(hidden, self.pipe.rank - 1)
-        hidden = self.model.forward(batch, self.cache.layers, wanted, hidden)
+            if aux and aux.has_any_before(layers.start):
+                self.pipe.receive(aux.buffer[:token_count], self.pipe.rank - 1)
+        hidden = self.model.forward(batch, self.cache.layers, wanted, hidden, aux)
         if self.pipe and not self.model.shard.ranks.is_last_stage:
             self.pipe.send(hidden, self.pipe.rank + 1)
+            if aux and aux.has_any_before(layers.stop):
+                self.pipe.send(aux.buffer[:token_count], self.pipe.rank + 1)
         return hidden

@@ -9,8 +9,10 @@ from rayllm.config import DEFAULT_MAX_NUM_SEQS, EngineConfig
 from rayllm.engine.cache_spec import RecurrentState
 from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.drafting.drafter import Drafter
+from rayllm.engine.drafting.heads.loader import HeadDescription, find_head, load_head, shard_head
 from rayllm.engine.drafting.model import ModelDrafter, open_draft_model
 from rayllm.engine.drafting.ngram import NgramDrafter
+from rayllm.engine.layers.aux_hidden_states import AuxHiddenStates
 from rayllm.engine.layers.ranks import Ranks
 from rayllm.engine.media.families import family_of
 from rayllm.engine.models.cache_layout import Limits, Place
@@ -36,6 +38,7 @@ from rayllm.engine.worker.cache import (
 from rayllm.engine.worker.collectives import Transport
 from rayllm.engine.worker.cuda_graphs import SIZES
 from rayllm.engine.worker.device import choose_device, choose_dtype
+from rayllm.engine.worker.head_runner import HeadRunner, head_tables
 from rayllm.engine.worker.images import ImageRunner
 from rayllm.engine.worker.model_runner import ModelRunner
 from rayllm.engine.worker.peers import Peers
@@ -66,7 +69,14 @@ def find_draft_model(checkpoint: Checkpoint, settings: EngineConfig) -> tuple[Ch
     name = settings.speculative_model
     if name and checkpoint.pooling:
         raise SetupError(f"{checkpoint.name} is {checkpoint.pooling.noun}, which has no use for speculative decoding.")
-    return open_draft_model(name, checkpoint, settings) if name and name not in NGRAM else None
+    return open_draft_model(name, checkpoint, settings) if name and not (name in NGRAM or settings.draft_head) else None
+
+
+def shard_drafter(
+    draft: tuple[Checkpoint, EngineConfig] | None, head: HeadDescription | None, ranks: Ranks
+) -> Shard | None:
+    """Of a drafter that has a cache."""
+    return shard_head(head, ranks) if head else draft and Shard(describe(draft[0]), Ranks())
 
 
 def gpu_bytes_held(device: torch.device) -> int:
@@ -80,14 +90,13 @@ class WorkerState:
         self.dtype = choose_dtype(settings, checkpoint, device)
         self.limits = limits = limits_of(checkpoint, settings, device.type)
 
+        draft, head = find_draft_model(checkpoint, settings), find_head(checkpoint, settings)
+        draft_shard, fp8 = shard_drafter(draft, head, peers.ranks), settings.kv_cache_dtype != "auto"
         bytes_before = gpu_bytes_held(device)
         with peers.turn_to_load():
             model = load_model(checkpoint, settings, device, self.dtype, peers.ranks)
         weight_bytes = gpu_bytes_held(device) - bytes_before
-        draft, fp8 = find_draft_model(checkpoint, settings), settings.kv_cache_dtype != "auto"
-        self.layout = layout = plan_layout(
-            model.shard, draft and Shard(describe(draft[0]), Ranks()), self.dtype, fp8, limits
-        )
+        self.layout = layout = plan_layout(model.shard, draft_shard, self.dtype, fp8, limits)
 
         slots = peers.least("slots", self.count_slots())
         rope_switch = model.shard.model.rope_switch
@@ -96,9 +105,12 @@ class WorkerState:
         self.sampler = Sampler(self.slots.tables, checkpoint.vocab_size, grammars)
         own_places = len(model.shard.cache_shapes(peers.ranks.stage))
         self.runners: list[ModelRunner] = []
-        self.runner = self.add_runner(model, layout.places[:own_places], self.slots.tables, fp8, peers.pipe)
+        aux = self.make_aux(head.aux_layers, model.hidden_size) if head else None
+        self.runner = self.add_runner(model, layout.places[:own_places], self.slots.tables, fp8, peers.pipe, aux)
         self.max_draft_position = min(settings.speculative_max_model_len or limits.max_model_len, limits.max_model_len)
-        self.drafter = self.make_drafter(draft, layout.places[own_places:]) if peers.is_driver else None
+        self.drafter = self.make_drafter(draft, layout.places[own_places:]) if peers.is_driver and not head else None
+        self.head_runner = self.make_head_runner(head, layout.places[own_places:]) if head and model.head else None
+        self.max_drafting_rows = min(slots, MEMORY_BOUND_TOKENS[device.type] // 2)
         self.pooling = checkpoint.pooling and PoolingRunner(checkpoint.pooling, self.runner, self.slots)
         self.images = (
             ImageRunner(family_of(vision), model, device, self.dtype) if (vision := checkpoint.vision) else None
@@ -115,6 +127,8 @@ class WorkerState:
         self.bind_pool(pages, host_pages)
         for runner in () if settings.enforce_eager or not layout.groups else self.runners:
             runner.capture(limits.max_num_batched_tokens, adapters=settings.enable_lora and runner is self.runner)
+        if self.head_runner and not settings.enforce_eager:
+            self.head_runner.capture(limits.max_num_batched_tokens, self.max_drafting_rows)
         self.capacity = Capacity(
             max_num_seqs=slots,
             max_num_batched_tokens=token_budget(settings, device.type),
@@ -127,6 +141,7 @@ class WorkerState:
             max_loras=settings.max_loras if settings.enable_lora else 0,
             max_drafts=limits.max_drafts,
             max_draft_position=self.max_draft_position,
+            hash_lookahead=1 if head else 0,
             memory_bound_tokens=MEMORY_BOUND_TOKENS[device.type],
             gpu_weight_bytes=weight_bytes,
             rope_switch=rope_switch,
@@ -143,13 +158,34 @@ class WorkerState:
         pages = count_pages(self.layout, settings, gpu_bytes_left(settings.gpu_memory_utilization, self.device))
         return min(slots, max(pages // groups[-1].pages_per_block, 1))
 
+    @property
+    def max_padded_tokens(self) -> int:
+        return max(self.limits.max_num_batched_tokens, *SIZES)
+
     def add_runner(
-        self, model: Decoder, places: list[Place], tables: SlotTables, fp8: bool, pipe: Transport | None = None
+        self,
+        model: Decoder,
+        places: list[Place],
+        tables: SlotTables,
+        fp8: bool,
+        pipe: Transport | None = None,
+        aux: AuxHiddenStates | None = None,
     ) -> ModelRunner:
-        max_tokens = max(self.limits.max_num_batched_tokens, *SIZES)
-        cache = ModelCache(model.shard, self.layout, places, tables, self.dtype, fp8, max_tokens)
-        self.runners.append(ModelRunner(model, cache, self.dtype, pipe))
+        cache = ModelCache(model.shard, self.layout, places, tables, self.dtype, fp8, self.max_padded_tokens)
+        self.runners.append(ModelRunner(model, cache, self.dtype, pipe, aux))
         return self.runners[-1]
+
+    def make_aux(self, layers: tuple[int, ...], hidden_size: int) -> AuxHiddenStates:
+        shape = self.max_padded_tokens, max(len(layers), 1) * hidden_size
+        return AuxHiddenStates(layers, torch.zeros(shape, dtype=self.dtype, device=self.device))
+
+    def make_head_runner(self, description: HeadDescription, places: list[Place]) -> HeadRunner:
+        assert self.runner.aux
+        head, tables = load_head(description, self.runner.model, self.device, self.dtype), self.slots.tables
+        cache = ModelCache(
+            head.shard, self.layout, places, head_tables(tables), self.dtype, False, self.max_padded_tokens
+        )
+        return HeadRunner(head, cache, self.runner.aux, tables, self.sampler.draws)
 
     def make_drafter(self, draft: tuple[Checkpoint, EngineConfig] | None, places: list[Place]) -> Drafter | None:
         settings, tables = self.settings, self.slots.tables
@@ -167,6 +203,8 @@ class WorkerState:
         self.pool = PagePool(self.layout, pages, host_pages, self.device, self.runner.cache.on_kernels)
         for runner in self.runners:
             runner.cache.bind(self.pool.device)
+        if self.head_runner:
+            self.head_runner.cache.bind(self.pool.device)
 
     def profile_run(self, count: int) -> None:
         """Runs a largest step, so that its memory is taken before the cache gets the rest."""
@@ -180,6 +218,8 @@ class WorkerState:
         # Logits are the largest tensors. Made first, they leave memory that the layers can use in between.
         self.profile_logits(torch.zeros(count, model.hidden_size, dtype=self.dtype, device=self.device))
         self.profile_logits(self.runner.run(Rows(np.arange(count), starts, self.settings.enable_lora), starts[1:] - 1))
+        if self.head_runner:
+            self.head_runner.profile_run(Rows(np.arange(count), starts), self.max_drafting_rows)
         if self.images:
             self.images.profile_run(self.limits.max_model_len)
 

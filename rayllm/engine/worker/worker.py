@@ -68,6 +68,7 @@ class Worker:
             return
         flight = InFlight(inputs)
         self.compute_prompt_logprobs(hidden[len(inputs.logits_indices) :], flight)
+        outcome = None
         if len(inputs.logits_indices):
             logits = self.logits(
                 hidden[: len(inputs.logits_indices)], inputs.sampling.slots[inputs.sampling.row], inputs
@@ -76,7 +77,12 @@ class Worker:
             self.peers.ranks.tensor.broadcast(outcome)
             if not self.peers.is_driver:
                 state.slots.write_outcome(outcome)
+        if state.head_runner:
+            state.head_runner.run(inputs, outcome)
         if self.peers.is_driver:
+            if outcome is not None and state.head_runner and inputs.sampling.proposals.any():
+                outcome = state.slots.read_outcome(outcome[:, :3].T, inputs.sampling.most_new_tokens)  # with the drafts
+            flight.outcome = None if outcome is None else outcome.to("cpu", non_blocking=True)
             flight.done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
             self.in_flight.append(flight)
 
@@ -93,6 +99,8 @@ class Worker:
             state.sampler.admit(step.admissions)
         if state.drafter:
             state.drafter.follow(step)
+        if state.head_runner:
+            state.head_runner.catch_up()
 
     def logits(self, hidden: Tensor, slots: np.ndarray, inputs: StepInputs) -> Tensor:
         adapters = upload(self.state.slots.adapters[slots], np.int32, self.device) if inputs.rows.adapted else None
@@ -113,10 +121,8 @@ class Worker:
         sampled = state.sampler.sample(logits, sampling, flight.constrained)
         if state.drafter and sampling.proposals.any():
             state.drafter.propose(sampling)
-        outcome = state.slots.read_outcome(sampled.spans, sampling.most_new_tokens)
-        flight.outcome = outcome.to("cpu", non_blocking=True)
         flight.logprobs = sampled.logprobs
-        return outcome
+        return state.slots.read_outcome(sampled.spans, sampling.most_new_tokens)
 
     def blank_outcome(self, inputs: StepInputs) -> Tensor:
         shape = len(inputs.sampling.slots), 3 + inputs.sampling.most_new_tokens

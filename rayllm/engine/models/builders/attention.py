@@ -56,7 +56,8 @@ class AttentionBuilder:
         return replace(attention, transform=transform, params=params)
 
     def select(self, name: str, size: int, stored_heads: int, chosen: list[int], bias: bool) -> list[StoredLinear]:
-        stored = self.loader.stored(self.prefix + name, stored_heads * size, self.loader.shard.model.hidden_size, bias)
+        inputs = self.spec.input_size or self.loader.shard.model.hidden_size
+        stored = self.loader.stored(self.prefix + name, stored_heads * size, inputs, bias)
         return stored.select_all(rows_of(chosen, size))
 
     def qkv(self) -> list[list[StoredLinear]]:

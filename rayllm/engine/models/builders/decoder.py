@@ -48,7 +48,8 @@ class DecoderBuilder:
         loader, ranks, vocabulary = self.loader, self.shard.ranks, VocabularyBuilder(self.loader)
         loader.lora_targets.elsewhere = tuple(self.modules_of_other_stages())
         loader.inventory.excuse(loader.lora_targets.elsewhere)
-        embedding = vocabulary.embedding() if ranks.is_first_stage or self.model.per_layer_size else None
+        drafts = ranks.is_last_stage and self.settings.draft_head
+        embedding = vocabulary.embedding() if ranks.is_first_stage or self.model.per_layer_size or drafts else None
         pools = self.checkpoint.pooling is not None
         loader.inventory.excuse([self.names.head] if pools else [])
         return Decoder(
@@ -62,6 +63,7 @@ class DecoderBuilder:
             head=vocabulary.head(embedding) if ranks.is_last_stage and not pools else None,
             lora_targets=loader.lora_targets,
             pooler=build_pooler(loader, self.checkpoint, self.settings) if ranks.is_last_stage and pools else None,
+            draft_embedding=embedding if drafts else None,
         )
 
     def modules_of_other_stages(self) -> list[str]:
@@ -77,9 +79,9 @@ class DecoderBuilder:
     def norm(self, prefix: str, name: str | None, style: NormStyle | None = None) -> Norm | None:
         return self.loader.norm(prefix + name, style=style) if name else None
 
-    def layer(self, index: int) -> Layer:
+    def layer(self, index: int, prefix: str | None = None) -> Layer:
         model, names, loader = self.model, self.names, self.loader
-        spec, prefix = model.specs[index], f"{names.layers}.{index}."
+        spec, prefix = model.specs[index], prefix or f"{names.layers}.{index}."
         is_normed = spec.mixer and (index or not model.quirks.first_mixer_unnormed)
         mixer_norm = self.norm(prefix, names.attention_norm) if is_normed else None
         mixer = self.mixer(spec.mixer, prefix, index, mixer_norm) if spec.mixer else None

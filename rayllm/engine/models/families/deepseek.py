@@ -5,7 +5,7 @@ from dataclasses import replace
 from rayllm.engine.models.architecture import Architecture
 from rayllm.engine.models.config import Config
 from rayllm.engine.models.families.llama import llama
-from rayllm.engine.models.families.sigmoid_moe import dense_layers, sigmoid_experts, without_mtp
+from rayllm.engine.models.families.sigmoid_moe import dense_layers, mtp_names, sigmoid_experts, without_mtp
 from rayllm.engine.models.positions import read_rope, rope_settings, yarn_mscale
 from rayllm.engine.models.specs import AttentionSpec, ExpertStyle, IndexerSpec, LatentAttentionSpec, LayerSpec, MlpSpec
 
@@ -32,7 +32,7 @@ def latent_attention(config: Config) -> LatentAttentionSpec:
 def with_latent_attention(config: Config, experts: ExpertStyle) -> Architecture:
     config.require(mlp_bias=False)
     mixer = latent_attention(config)
-    model = llama(config.with_values(head_dim=mixer.rope_size))
+    model = replace(llama(config.with_values(head_dim=mixer.rope_size)), mtp=mtp_names(config))
     return replace(model, experts=experts, quirks=without_mtp(config), vary=lambda _, __, mlp: LayerSpec(mixer, mlp))
 
 

@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
-from rayllm.engine.models.architecture import Architecture, Quirks
+from rayllm.engine.models.architecture import Architecture, MtpNames, Quirks
 from rayllm.engine.models.config import Config
 from rayllm.engine.models.families.mixtral import qwen_experts
 from rayllm.engine.models.families.qwen import qwen3
 from rayllm.engine.models.specs import AttentionSpec, ExpertStyle, GatedDeltaNetSpec, LayerSpec, MlpSpec
 from rayllm.engine.ops.recurrent.plan import CONV_WIDTH
+
+MTP = MtpNames("mtp.layers.0", "mtp.pre_fc_norm_embedding", "mtp.pre_fc_norm_hidden", "mtp.fc", "mtp.norm")
 
 
 def qwen3_5(config: Config, by_key_head: bool = False) -> Architecture:
@@ -32,7 +34,8 @@ def qwen3_5(config: Config, by_key_head: bool = False) -> Architecture:
         gated = replace(attention, output_gate=model.names.qkv[0])
         return LayerSpec(gated if kinds[index] == "full_attention" else delta_net, mlp)
 
-    return replace(model, norm=replace(model.norm, weight_offset=1.0), quirks=Quirks(ignored=("mtp",)), vary=vary)
+    norm = replace(model.norm, weight_offset=1.0)
+    return replace(model, norm=norm, mtp=MTP, quirks=Quirks(ignored=("mtp",)), vary=vary)
 
 
 def qwen3_5_moe(config: Config) -> Architecture:

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from rayllm.engine.models.architecture import Architecture, Names, Quirks
+from rayllm.engine.models.architecture import Architecture, MtpNames, Names, Quirks
 from rayllm.engine.models.config import Config
 from rayllm.engine.models.families.llama import llama
 from rayllm.engine.models.specs import ExpertStyle, HeadNorm, LayerSpec
@@ -48,6 +48,12 @@ def without_mtp(config: Config) -> Quirks:
     return Quirks(ignored=("mtp", *(f"layers.{layer}" for layer in range(layers, layers + count))))
 
 
+def mtp_names(config: Config) -> MtpNames | None:
+    layer = f"layers.{config['num_hidden_layers']}"
+    parts = (f"{layer}.{name}" for name in ("enorm", "hnorm", "eh_proj", "shared_head.norm"))
+    return MtpNames(layer, *parts) if config.get("num_nextn_predict_layers") else None
+
+
 def glm4_moe(config: Config) -> Architecture:
     config = config.with_defaults(partial_rotary_factor=0.5, rms_norm_eps=1e-5, n_shared_experts=1)
     return replace(
@@ -55,6 +61,7 @@ def glm4_moe(config: Config) -> Architecture:
         attention_out_bias=False,
         experts=sigmoid_experts(config, dense_layers(config, default=1)),
         names=NORMED_HEADS if config.get("use_qk_norm") else Names(),
+        mtp=mtp_names(config),
         quirks=without_mtp(config),
     )
 
