@@ -21,7 +21,7 @@ from benchmarks.shapes import (
     write_model,
 )
 from rayllm import LLM, LoRARequest
-from rayllm.engine.scheduling.draft_length import AdaptiveDraftLength
+from rayllm.engine.scheduling.draft_length import AdaptiveDraftLength, SteadyDraftLength
 
 scratch = TemporaryDirectory()
 FOLDER = Path(scratch.name)
@@ -114,7 +114,7 @@ def eagle3() -> None:
 
         compare("a step with a head that misses:", *plain)
         print("prefill with a head:", warm_speed(llm, prefill))
-        with patch.object(AdaptiveDraftLength, "update"):  # never back off
+        with patch.object(SteadyDraftLength, "update"):  # never back off
             compare("a step that drafts 3 and checks them:", 1, 32)
         print(f"{llm.stats().draft_acceptance_rate:.1%} accepted")
 

@@ -28,6 +28,7 @@ class Capacity(Struct, frozen=True):
     max_loras: int = 0
     max_drafts: int = 0  # for one row
     max_draft_position: int = 0
+    draft_cost: float = 0.0  # of making and checking one, as a share of a step; only with a draft head
     hash_lookahead: int = (
         0  # what the cache holds at a position depends on so many tokens after it: 1 with a draft head
     )

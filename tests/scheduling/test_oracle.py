@@ -56,7 +56,7 @@ def random_capacity(rng):
         memory_bound_tokens=rng.choice([8, 100]),
         gpu_weight_bytes=rng.choice([0, offline.MIN_WEIGHT_BYTES]),
         rope_switch=rng.choice([0, 0, 0, 12]),
-        hash_lookahead=rng.choice([0, 1]) if drafts else 0,
+        **rng.choice([{}, {"hash_lookahead": 1, "draft_cost": 0.1}]) if drafts else {},
     )
 
 

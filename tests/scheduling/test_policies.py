@@ -2,12 +2,15 @@
 
 import random
 
+import pytest
+
 from rayllm import SamplingParams
 from rayllm.config import EngineConfig
 from rayllm.engine.cache_spec import GroupLayout, RecurrentState, SlidingWindow
 from rayllm.engine.core import EngineCore
 from rayllm.engine.request import SequenceRequest
 from rayllm.engine.scheduling import offline
+from rayllm.engine.scheduling.draft_length import SteadyDraftLength
 from rayllm.engine.step import Adapter, Capacity
 from tests.scheduling.fake import VOCABULARY, FakeWorker
 
@@ -99,3 +102,22 @@ def test_a_recurrent_model_computes_little_more_than_what_is_new():
     assert ask(prompt[:-3] + texts[2])[0] >= len(prompt) - 8  # its template dropped the thought
     ask(system + texts[2])  # the first to leave the system prompt another way caches the state there
     assert ask(system + texts[3])[0] == len(system)
+
+
+def speedup_of_a_head(rate, cost):
+    rng, policy, tokens, time = random.Random(0), SteadyDraftLength(5, 5, cost), 0, 0
+    for _ in range(5000):
+        drafts = policy.next()
+        accepted = next((index for index in range(drafts) if rng.random() >= rate), drafts)
+        if drafts:
+            policy.update(drafts, accepted)
+        tokens, time = tokens + 1 + accepted, time + 1 + cost * drafts
+    return tokens / time
+
+
+@pytest.mark.parametrize("cost", [0.08, 0.25])
+def test_a_head_that_misses_costs_little_and_one_that_hits_drafts_as_much_as_pays(cost):
+    assert all(speedup_of_a_head(rate, cost) > 0.98 for rate in (0, 0.1, 0.2, 0.3))
+    for rate in 0.5, 0.7, 0.9:
+        best = max(sum(rate**index for index in range(drafts + 1)) / (1 + cost * drafts) for drafts in range(6))
+        assert speedup_of_a_head(rate, cost) > 0.97 * best

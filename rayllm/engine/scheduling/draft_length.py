@@ -2,11 +2,17 @@
 
 from dataclasses import dataclass
 
+from rayllm.engine.step import Capacity
+
 MAX_BACKOFF = 64
+DECAY = 0.97  # of a sequence's record, with each step that checks drafts
+PROBE_INTERVAL = 32
 
 
 @dataclass(slots=True)
 class AdaptiveDraftLength:
+    """Follows the last step, since a lookup hits and misses in long runs."""
+
     max_drafts: int
     drafts: int
     backoff: int = 0  # steps until it tries a draft again
@@ -30,3 +36,39 @@ class AdaptiveDraftLength:
         elif not self.backoff:
             self.backoff = self.next_backoff
             self.next_backoff = min(2 * self.next_backoff, MAX_BACKOFF)
+
+
+@dataclass(slots=True)
+class SteadyDraftLength:
+    """For a draft head, whose last miss says little: the length that is fastest at its recent acceptance rate."""
+
+    max_drafts: int
+    drafts: int
+    cost: float  # of a draft, as a share of a step
+    hits: float = 1.0
+    tries: float = 2.0  # a draft after a miss is none
+    rested: int = 0
+
+    def next(self) -> int:
+        if self.drafts:
+            return self.drafts
+        self.rested += 1
+        return int(self.rested % PROBE_INTERVAL == 0)
+
+    def update(self, checked: int, accepted: int) -> None:
+        self.hits = DECAY * self.hits + accepted
+        self.tries = DECAY * self.tries + min(accepted + 1, checked)
+        rate, drafts, tokens = self.hits / self.tries, 0, 1.0
+        # One more draft pays if it adds a greater share to a step's tokens than to its time.
+        while drafts < self.max_drafts and rate ** (drafts + 1) / tokens > self.cost / (1 + drafts * self.cost):
+            drafts += 1
+            tokens += rate**drafts
+        self.drafts = drafts
+
+
+DraftLength = AdaptiveDraftLength | SteadyDraftLength
+
+
+def start_draft_length(capacity: Capacity) -> DraftLength:
+    most, cost = capacity.max_drafts, capacity.draft_cost
+    return SteadyDraftLength(most, most, cost) if cost else AdaptiveDraftLength(most, most)

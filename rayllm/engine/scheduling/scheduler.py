@@ -9,7 +9,7 @@ from msgspec import Struct
 from rayllm.engine.request import SequenceRequest, SequenceUpdate
 from rayllm.engine.rounding import ceil_div
 from rayllm.engine.scheduling.adapter_slots import AdapterSlots
-from rayllm.engine.scheduling.draft_length import AdaptiveDraftLength
+from rayllm.engine.scheduling.draft_length import start_draft_length
 from rayllm.engine.scheduling.encoder_budget import EncoderBudget
 from rayllm.engine.scheduling.kv_cache import KVCacheManager
 from rayllm.engine.scheduling.offline import token_budget
@@ -158,7 +158,7 @@ class Scheduler:
             max_positions=min(sequence.positions, capacity.rope_switch)
             if length <= capacity.rope_switch
             else sequence.positions,
-            draft_length=AdaptiveDraftLength(capacity.max_drafts, capacity.max_drafts),
+            draft_length=start_draft_length(capacity),
         )
         self.cache.start(seq, match, step)
         step.admissions.append(sequence.admission(seq.slot, seq.num_computed_tokens, seq.adapter_slot))

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from rayllm.engine.request import SequenceRequest, SequenceUpdate
 from rayllm.engine.scheduling.block_pool import Block
-from rayllm.engine.scheduling.draft_length import AdaptiveDraftLength
+from rayllm.engine.scheduling.draft_length import DraftLength
 from rayllm.engine.step import Admission, TokenLogprobs
 
 
@@ -119,7 +119,7 @@ class RunningSequence:
     num_computed_tokens: int
     num_tokens: int
     max_positions: int
-    draft_length: AdaptiveDraftLength
+    draft_length: DraftLength
     tables: list[BlockTable] = field(default_factory=list)  # by group
     chunk_end: int = 0  # no row crosses this position, so that the state there can be cached
     encoded_until: int = 0  # the end of the last image that a step has begun

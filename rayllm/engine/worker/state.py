@@ -15,6 +15,7 @@ from rayllm.engine.drafting.ngram import NgramDrafter
 from rayllm.engine.layers.aux_hidden_states import AuxHiddenStates
 from rayllm.engine.layers.ranks import Ranks
 from rayllm.engine.media.families import family_of
+from rayllm.engine.models.architecture import Architecture
 from rayllm.engine.models.cache_layout import Limits, Place
 from rayllm.engine.models.decoder import Decoder
 from rayllm.engine.models.loader import load_model
@@ -79,6 +80,11 @@ def shard_drafter(
     return shard_head(head, ranks) if head else draft and Shard(describe(draft[0]), Ranks())
 
 
+def draft_cost(model: Architecture, device_type: str) -> float:
+    """Roughly. A dense model on a GPU checks drafts almost free, while each reads further experts of a mixture."""
+    return 0.08 if device_type == "cuda" and not model.experts else 0.25
+
+
 def gpu_bytes_held(device: torch.device) -> int:
     return torch.cuda.memory_allocated(device) if device.type == "cuda" else 0
 
@@ -141,6 +147,7 @@ class WorkerState:
             max_loras=settings.max_loras if settings.enable_lora else 0,
             max_drafts=limits.max_drafts,
             max_draft_position=self.max_draft_position,
+            draft_cost=draft_cost(model.shard.model, device.type) if head else 0.0,
             hash_lookahead=1 if head else 0,
             memory_bound_tokens=MEMORY_BOUND_TOKENS[device.type],
             gpu_weight_bytes=weight_bytes,
