@@ -53,7 +53,8 @@ def gpt_bigcode(config: Config) -> Architecture:
 
 
 def gptj(config: Config) -> Architecture:
-    model = gpt2(config.with_defaults(tie_word_embeddings=False))
+    config = config.with_defaults(tie_word_embeddings=False, rotary_dim=64)
+    model = gpt2(config)
     return replace(
         model,
         wiring=Wiring.PARALLEL,

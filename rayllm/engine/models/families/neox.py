@@ -83,5 +83,5 @@ def cohere2(config: Config) -> Architecture:
     """Only the layers with a window have positions."""
     model = cohere(config.with_defaults(rope_theta=1e4))
     period = config.get("sliding_window_pattern", 4)
-    windows = read_windows(config, lambda layer: (layer + 1) % period > 0)
+    windows = read_windows(config.with_defaults(sliding_window=4096), lambda layer: (layer + 1) % period > 0)
     return replace(model, rope=None, window_rope=model.rope, windows=windows)

@@ -37,7 +37,7 @@ def qwen2(config: Config) -> Architecture:
     config.require(dual_chunk_attention_config=None)
     slides = config.get("use_sliding_window", False)
     first = config.get("max_window_layers", 28)
-    windows = read_windows(config, lambda layer: layer >= first) if slides else ()
+    windows = read_windows(config.with_defaults(sliding_window=4096), lambda layer: layer >= first) if slides else ()
     return replace(llama(config), qkv_bias=config.get("qkv_bias", True), windows=windows)
 
 
