@@ -11,7 +11,7 @@ from msgspec import json
 
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint, open_checkpoint
-from rayllm.engine.download import fetch
+from rayllm.engine.download import fetch, is_uri
 
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.pt", "*.tensors", "*_Dense/*")
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.*", "merges.txt", "*.tiktoken")
@@ -65,17 +65,26 @@ def weight_files(checkpoint: Checkpoint, settings: EngineConfig) -> list[FileVer
 def fingerprint(checkpoint: Checkpoint, settings: EngineConfig, tokenizer_folder: Path | None) -> int:
     """Equal for engines that continue a reply alike. It reads the weights whole, unless it has before."""
     vocabulary = versions_of(matching(tokenizer_folder, VOCABULARY_FILES)) if tokenizer_folder else []
-    uri = settings.model_loader_extra_config.tensorizer_uri or ""
     facts = [
         checkpoint.config,
         checkpoint.eos_token_ids,
         commit_of(checkpoint.name, checkpoint.folder),
         settings.model_dump(include=NUMERIC_SETTINGS),
         settings.load_format == "dummy",
-        uri if "://" in uri else None,
+        remote_version(settings),
         [hash_file(version) for version in weight_files(checkpoint, settings) + vocabulary],
     ]
     return int.from_bytes(hashlib.sha256(json.encode(facts, order="sorted")).digest()[:7])
+
+
+def remote_version(settings: EngineConfig) -> tuple[str, str | None] | None:
+    """Of the one kind of weights that is never copied to a local file."""
+    uri = settings.model_loader_extra_config.tensorizer_uri
+    if settings.load_format != "tensorizer" or not (uri and is_uri(uri)):
+        return None
+    from rayllm.engine.weights.tensorized import read_etag  # only this format makes a replica import torch
+
+    return uri, read_etag(uri, settings.model_loader_extra_config)
 
 
 @cache

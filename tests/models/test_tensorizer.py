@@ -5,6 +5,9 @@ import pytest
 from moto.server import ThreadedMotoServer
 
 from rayllm import LLM, SamplingParams, SetupError
+from rayllm.config import EngineConfig
+from rayllm.engine.checkpoint import open_checkpoint
+from rayllm.engine.identity import fingerprint
 from tests.checkpoints import VOCAB_SIZE, make_checkpoint
 from tests.models.drive import logits_of, random_sequences
 from tests.servers import command, free_port
@@ -54,3 +57,14 @@ def test_encrypted_and_from_s3(model, tmp_path, s3):
     (tmp_path / "key").write_bytes(bytes(32))
     with pytest.raises(SetupError, match="key of s3://models/tiny is wrong"):
         tokens(model, **settings)
+
+
+def test_an_object_that_is_overwritten_is_other_weights(model, s3):
+    extra = {"tensorizer_uri": "s3://models/tiny", "s3_endpoint": s3}
+    settings = EngineConfig.parse({"load_format": "tensorizer", "model_loader_extra_config": extra})
+
+    def fingerprint_of(content):
+        boto3.client("s3", "us-east-1", endpoint_url=s3).put_object(Bucket="models", Key="tiny", Body=content)
+        return fingerprint(open_checkpoint(str(model), settings), settings, None)
+
+    assert fingerprint_of(b"first") == fingerprint_of(b"first") != fingerprint_of(b"other")

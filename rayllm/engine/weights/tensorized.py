@@ -71,6 +71,15 @@ def import_tensorizer() -> Any:
     return tensorizer
 
 
+def read_etag(uri: str, settings: TensorizerSettings) -> str | None:
+    """S3 changes it whenever the object's content changes."""
+    try:
+        with open_stream(uri, "rb", settings) as stream:
+            return stream.response_headers["ETag"]
+    except OSError as error:
+        raise SetupError(f"{uri} cannot be read by tensorizer. ({error})") from error
+
+
 def open_stream(uri: str, mode: str, settings: TensorizerSettings) -> Any:
     # Left to itself, tensorizer would ask CoreWeave's storage.
     endpoint = settings.s3_endpoint or os.environ.get("AWS_ENDPOINT_URL", "https://s3.amazonaws.com")
