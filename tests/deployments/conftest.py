@@ -110,7 +110,8 @@ class Site:
         body = {"prompt": [1], "seed": 0, "ignore_eos": True, "return_token_ids": True} | body
         body |= {"stream": True, "stream_options": {"include_usage": True}}
         tokens = [] if tokens is None else tokens
-        async with aiohttp.request("POST", f"{self.url}/v1/completions", json=body, headers=headers) as response:
+        route = "chat/completions" if "messages" in body else "completions"
+        async with aiohttp.request("POST", f"{self.url}/v1/{route}", json=body, headers=headers) as response:
             assert response.ok, f"{response.status} {response.headers.get('Retry-After')} {await response.text()}"
             async for line in response.content:
                 if line.startswith(b"data: {"):

@@ -26,10 +26,12 @@ from rayllm.deployments.replica.deployment import ModelReplica
 from rayllm.deployments.replica.sender import Sender
 from rayllm.deployments.settings import ModelSettings
 from rayllm.engine.outputs.processor import OutputProcessor
+from rayllm.engine.params import Segments
 from rayllm.engine.request import Delta, Request, SequenceUpdate
 from rayllm.engine.step import Adapter, MediaItem
 from rayllm.errors import EngineError, UnknownModelError
 from tests.checkpoints import make_checkpoint
+from tests.pooling.models import save_model
 
 LENGTH = 40
 PROMPTS = {"a": [1], "b": [1, 2, 3]}
@@ -252,6 +254,36 @@ def test_a_request_that_outlives_three_replicas_fails_at_the_fourth(folder):
         with pytest.raises(EngineError, match=r"4 replicas of .* died while running this request"):
             await read(model)
         assert model.metrics.metrics.totals["resumed_streams", "m"] == [3] and not model.link.admission.open_calls
+
+    asyncio.run(main())
+
+
+def test_the_texts_that_a_dead_replica_had_not_embedded_go_to_the_next(tmp_path):
+    save_model(tmp_path, "bert")
+
+    async def main():
+        model, replica = connect(tmp_path)
+        replica.task.cancel()
+        calls, has_one = [], asyncio.Event()
+
+        async def embed_one_and_die(call):
+            calls.append([request.id for request in call.requests])
+            answering = asyncio.create_task(replica.answer(call))
+            await asyncio.sleep(0)
+            number, _ = replica.sequences.popitem()
+            replica.sender.deliver([SequenceUpdate(number, [], "stop", pooled=bytes([len(calls)]))])
+            if len(calls) > 1:
+                return await answering
+            await has_one.wait()
+            answering.cancel()
+            raise RayActorError()
+
+        model.send, vectors = embed_one_and_die, []
+        params = SamplingParams(max_tokens=0, pooling=Segments())
+        async for deltas in model.generate(model.input_processor.make_requests(PROMPTS, params, None)):
+            vectors += [(delta.request_id, delta.pooled) for delta in deltas]
+            has_one.set()
+        assert calls == [["a", "b"], ["a"]] and vectors == [("b", b"\1"), ("a", b"\2")]
 
     asyncio.run(main())
 
