@@ -321,3 +321,8 @@ class EngineConfig(Settings):
     @property
     def ranks(self) -> int:
         return self.tensor_parallel_size * self.pipeline_parallel_size
+
+    def for_other_weights(self) -> Self:
+        """Without the settings that say where the first weights were."""
+        reset = {"revision": None, "load_format": "auto", "model_loader_extra_config": TensorizerSettings()}
+        return self.model_copy(update=reset)

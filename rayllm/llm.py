@@ -5,7 +5,7 @@ import gc
 import logging
 import math
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from itertools import count, islice
@@ -208,10 +208,33 @@ class LLM:
     ) -> list[PoolingRequestOutput[Pooled]]:
         task = kind(self.llm_engine.input_processor, replace(pooling_params or PoolingParams(), **fields), *inputs)
         requests, rows = run_task(self.llm_engine, task, self.request_ids, lora_request, use_tqdm)
+        version = self.llm_engine.core.status.weight_version
         return [
-            PoolingRequestOutput(request.id, request.prompt_token_ids, shape(task, row))
+            PoolingRequestOutput(request.id, request.prompt_token_ids, shape(task, row), weight_version=version)
             for request, row in zip(requests[len(requests) - len(rows) :], rows, strict=True)
         ]
+
+    def update_weights(self, weights: Any, version: str | int | None = None) -> None:
+        """Replaces all the weights, in place, and empties the prefix cache. Bad ones raise `SetupError`.
+
+        They are a checkpoint's folder, URI or hub name; pairs of a name in the checkpoint and a tensor, on any device;
+        or a `SharedWeights` or a `WeightBroadcast` from a trainer's process. Without a version, updates are counted.
+        """
+        self.llm_engine.update_weights(weights, version)
+
+    def sleep(self, level: int = 1) -> None:
+        """Gives the GPU's memory back. Level 1 keeps the weights in host memory; after level 2 they need an update."""
+        self.llm_engine.sleep(level)
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Takes back the memory of "weights", of "kv_cache", or by default of both."""
+        self.llm_engine.wake_up(tags)
+
+    def is_sleeping(self) -> bool:
+        return self.llm_engine.is_sleeping()
+
+    def reset_prefix_cache(self) -> bool:
+        return self.llm_engine.reset_prefix_cache()
 
     def get_tokenizer(self) -> Any:
         """The tokenizer, as transformers has it."""

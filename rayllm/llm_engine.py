@@ -1,8 +1,9 @@
 """The engine, one step at a time. `LLM` and `AsyncLLM` are built on it."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any, NotRequired, Protocol, Self, TypedDict
 
 from msgspec.structs import replace
@@ -10,6 +11,7 @@ from msgspec.structs import replace
 from rayllm.config import EngineConfig
 from rayllm.engine.adapters import LoRARequest, open_adapter
 from rayllm.engine.checkpoint import open_checkpoint
+from rayllm.engine.control import Controlled
 from rayllm.engine.core import EngineCore, Stats
 from rayllm.engine.identity import pin_revisions
 from rayllm.engine.inputs.images import Picture
@@ -41,7 +43,7 @@ class TokensPrompt(TypedDict):
     cache_salt: NotRequired[str]
 
 
-class EngineCoreLike(Engine, Protocol):
+class EngineCoreLike(Engine, Controlled, Protocol):
     def step(self) -> list[SequenceUpdate]: ...
 
     def reset(self) -> None: ...
@@ -140,11 +142,19 @@ class LLMEngine:
         return self.input_processor.need_tokenizer("get_tokenizer").templater
 
     def start(self, request: Request, text: str | None) -> None:
+        self.check_ready()
+        self.output_processor.add(request)
+        self.outputs[request.id] = begin_output(request, text, self.core.status.weight_version)
+        self.output_kinds[request.id] = request.params.output_kind
+
+    def check_open(self) -> None:
         if self.closed:
             raise EngineError("The engine has been closed.")
-        self.output_processor.add(request)
-        self.outputs[request.id] = begin_output(request, text)
-        self.output_kinds[request.id] = request.params.output_kind
+
+    def check_ready(self) -> None:
+        self.check_open()
+        if problem := self.core.status.problem:
+            raise EngineError(problem)
 
     def abort_request(self, request_ids: str | Iterable[str]) -> None:
         for request_id in [request_ids] if isinstance(request_ids, str) else request_ids:
@@ -160,7 +170,13 @@ class LLMEngine:
 
     def step(self) -> list[RequestOutput]:
         """Runs one step, and gives an output, of its `output_kind`, for each request that it advanced."""
-        deltas = self.next_deltas()
+        return self.outputs_of(self.next_deltas())
+
+    def interrupt(self) -> list[RequestOutput]:
+        """Ends every request, and gives what each has so far."""
+        return self.outputs_of(self.output_processor.interrupt())
+
+    def outputs_of(self, deltas: list[Delta]) -> list[RequestOutput]:
         advanced = {delta.request_id: self.outputs[delta.request_id] for delta in deltas}
         for delta in deltas:
             extend_output(advanced[delta.request_id], delta, self.tokenizer)
@@ -184,6 +200,38 @@ class LLMEngine:
             self.core.reset()
             self.abort_request([*self.outputs, *self.output_processor.requests])
             raise
+
+    def update_weights(self, weights: Any, version: str | int | None = None) -> None:
+        """See `LLM.update_weights`. No request may be unfinished."""
+        self.control("update_weights", *self.prepare_update(weights, version))
+
+    def prepare_update(self, weights: Any, version: str | int | None) -> tuple[Any, str | None]:
+        """Gives them in a form that reaches every rank."""
+        from rayllm.engine.worker.weight_transfer import SharedWeights, WeightBroadcast, by_name
+
+        if isinstance(weights, str | os.PathLike):
+            folder = Path(weights).expanduser()
+            weights = str(folder.absolute()) if folder.is_dir() else os.fspath(weights)
+        elif not isinstance(weights, SharedWeights | WeightBroadcast):
+            weights = by_name(weights) if self.settings.ranks == 1 else SharedWeights(weights, self.settings.ranks)
+        return weights, None if version is None else str(version)
+
+    def sleep(self, level: int = 1) -> None:
+        self.control("sleep", level)
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        self.control("wake_up", tags)
+
+    def is_sleeping(self) -> bool:
+        return bool(self.core.status.asleep)
+
+    def reset_prefix_cache(self) -> bool:
+        self.control("reset_prefix_cache")
+        return True
+
+    def control(self, method: str, *arguments: Any) -> None:
+        self.check_open()
+        self.core.control(method, *arguments)
 
     def stats(self) -> Stats:
         return self.core.stats()

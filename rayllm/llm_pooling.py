@@ -9,7 +9,7 @@ from tqdm import tqdm
 from rayllm.engine.adapters import LoRARequest, open_adapter
 from rayllm.engine.params import SamplingParams, Segments
 from rayllm.engine.request import Request
-from rayllm.errors import EngineError, RequestError
+from rayllm.errors import RequestError
 from rayllm.llm_engine import LLMEngine
 from rayllm.pooling.tasks import Task
 
@@ -21,8 +21,7 @@ def run_task(
     engine: LLMEngine, task: Task, request_ids: Iterator[str], lora: LoRARequest | None, use_tqdm: bool
 ) -> tuple[list[Request], np.ndarray]:
     """Gives the request of each prompt, and the task's results."""
-    if engine.closed:
-        raise EngineError("The engine has been closed.")
+    engine.check_ready()
     adapter = open_adapter(lora.lora_name, lora.lora_path, engine.settings.download_dir) if lora else None
     params, prompts = SamplingParams(max_tokens=0, seed=0, pooling=Segments()), task.prompts()
     requests: dict[str, Request] = {}

@@ -6,6 +6,7 @@ from typing import Any, Generic, TypeVar
 from msgspec import Struct
 from msgspec.structs import replace
 
+from rayllm.engine.control import FIRST_VERSION
 from rayllm.engine.inputs.tokenizer import Tokenizer
 from rayllm.engine.request import Delta, Request
 from rayllm.engine.step import TokenLogprobs
@@ -56,6 +57,7 @@ class RequestOutput(Struct):
     finished: bool = False
     num_cached_tokens: int = 0
     error: str | None = None  # why the request failed, if it did
+    weight_version: str = FIRST_VERSION
 
 
 class BeamSearchSequence(Struct):
@@ -99,13 +101,13 @@ class PoolingRequestOutput(Struct, Generic[Pooled]):
     prompt_token_ids: list[int]
     outputs: Pooled
     finished: bool = True
+    weight_version: str = FIRST_VERSION
 
 
-def begin_output(request: Request, prompt: str | None) -> RequestOutput:
+def begin_output(request: Request, prompt: str | None, weight_version: str) -> RequestOutput:
     choices = [CompletionOutput(index) for index in range(request.params.n)]
-    return RequestOutput(
-        request.id, prompt, request.prompt_token_ids, choices, RequestMetrics(time.time(), time.monotonic())
-    )
+    metrics = RequestMetrics(time.time(), time.monotonic())
+    return RequestOutput(request.id, prompt, request.prompt_token_ids, choices, metrics, weight_version=weight_version)
 
 
 def extend_output(output: RequestOutput, delta: Delta, tokenizer: Tokenizer | None) -> None:

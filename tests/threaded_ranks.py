@@ -1,6 +1,6 @@
 """Several ranks of a model as threads in lockstep, which costs a fraction of what Ray's actors do."""
 
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 from msgspec import msgpack
 
@@ -36,6 +36,11 @@ class ThreadedRanks:
 
     def collect(self):
         return self.results.pop(0)
+
+    def collective_rpc(self, method, *arguments):
+        calls = [self.threads.submit(worker.collective_rpc, method, *arguments) for worker in self.workers]
+        wait(calls)
+        return [call.result()[0] for call in calls]
 
     def load_image(self, item):
         for worker in self.workers:

@@ -34,5 +34,5 @@ class EngineCoreOutputs(Struct, array_like=True):
     stats: Stats
 
 
-Command = SequenceRequest | int
-"""Client to engine core: a sequence to add, or the id of one to abort."""
+Command = SequenceRequest | int | None
+"""Client to engine core: a sequence to add, the id of one to abort, or the marker of a `CallQueue`."""

@@ -1,10 +1,12 @@
 """Keeps steps in flight, so that the device never waits for the host."""
 
 from collections import deque
+from typing import Any
 
 from msgspec.structs import asdict
 
 from rayllm.config import EngineConfig
+from rayllm.engine.control import CoreControl, EngineStatus
 from rayllm.engine.request import SequenceRequest, SequenceUpdate
 from rayllm.engine.scheduling.pending import PendingRequests
 from rayllm.engine.scheduling.scheduler import ScheduledStep, Scheduler, Totals
@@ -34,6 +36,8 @@ class EngineCore:
         self.scheduler = Scheduler(executor.capacity, settings.enable_prefix_caching, Totals())
         self.pending = PendingRequests(executor, settings.max_cpu_loras)
         self.in_flight: deque[ScheduledStep] = deque()
+        self.status = EngineStatus()
+        self.undelivered: list[SequenceUpdate] = []  # of the steps that a control call had to wait for
 
     def add(self, request: SequenceRequest) -> None:
         if request.adapter or request.grammar or request.media:
@@ -47,12 +51,26 @@ class EngineCore:
         self.scheduler.abort(sequence_id)
 
     @property
-    def busy(self) -> bool:
+    def has_sequences(self) -> bool:
         return bool(self.in_flight or self.scheduler.running or self.scheduler.waiting or self.pending.waiting)
+
+    @property
+    def busy(self) -> bool:
+        return self.has_sequences and self.status.can_step
+
+    def control(self, method: str, *arguments: Any) -> None:
+        """Calls a method of `CoreControl`, once the steps in flight have ended."""
+        while self.in_flight:
+            self.undelivered += self.confirm(self.in_flight.popleft(), self.executor.collect())
+        getattr(CoreControl(self), method)(*arguments)
 
     def step(self) -> list[SequenceUpdate]:
         """Fills the queue of steps, then waits for the oldest."""
-        updates = self.admit_pending() if self.pending.waiting else []
+        updates, self.undelivered = self.undelivered, []
+        if not self.status.can_step:
+            return updates
+        if self.pending.waiting:
+            updates += self.admit_pending()
         while len(self.in_flight) < self.depth and (plan := self.scheduler.schedule()):
             if self.pending.images.dropped:
                 plan.step.dropped_images = self.pending.images.take_dropped()

@@ -146,6 +146,9 @@ class Executor(Protocol):
     def drain(self) -> None:
         """Forgets the steps that have not been collected, a half-submitted one included."""
 
+    def collective_rpc(self, method: str, *arguments: Any) -> list[Any]:
+        """Calls a method of `WorkerControl` on every rank, with no step in flight. If one raises, all have ended."""
+
     # These are slow, so another thread calls them while steps go on. They may raise `RequestError`.
 
     def compile_grammar(self, grammar: str) -> Matcher: ...

@@ -163,3 +163,14 @@ def test_a_model_without_a_tower_says_so(tmp_path):
     ):
         with LLM(folder, **settings, **SMALL) as llm, pytest.raises(RequestError, match=message):
             generate(llm, ask(reference, 0))
+
+
+def test_new_weights_for_the_tower_empty_the_encoder_cache(reference):
+    tensors = load_file(reference.folder / "model.safetensors")
+    changed = {name: -x if "vis" in name else x for name, x in tensors.items()}
+    with LLM(reference.folder, **SMALL) as llm, LLM(reference.folder, **SMALL) as other:
+        other.update_weights(changed)
+        (before,) = generate(llm, ask(reference, 1))
+        llm.update_weights(changed)
+        (after,), (expected,) = (generate(one, ask(reference, 1)) for one in (llm, other))
+    assert before.outputs != after.outputs == expected.outputs

@@ -81,7 +81,8 @@ def poisoned_cache(stage, layout, tables, dtype, fp8):
     """Each stage moves its own states on."""
     tables = replace(tables, committed=tables.committed.clone())
     cache = ModelCache(stage.shard, layout, layout.places, tables, dtype, fp8, 512)
-    cache.bind(PagePool(layout, tables.pages.numel(), 0, tables.pages.device, cache.on_kernels).device.fill_(255))
+    allocate = partial(tables.pages.new_empty, dtype=torch.uint8)
+    cache.bind(PagePool(layout, tables.pages.numel(), 0, allocate, cache.on_kernels).device.fill_(255))
     return cache
 
 

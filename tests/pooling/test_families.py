@@ -212,3 +212,12 @@ def test_a_vector_has_the_same_bits_in_any_batch(tmp_path, model_type, settings,
         together = [one.outputs for one in run(inputs, use_tqdm=False)]
         assert [one.outputs for one in run(inputs[::-1], use_tqdm=False)] == together[::-1]
         assert [run([one], use_tqdm=False)[0].outputs for one in inputs[:24]] == together[:24]
+
+
+def test_a_reward_model_takes_new_weights(tmp_path):
+    save_model(tmp_path, "bert", AutoModelForSequenceClassification)
+    with load(tmp_path) as expected, load(tmp_path, load_format="dummy") as llm:
+        llm.update_weights(load_file(tmp_path / "model.safetensors"), "7")
+        outputs = llm.classify(TEXTS)
+        assert [one.outputs for one in outputs] == [one.outputs for one in expected.classify(TEXTS)]
+        assert outputs[0].weight_version == "7"

@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Callable
 from copy import copy
+from typing import Any
 
 import ray
 import zmq
@@ -13,6 +14,7 @@ from msgspec.structs import replace
 from rayllm.deployments.executor.worker_actor import logits_processors_key
 from rayllm.deployments.executor.worker_group import NETWORK_ADVICE, WorkerGroup
 from rayllm.deployments.messages import Command, EngineCoreOutputs
+from rayllm.engine.control import EngineStatus
 from rayllm.engine.core import Stats
 from rayllm.engine.request import SequenceRequest, SequenceUpdate
 from rayllm.sockets import connect, new_socket
@@ -35,6 +37,8 @@ class EngineCoreClient:
             connect(socket, address)
         self.unsent: list[Command] = []
         self.latest = Stats()
+        self.status = EngineStatus()
+        self.is_controlling = False
         self.silent_polls = 0  # counted and not timed, so that a pause of this process is no hang of the engine
         self.step()
 
@@ -52,6 +56,26 @@ class EngineCoreClient:
         if self.unsent or ping:
             commands, self.unsent = self.unsent, []
             self.commands.send(encode(commands))
+
+    def control(self, method: str, *arguments: Any) -> None:
+        self.finish_control(self.start_control(method, *arguments))
+
+    def start_control(self, method: str, *arguments: Any) -> Any:
+        call = self.workers.driver.call.remote(method, *arguments)
+        self.unsent.append(None)
+        self.flush()
+        self.is_controlling = True
+        return call
+
+    def finish_control(self, call: Any) -> None:
+        """Any thread may call this. It has the limit of a start, since it may load weights."""
+        advice = "A download or a disk has stalled, or a trainer does not send its weights."
+        try:
+            ((self.status, error),) = self.workers.wait([call], "answer", advice)
+        finally:
+            self.is_controlling = False
+        if error:
+            raise error
 
     def step(self) -> list[SequenceUpdate]:
         """Waits for a step, and gives the updates of all that have ended."""
@@ -87,7 +111,7 @@ class EngineCoreClient:
         return outputs.updates
 
     def check_alive(self) -> None:
-        self.silent_polls += 1
+        self.silent_polls = 0 if self.is_controlling else self.silent_polls + 1
         if self.silent_polls > 1:
             self.workers.check()
         if self.silent_polls == POLLS_PER_S:

@@ -9,6 +9,7 @@ from msgspec import msgpack
 from msgspec.structs import replace
 from ray.exceptions import RayTaskError
 
+from rayllm.deployments.executor.calls import CallQueue
 from rayllm.engine.params import SamplingParams
 from rayllm.engine.step import Adapter, MediaItem, Step, StepResult
 from rayllm.sockets import connect, listen, new_socket
@@ -16,7 +17,8 @@ from rayllm.sockets import connect, listen, new_socket
 if TYPE_CHECKING:
     from rayllm.engine.worker.worker import Worker
 
-Message = Step | list[list[int]]  # the second is a step's sampled tokens, for the stages before the last
+# A step; its sampled tokens, for the stages before the last; or the marker of a `CallQueue`.
+Message = Step | list[list[int]] | None
 ADDRESS_KEY = "steps"
 
 
@@ -56,6 +58,16 @@ class DistributedExecutor:
         self.worker.drain()
         self.readmitted.clear()
 
+    def collective_rpc(self, method: str, *arguments: Any) -> list[Any]:
+        shared = [*map(ray.put, arguments)]  # once for all the followers
+        calls = [follower.call.remote(method, *shared) for follower in self.followers]
+        self.socket.send(self.encode(None))
+        try:
+            results = self.worker.collective_rpc(method, *arguments)
+        finally:
+            ray.wait(calls, num_returns=len(calls))
+        return results + [result for own in results_of(calls) for result in own]
+
     def load_adapter(self, adapter: Adapter) -> None:
         self.load_everywhere("load_adapter", adapter)
 
@@ -65,14 +77,18 @@ class DistributedExecutor:
     def load_everywhere(self, method: str, what: Adapter | MediaItem) -> None:
         loads = [getattr(follower, method).remote(what) for follower in self.followers]
         getattr(self.worker, method)(what)
-        try:
-            ray.get(loads)
-        except RayTaskError as error:
-            raise error.cause from None
+        results_of(loads)
 
     def drop_adapter(self, digest: str) -> None:
         self.worker.drop_adapter(digest)
         ray.get([follower.drop_adapter.remote(digest) for follower in self.followers])
+
+
+def results_of(calls: list[Any]) -> list[Any]:
+    try:
+        return ray.get(calls)
+    except RayTaskError as error:
+        raise error.cause from None
 
 
 def for_followers(params: SamplingParams) -> SamplingParams:
@@ -80,7 +96,7 @@ def for_followers(params: SamplingParams) -> SamplingParams:
     return SamplingParams(prompt_logprobs=params.prompt_logprobs, pooling=params.pooling)
 
 
-def follow_driver(worker: "Worker") -> None:
+def follow_driver(worker: "Worker", calls: CallQueue) -> None:
     driver = new_socket(zmq.SUB)
     driver.subscribe(b"")
     connect(driver, worker.peers.store.get(ADDRESS_KEY))
@@ -89,5 +105,7 @@ def follow_driver(worker: "Worker") -> None:
         message = decode(driver.recv())
         if isinstance(message, Step):
             worker.submit(message)
+        elif message is None:
+            calls.run_next(worker.collective_rpc)
         elif message and not worker.peers.ranks.is_last_stage:
             worker.adopt(message)

@@ -12,13 +12,16 @@ import zmq
 from msgspec import msgpack
 
 from rayllm.config import EngineConfig
+from rayllm.deployments.executor.calls import CallQueue
 from rayllm.deployments.executor.distributed import DistributedExecutor, follow_driver
 from rayllm.deployments.messages import Command, EngineCoreOutputs
 from rayllm.engine.checkpoint import open_checkpoint
+from rayllm.engine.control import EngineStatus
 from rayllm.engine.core import EngineCore
 from rayllm.engine.inputs.vocabulary import Vocabulary
 from rayllm.engine.progress import ProgressBar
 from rayllm.engine.step import Adapter, MediaItem
+from rayllm.errors import EngineError, SetupError
 from rayllm.sockets import Address, listen, new_socket
 
 
@@ -50,6 +53,7 @@ class WorkerActor:
         self.device_index: int | None = None
         self.store: dict[str, Any] = {}
         self.store_changed = threading.Condition()
+        self.calls = CallQueue()
 
     def locate(self) -> tuple[str, list[str]]:
         return self.node_id, self.gpu_ids
@@ -96,7 +100,7 @@ class WorkerActor:
         if is_driver:
             self.run_core()
         else:
-            follow_driver(self.worker)
+            follow_driver(self.worker, self.calls)
 
     def make_core(self, followers: list[Any]) -> EngineCore:
         executor = DistributedExecutor(self.worker, followers, self.host) if followers else self.worker
@@ -114,11 +118,28 @@ class WorkerActor:
             self.outputs.send(encode(EngineCoreOutputs(self.core.step(), self.core.stats())))
 
     def apply(self, command: Command) -> None:
-        if isinstance(command, int):
+        if command is None:
+            self.calls.run_next(self.control_core)
+        elif isinstance(command, int):
             self.core.abort(command)
         else:
             command.params.logits_processors = self.store.pop(logits_processors_key(command.id), None)
             self.core.add(command)
+
+    def call(self, method: str, *arguments: Any) -> Any:
+        """On the driver, a method of `CoreControl`. On another rank, one of `WorkerControl`."""
+        return self.calls.call(method, *arguments)
+
+    def control_core(self, method: str, *arguments: Any) -> tuple[EngineStatus, Exception | None]:
+        """The client needs the status after a failure too."""
+        try:
+            self.core.control(method, *arguments)
+        except SetupError as error:
+            return self.core.status, error
+        except Exception as error:
+            traceback.print_exc()
+            return self.core.status, EngineError(f"{method} failed: {error!r}")
+        return self.core.status, None
 
     def use_device(self) -> None:
         """CUDA's current device belongs to a thread, and Ray runs each call in any of several."""

@@ -1,5 +1,6 @@
 """From a checkpoint to one rank's `Decoder`."""
 
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 
@@ -47,13 +48,18 @@ def make_loader(shard: Shard, copier: Copier, quantization: Quantization, settin
 
 
 def build_model(
-    shard: Shard, copier: Copier, quantization: Quantization, checkpoint: Checkpoint, settings: EngineConfig
+    shard: Shard,
+    copier: Copier,
+    quantization: Quantization,
+    checkpoint: Checkpoint,
+    settings: EngineConfig,
+    builder: Callable[[WeightLoader, Checkpoint, EngineConfig], DecoderBuilder] = DecoderBuilder,
 ) -> Decoder:
     loader = make_loader(shard, copier, quantization, settings)
     inventory = loader.inventory
     inventory.excuse(shard.model.quirks.ignored)
     inventory.excuse_other_towers()
-    decoder = DecoderBuilder(loader, checkpoint, settings).decoder()
+    decoder = builder(loader, checkpoint, settings).decoder()
     if checkpoint.vision and needs_tower(family := family_of(checkpoint.vision), shard):
         decoder = replace(decoder, vision_tower=load_tower(family, inventory, copier))
     inventory.check_all_taken()

@@ -43,6 +43,15 @@ class ParallelSampling(SequenceGroup[Choice]):
         self.awaits_prompt_logprobs = update.prompt_logprobs is None
         return [] if self.awaits_prompt_logprobs else [*map(self.take, self.held.values())]
 
+    def interrupt(self) -> list[Delta]:
+        if self.awaits_prompt_logprobs:
+            return super().interrupt()
+        choices = [*self.members.values()]
+        self.abort()
+        for choice in choices:
+            choice.finish("abort")
+        return [*map(self.take, choices)]
+
     def advance(self, update: SequenceUpdate) -> Choice:
         self.note_prompt(update)
         choice = self.members[update.id]
@@ -69,6 +78,9 @@ class BestOfSampling(ParallelSampling):
         if self.members:
             return []
         return self.take_ranked(sorted(self.choices, key=mean_logprob, reverse=True))
+
+    def interrupt(self) -> list[Delta]:
+        return SequenceGroup.interrupt(self)
 
 
 def mean_logprob(choice: Choice) -> float:

@@ -43,6 +43,11 @@ class OutputProcessor:
         if group := self.requests.pop(request_id, None):
             group.abort()
 
+    def interrupt(self) -> list[Delta]:
+        """Ends every request, and gives their last deltas."""
+        groups, self.requests = self.requests, {}
+        return [delta for group in groups.values() for delta in group.interrupt()]
+
     def process(self, updates: list[SequenceUpdate]) -> list[Delta]:
         deltas = []
         for update in updates:

@@ -100,6 +100,10 @@ class SequenceGroup(ABC, Generic[Member]):
         self.abort()
         return [Delta(self.request.id, 0, "", [], "abort", error=reason)]
 
+    def interrupt(self) -> list[Delta]:
+        """Ends it early. Unless its kind has a use for a part, that is a failure."""
+        return self.fail("The request was aborted by a pause, a sleep or an update of the weights. Send it again.")
+
     def note_prompt(self, update: SequenceUpdate) -> None:
         """Keeps the counts of the first sequence to run: later ones find the prompt cached by their sibling."""
         if self.cached_tokens is None:

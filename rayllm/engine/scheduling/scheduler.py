@@ -207,6 +207,14 @@ class Scheduler:
         self.totals.draft_tokens += drafts
         self.totals.accepted_tokens += accepted
 
+    def clear_cache(self) -> None:
+        """Forgets every block, in both tiers, and every adapter slot. Running sequences will be computed anew."""
+        for seq in list(self.running.values()):
+            self.end(seq)
+            self.waiting.add(seq.sequence)
+        self.cache = KVCacheManager(self.capacity)
+        self.adapters = AdapterSlots(self.capacity.max_loras)
+
     def preempt(self, seq: RunningSequence) -> None:
         self.end(seq)
         self.waiting.add(seq.sequence)

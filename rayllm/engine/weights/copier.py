@@ -80,3 +80,10 @@ class Copier:
             target.copy_(staged, non_blocking=True)  # only then does a cast run on the GPU
             stream.synchronize()
         return chunk.nbytes
+
+
+class DryCopier(Copier):
+    """Reads nothing, and places zeros."""
+
+    def place(self, pieces: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
+        return torch.zeros(sum(map(len, pieces)), *pieces[0].shape[1:], dtype=dtype or self.dtype, device=self.device)

@@ -93,6 +93,10 @@ class Inventory:
         self.untaken.discard(name)
         return tensor
 
+    def release(self, module: str) -> None:
+        """Tells the source that no more of this module will be taken."""
+        self.source.release(stored for name, stored in self.stored_names.items() if name.startswith(f"{module}."))
+
     def excuse(self, names: Iterable[str]) -> None:
         """Lets these tensors, and those of these modules, go untaken."""
         self.excused.update(names)

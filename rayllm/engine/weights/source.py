@@ -1,7 +1,7 @@
 """Where a checkpoint's tensors come from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -28,6 +28,13 @@ class Source(ABC):
         """Copies a view of one of those tensors to contiguous host memory. Many threads call this."""
         out.copy_(view)
 
+    def release(self, names: Iterable[str]) -> None:  # noqa: B027 (most sources hold no memory)
+        """Hears that these will not be asked for."""
+
+    def for_dry_run(self) -> "Source | None":
+        """A source with the same names, shapes and dtypes, whose use takes nothing from this one."""
+        return self
+
     def close(self) -> None:  # noqa: B027 (most sources hold nothing open)
         pass
 
@@ -35,8 +42,8 @@ class Source(ABC):
 class Tensors(Source):
     """A source that has them all at hand, if only as mappings."""
 
-    def __init__(self) -> None:
-        self.tensors: dict[str, Tensor] = {}
+    def __init__(self, tensors: Mapping[str, Tensor] | None = None) -> None:
+        self.tensors = dict(tensors or {})
 
     @property
     def names(self) -> Collection[str]:

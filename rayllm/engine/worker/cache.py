@@ -1,5 +1,6 @@
 """The pool of cache pages on the device, its second tier in host memory, and how large they can be."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from rayllm.engine.ops.common.transfer import upload
 from rayllm.engine.ops.recurrent.plan import SLAB_BYTES, RecurrentPlan, RecurrentShape, StateCache
 from rayllm.engine.rounding import ceil_div
 from rayllm.engine.step import PageCopy
+from rayllm.engine.worker.virtual_memory import mapped_bytes
 from rayllm.errors import SetupError
 
 GIB = 2**30
@@ -97,11 +99,11 @@ class PagePool:
     """No kernel and no reference reads what was never written, so the pages begin with any bytes."""
 
     def __init__(
-        self, layout: CacheLayout, pages: int, host_pages: int, device: torch.device, on_kernels: bool
+        self, layout: CacheLayout, pages: int, host_pages: int, allocate: Callable[[int], Tensor], on_kernels: bool
     ) -> None:
         planes, piece = layout.planes, layout.piece_bytes
-        self.device = torch.empty(planes, pages, piece, dtype=torch.uint8, device=device)
-        self.host = torch.empty(planes, host_pages, piece, dtype=torch.uint8, pin_memory=device.type == "cuda")
+        self.device = allocate(planes * pages * piece).view(planes, pages, piece)
+        self.host = torch.empty(planes, host_pages, piece, dtype=torch.uint8, pin_memory=self.device.is_cuda)
         self.on_kernels = on_kernels
 
     def copy(self, copies: list[PageCopy]) -> None:
@@ -140,6 +142,6 @@ def gpu_bytes_left(utilization: float, device: torch.device) -> int | None:
     if device.type != "cuda":
         return None
     free, total = torch.cuda.mem_get_info(device)
-    reserved = torch.cuda.memory_reserved(device)
+    reserved = torch.cuda.memory_reserved(device) + mapped_bytes(device)
     context = min(total - free - reserved, CONTEXT_BYTES)
     return min(int(total * utilization) - reserved - context, free) - SPARE_BYTES

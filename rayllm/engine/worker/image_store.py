@@ -18,7 +18,7 @@ MAX_IDLE_BYTES = 1 << 30
 
 @dataclass(slots=True)
 class StoredImage:
-    tensors: dict[str, Tensor]  # its pixels, until they are replaced by its "features"
+    tensors: dict[str, Tensor]  # its pixels, until they are replaced by its "features"; or neither, if stale
     holders: int = 0
 
     @property
@@ -41,6 +41,8 @@ class ImageStore:
     def load(self, item: MediaItem) -> None:
         if not self.hold(item.digest):
             self.hold(item.digest, StoredImage(self.preprocess(item)))
+        elif not (image := self.images[item.digest]).tensors:
+            image.tensors = self.preprocess(item)
 
     def hold(self, digest: bytes, new: StoredImage | None = None) -> bool:
         with self.lock:
@@ -63,6 +65,13 @@ class ImageStore:
                 oldest, size = self.idle.popitem(last=False)
                 del self.images[oldest]
                 self.idle_bytes -= size
+
+    def forget_features(self) -> None:
+        """The tower has new weights. The entries stay, since the drops of ended sequences may be yet to come."""
+        with self.lock:
+            for image in self.images.values():
+                if "features" in image.tensors:
+                    image.tensors = {}
 
     def preprocess(self, item: MediaItem) -> dict[str, Tensor]:
         pixels = self.family.preprocess(decode(item.data))

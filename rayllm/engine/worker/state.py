@@ -44,6 +44,7 @@ from rayllm.engine.worker.images import ImageRunner
 from rayllm.engine.worker.model_runner import ModelRunner
 from rayllm.engine.worker.peers import Peers
 from rayllm.engine.worker.pooling import PoolingRunner
+from rayllm.engine.worker.sleep import DeviceMemory
 from rayllm.engine.worker.slots import Rows, Slots
 from rayllm.errors import SetupError
 
@@ -102,6 +103,8 @@ class WorkerState:
         with peers.turn_to_load():
             model = load_model(checkpoint, settings, device, self.dtype, peers.ranks)
         weight_bytes = gpu_bytes_held(device) - bytes_before
+        self.memory = DeviceMemory(device)
+        self.memory.adopt_weights(model)
         self.layout = layout = plan_layout(model.shard, draft_shard, self.dtype, fp8, limits)
 
         slots = peers.least("slots", self.count_slots())
@@ -131,10 +134,7 @@ class WorkerState:
         check_one_sequence_fits(layout, pages, settings)
         host_pages = peers.least("host pages", int(settings.swap_space * GIB) // layout.page_bytes if pages else 0)
         self.bind_pool(pages, host_pages)
-        for runner in () if settings.enforce_eager or not layout.groups else self.runners:
-            runner.capture(limits.max_num_batched_tokens, adapters=settings.enable_lora and runner is self.runner)
-        if self.head_runner and not settings.enforce_eager:
-            self.head_runner.capture(limits.max_num_batched_tokens, self.max_drafting_rows)
+        self.capture_graphs()
         self.capacity = Capacity(
             max_num_seqs=slots,
             max_num_batched_tokens=token_budget(settings, device.type),
@@ -207,11 +207,18 @@ class WorkerState:
         return ModelDrafter(runner.predict, tables, own, self.sampler.draws, self.limits.max_num_batched_tokens)
 
     def bind_pool(self, pages: int, host_pages: int) -> None:
-        self.pool = PagePool(self.layout, pages, host_pages, self.device, self.runner.cache.on_kernels)
+        self.pool = PagePool(self.layout, pages, host_pages, self.memory.allocate_cache, self.runner.cache.on_kernels)
         for runner in self.runners:
             runner.cache.bind(self.pool.device)
         if self.head_runner:
             self.head_runner.cache.bind(self.pool.device)
+
+    def capture_graphs(self) -> None:
+        settings = self.settings
+        for runner in () if settings.enforce_eager or not self.layout.groups else self.runners:
+            runner.capture(self.limits.max_num_batched_tokens, adapters=settings.enable_lora and runner is self.runner)
+        if self.head_runner and not settings.enforce_eager:
+            self.head_runner.capture(self.limits.max_num_batched_tokens, self.max_drafting_rows)
 
     def profile_run(self, count: int) -> None:
         """Runs a largest step, so that its memory is taken before the cache gets the rest."""

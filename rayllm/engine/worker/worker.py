@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from rayllm.engine.ops.common.transfer import upload
 from rayllm.engine.sampling.grammars import Grammars
 from rayllm.engine.sampling.logprobs import gather
 from rayllm.engine.step import Adapter, Matcher, MediaItem, Step, StepResult
+from rayllm.engine.worker.control import WorkerControl
 from rayllm.engine.worker.peers import SOLO, Peers
 from rayllm.engine.worker.pooling import PoolingInFlight
 from rayllm.engine.worker.results import InFlight
@@ -50,6 +52,7 @@ class Worker:
             ) from error
         self.capacity = self.state.capacity
         self.device = self.state.device
+        self.control = WorkerControl(self.state, checkpoint, peers)
 
     @torch.inference_mode()
     def submit(self, step: Step) -> None:
@@ -145,6 +148,10 @@ class Worker:
     def drain(self) -> None:
         self.in_flight.clear()
 
+    @torch.inference_mode()
+    def collective_rpc(self, method: str, *arguments: Any) -> list[Any]:
+        return [getattr(self.control, method)(*arguments)]
+
     def compile_grammar(self, grammar: str) -> Matcher:
         return self.grammars.compile(grammar)
 
@@ -163,5 +170,5 @@ class Worker:
         self.drain()
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
-        del self.state
+        del self.state, self.control
         torch.cuda.empty_cache()

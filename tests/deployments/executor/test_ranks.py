@@ -7,6 +7,7 @@ from contextlib import contextmanager
 import psutil
 import pytest
 import ray
+from safetensors.torch import load_file
 
 from rayllm import LLM, EngineError, LoRARequest, SamplingParams, SetupError
 from rayllm.deployments.executor.placement import place
@@ -43,6 +44,15 @@ def test_ranks_stages_adapters_drafts_and_swap_together(site, tiny, tmp_path):
         expected = tokens(llm, requests)
     with LLM(tiny, enable_lora=True, **SMALL_STEPS, **starved, **layout) as llm:
         assert tokens(llm, requests) == expected and llm.stats().accepted_tokens
+        llm.sleep(level=2)
+        llm.update_weights(make_checkpoint(tmp_path / "other", seed=1), "other")
+        llm.wake_up()
+        assert tokens(llm, requests) != expected and llm.generate("a")[0].weight_version == "other"
+        weights = load_file(tiny / "model.safetensors")
+        with pytest.raises(SetupError, match="embed_tokens"):  # which only the followers need
+            llm.update_weights(weights | {"model.embed_tokens.weight": weights["lm_head.weight"][1:]})
+        llm.update_weights(weights)
+        assert tokens(llm, requests) == expected
 
 
 def test_three_ranks_and_then_one_of_them_halts(site, tmp_path):
