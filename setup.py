@@ -15,7 +15,7 @@ from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 SOURCES = sorted(Path("kernels").rglob("*.cu*"))
-NVCC = shutil.which("nvcc")
+NVCC = None if os.environ.get("RAYLLM_CPU_ONLY") == "1" else shutil.which("nvcc")
 FLAGS = ["-std=c++20", "-O3", "-lineinfo", "--threads=2", "-Xcompiler=-fPIC,-fvisibility=hidden,-Wno-narrowing"]
 FLAGS += ["-Xfatbin=-compress-all", "-diag-suppress=2361"]  # narrowing, as when a size becomes a dim3
 HOPPER = ["-gencode=arch=compute_90a,code=sm_90a"]
@@ -73,5 +73,5 @@ class AnyPythonWheel(bdist_wheel):
 
 kernels = Extension("rayllm.libkernels", [str(path) for path in SOURCES if path.suffix == ".cu"])
 if not NVCC:
-    print("rayllm: nvcc is not on the PATH, so this install is CPU-only.", file=sys.stderr)
+    print("rayllm: there is no nvcc on the PATH, or RAYLLM_CPU_ONLY=1, so this install is CPU-only.", file=sys.stderr)
 setup(ext_modules=[kernels] if NVCC else [], cmdclass={"build_ext": BuildKernels, "bdist_wheel": AnyPythonWheel})

@@ -28,6 +28,7 @@ def test_from_git_without_nvcc(tmp_path):
     assert not (site / "rayllm/libkernels.so").exists() and (site / "rayllm/api/page/index.html").exists()
 
 
+@pytest.mark.built
 def test_from_a_wheel_it_serves_the_text_of_transformers(tmp_path):
     subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
     (wheel,), site = tmp_path.glob("*.whl"), tmp_path / "site"

@@ -14,6 +14,7 @@ def test_an_absent_library_is_reported(monkeypatch, tmp_path):
         load()
 
 
+@pytest.mark.built
 @pytest.mark.skipif(not extension.LIBRARY.exists(), reason="this install is CPU-only")
 def test_a_stale_library_is_refused(monkeypatch, tmp_path):
     monkeypatch.setattr(extension, "SOURCES", shutil.copytree(extension.SOURCES, tmp_path / "kernels"))
