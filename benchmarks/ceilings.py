@@ -18,12 +18,12 @@ def ceiling(workload: Workload) -> float:
     cached_per_token = 2 * layers * hidden * LLAMA_8B["num_key_value_heads"] // LLAMA_8B["num_attention_heads"]
 
     numbers_read = max(reply for _, reply in workload.lengths) * (layer_weights + head_weights)
-    products = 0
+    multiply_adds = 0
     for prompt, reply in workload.lengths:
         length = prompt + reply - 1
         numbers_read += sum(range(prompt, length)) * cached_per_token
-        products += length * layer_weights + reply * head_weights + length**2 * layers * hidden
-    seconds = max(2 * numbers_read / BYTES_PER_S, 2 * products / FLOPS)
+        multiply_adds += length * layer_weights + reply * head_weights + length**2 * layers * hidden
+    seconds = max(2 * numbers_read / BYTES_PER_S, 2 * multiply_adds / FLOPS)
     prompts, replies = map(sum, zip(*workload.lengths, strict=True))
     return (replies if replies > len(workload.lengths) else prompts) / seconds
 

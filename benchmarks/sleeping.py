@@ -30,8 +30,8 @@ class SleepingWorker:
         for admission in step.admissions:
             self.num_computed_tokens[admission.slot] = admission.num_computed_tokens
             self.admitted[admission.slot] = len(admission.tokens)
-        for slot, width in zip(step.slots, step.num_scheduled_tokens, strict=True):
-            self.num_computed_tokens[slot] += width
+        for slot, num_tokens in zip(step.slots, step.num_scheduled_tokens, strict=True):
+            self.num_computed_tokens[slot] += num_tokens
         attention_s = sum(self.num_computed_tokens[slot] for slot in step.slots) * CACHED_TOKEN_S
         self.busy_until = max(self.busy_until, time.monotonic())
         self.busy_until += max(WEIGHTS_S, sum(step.num_scheduled_tokens) * TOKEN_S) + attention_s

@@ -10,5 +10,5 @@ class Drafter(Protocol):
     def follow(self, step: Step) -> None:
         """Hears of every step, before its proposals are asked for."""
 
-    def propose(self, draws: SamplingMetadata) -> None:
+    def propose(self, metadata: SamplingMetadata) -> None:
         """Writes each row's proposals into its slot, after the token that was just sampled."""

@@ -1,4 +1,4 @@
-"""Drafts with a smaller model, which draws with the noise that the target will use.
+"""Drafts with a smaller model, which samples with the noise that the target will use.
 
 Its cache lies beside the target's, block for block, and is never trusted: it computes each sequence
 from the start, and only once drafts are wanted. So a model that rests costs nothing.
@@ -43,9 +43,9 @@ class ModelDrafter:
         self.behind[slots] = np.where(self.has_proposed[slots], 1, self.behind[slots] + step.num_scheduled_tokens)
         self.has_proposed[slots] = np.array(step.proposals) > 0
 
-    def propose(self, draws: SamplingMetadata) -> None:
+    def propose(self, metadata: SamplingMetadata) -> None:
         device = self.own.num_computed_tokens.device
-        slots = draws.slots[draws.proposals > 0]
+        slots = metadata.slots[metadata.proposals > 0]
         on_device, behind = upload([slots, self.behind[slots]], np.int32, device)
         self.own.num_computed_tokens[on_device] = starts = self.target.num_computed_tokens[on_device] - behind
         self.own.committed[on_device] = self.own.committed[on_device].minimum(starts)  # a new sequence has no state
@@ -54,12 +54,12 @@ class ModelDrafter:
             chunk = np.diff(np.minimum(np.cumsum(scheduled - 1), self.budget), prepend=0)
             self.predict(slots[chunk > 0], chunk[chunk > 0])
             scheduled -= chunk
-        for made in range(1, draws.proposals.max() + 1):
+        for made in range(1, metadata.proposals.max() + 1):
             logits = self.predict(slots, scheduled)
             on_device = upload(slots, np.int64, device)
             positions = self.own.num_computed_tokens[on_device]
             self.target.tokens[on_device, positions] = sample(logits, on_device, positions, self.noise)
-            slots = draws.slots[draws.proposals > made]
+            slots = metadata.slots[metadata.proposals > made]
             scheduled = np.ones_like(slots)
 
 

@@ -78,8 +78,8 @@ def attend_block(queries: Tensor, block: ImageBlock, cache: KVCache, params: Att
     shape, start, end = cache.shape, block.positions.start, block.positions.stop
     first = max(start - shape.window + 1, 0) if shape.window else 0
     read = torch.arange(first, end, device=queries.device)
-    places = cache.locate(read.new_full((1, 1), block.slot), read[None])
-    keys, values = map(gather, (cache.keys, cache.values), (places, places), params.cache_scales)
+    slot_mapping = cache.locate(read.new_full((1, 1), block.slot), read[None])
+    keys, values = map(gather, (cache.keys, cache.values), (slot_mapping, slot_mapping), params.cache_scales)
     seen = None
     if shape.window:
         seen = (read >= shape.first_keys(read[start - first :, None])).repeat(shape.heads // shape.kv_heads, 1)

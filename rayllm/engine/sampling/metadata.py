@@ -1,4 +1,4 @@
-"""The positions of a step at which a token is drawn."""
+"""The positions of a step at which a token is sampled."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +8,7 @@ import numpy as np
 
 @dataclass(frozen=True)
 class SamplingMetadata:
-    """Each sampling row draws once for every draft that it checks, and once more."""
+    """Each sampling row has one sample for every draft that it checks, and one more."""
 
     slots: np.ndarray  # of the rows
     drafts: np.ndarray
@@ -16,21 +16,21 @@ class SamplingMetadata:
 
     @cached_property
     def row(self) -> np.ndarray:
-        """Of each draw."""
+        """Of each sample."""
         return np.repeat(np.arange(len(self.slots)), self.drafts + 1)
 
     @cached_property
     def first(self) -> np.ndarray:
-        """Each row's first draw."""
+        """Each row's first sample."""
         return np.cumsum(self.drafts + 1) - self.drafts - 1
 
     @cached_property
     def later(self) -> np.ndarray:
-        """How many draws of its row follow each draw."""
+        """How many samples of its row follow each sample."""
         return (self.first + self.drafts)[self.row] - np.arange(len(self.row))
 
     @property
-    def most_new_tokens(self) -> int:
+    def max_new_tokens(self) -> int:
         """That a row can add to its slot, proposals included."""
         return int(self.drafts.max() + 1 + self.proposals.max())
 

@@ -1,4 +1,4 @@
-"""Holds how each slot samples, and appends what it draws."""
+"""Holds each slot's sampling parameters, and appends its sampled tokens."""
 
 from dataclasses import dataclass
 
@@ -20,7 +20,7 @@ from rayllm.engine.step import Admission
 @dataclass(frozen=True)
 class Sampled:
     spans: Tensor  # int32 [3, rows]: each row's slot, and the positions of its first and last new token
-    logprobs: PendingLogprobs | None  # of every draw
+    logprobs: PendingLogprobs | None  # of every sample
 
 
 class Sampler:
@@ -29,7 +29,7 @@ class Sampler:
         self.vocab_size = vocab_size
         self.device = device = tables.tokens.device
         slots = len(tables.tokens)
-        self.draws = SamplingTables(
+        self.sampling_tables = SamplingTables(
             settings=torch.zeros(slots, 4, dtype=torch.float32, device=device),
             seeds=torch.zeros(slots, dtype=torch.int64, device=device),
         )
@@ -56,61 +56,64 @@ class Sampler:
                 self.biases[slot] = np.array([*bias]), np.array([*bias.values()])
             self.constraints.admit(admission)
         slots, signed_seeds = upload(np.array(seeds, np.uint64).view(np.int64), np.int64, self.device).T
-        self.draws.seeds[slots] = signed_seeds
-        self.draws.settings[slots], self.penalties[slots] = upload(settings, np.float32, self.device).chunk(2, 1)
+        self.sampling_tables.seeds[slots] = signed_seeds
+        uploaded = upload(settings, np.float32, self.device)
+        self.sampling_tables.settings[slots], self.penalties[slots] = uploaded.chunk(2, 1)
 
-    def sample(self, logits: Tensor, draws: SamplingMetadata, constrained: dict[int, Constraint]) -> Sampled:
-        """Takes a row of logits for each draw, and the constraints of the rows that have one."""
-        draw_slots = draws.slots[draws.row]
-        slots, rows, later = upload([draw_slots, draws.row, draws.later], np.int64, self.device)
+    def sample(self, logits: Tensor, metadata: SamplingMetadata, constrained: dict[int, Constraint]) -> Sampled:
+        """Takes a row of logits for each sample, and the constraints of the rows that have one."""
+        sample_slots = metadata.slots[metadata.row]
+        slots, rows, later = upload([sample_slots, metadata.row, metadata.later], np.int64, self.device)
         positions = self.tables.num_computed_tokens[slots]
-        if has_drafts := len(draw_slots) > len(draws.slots):
+        if has_drafts := len(sample_slots) > len(metadata.slots):
             positions -= later
-        processed = self.process(logits, draws, slots, positions, constrained)
-        tokens = sample(processed, slots, positions, self.draws)
+        processed = self.process(logits, metadata, slots, positions, constrained)
+        tokens = sample(processed, slots, positions, self.sampling_tables)
         if has_drafts:
-            spans = self.accept(draws, tokens, slots, rows, positions)
+            spans = self.accept(metadata, tokens, slots, rows, positions)
         else:
             spans = torch.stack([slots.int(), positions, positions])
         self.tables.tokens[slots, positions] = tokens
-        alternatives = self.alternatives[draw_slots]
+        alternatives = self.alternatives[sample_slots]
         if alternatives.max() < 0:
             return Sampled(spans, None)
         # Logprobs are the model's own. Beams are chosen by them, though, so theirs must obey the controls.
-        if processed is not logits and self.in_beam[draw_slots].any():
-            logits = processed.where(upload(self.in_beam[draw_slots, None], bool, self.device), logits)
+        if processed is not logits and self.in_beam[sample_slots].any():
+            logits = processed.where(upload(self.in_beam[sample_slots, None], bool, self.device), logits)
         return Sampled(spans, gather(logits, tokens, alternatives))
 
     def process(
         self,
         logits: Tensor,
-        draws: SamplingMetadata,
+        metadata: SamplingMetadata,
         slots: Tensor,
         positions: Tensor,
         constrained: dict[int, Constraint],
     ) -> Tensor:
-        penalized = self.penalized[draws.slots].any()
+        penalized = self.penalized[metadata.slots].any()
         biased = self.biases and [
-            (draw, *self.biases[slot])
-            for draw, slot in enumerate(draws.slots[draws.row].tolist())
+            (index, *self.biases[slot])
+            for index, slot in enumerate(metadata.slots[metadata.row].tolist())
             if slot in self.biases
         ]
         if not (penalized or biased or constrained):
             return logits
         logits = logits.to(torch.float32, copy=True)
         if biased:
-            places = np.concatenate([draw * self.vocab_size + ids for draw, ids, _ in biased])
+            indices = np.concatenate([index * self.vocab_size + ids for index, ids, _ in biased])
             amounts = upload(np.concatenate([amounts for *_, amounts in biased]), np.float32, self.device)
-            logits.view(-1)[upload(places, np.int64, self.device)] += amounts
+            logits.view(-1)[upload(indices, np.int64, self.device)] += amounts
         if penalized:
             penalize(logits, slots, positions, self.tables.tokens, self.penalties)
         if constrained:
-            self.constraints.apply(logits, draws, constrained)
+            self.constraints.apply(logits, metadata, constrained)
         return logits
 
-    def accept(self, draws: SamplingMetadata, tokens: Tensor, slots: Tensor, rows: Tensor, positions: Tensor) -> Tensor:
-        """Ends each row at the first draw that differs from its draft. The draws after it are void."""
-        row_slots, drafts = upload([draws.slots, draws.drafts], np.int32, self.device)
+    def accept(
+        self, metadata: SamplingMetadata, tokens: Tensor, slots: Tensor, rows: Tensor, positions: Tensor
+    ) -> Tensor:
+        """Ends each row at the first sample that differs from its draft. The samples after it are void."""
+        row_slots, drafts = upload([metadata.slots, metadata.drafts], np.int32, self.device)
         ends = self.tables.num_computed_tokens[row_slots]
         misses = positions.where(tokens != self.tables.tokens[slots, positions], ends[rows])
         last = ends.scatter_reduce(0, rows, misses, "amin")

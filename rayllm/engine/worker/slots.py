@@ -37,7 +37,7 @@ class StepInputs:
 
     rows: Rows
     sampling: SamplingMetadata
-    logits_indices: np.ndarray  # a token for each draw
+    logits_indices: np.ndarray  # a token for each sample
     prompt_indices: np.ndarray  # [3, tokens whose prompt logprobs are wanted]: the token, its slot, the next position
 
 
@@ -89,9 +89,9 @@ class Slots:
                 rope_offset += item.rope_delta
             counters.append((slot, *[admission.num_computed_tokens] * 3, admission.adapter_slot, rope_offset))
         stride = self.tables.tokens.shape[1]
-        places = np.concatenate([a.slot * stride + np.arange(len(a.tokens)) for a in admissions])
+        indices = np.concatenate([a.slot * stride + np.arange(len(a.tokens)) for a in admissions])
         tokens = upload(np.concatenate([np.array(a.tokens) for a in admissions]), np.int32, self.device)
-        self.tables.tokens.view(-1)[upload(places, np.int64, self.device)] = tokens
+        self.tables.tokens.view(-1)[upload(indices, np.int64, self.device)] = tokens
         uploaded = upload(counters, np.int32, self.device).T
         self.counters[:, uploaded[0]] = uploaded[1:]
 
@@ -113,12 +113,12 @@ class Slots:
     def read_outcome(self, spans: Tensor, tokens: int) -> Tensor:
         """What sampling has changed: for each row, its span and then so many tokens from the first on."""
         slots, first = spans[:2, :, None]
-        places = first if tokens == 1 else first + torch.arange(tokens, device=self.device)
-        return torch.cat([spans.T, self.tables.tokens[slots, places]], dim=1)
+        indices = first if tokens == 1 else first + torch.arange(tokens, device=self.device)
+        return torch.cat([spans.T, self.tables.tokens[slots, indices]], dim=1)
 
     def write_outcome(self, outcome: Tensor) -> None:
         """Makes another rank's changes here."""
         (slots, first, last), tokens = outcome[:, :3].T, outcome[:, 3:]
-        places = first[:, None] + torch.arange(tokens.shape[1], device=self.device)
-        self.tables.tokens[slots[:, None], places] = tokens
+        indices = first[:, None] + torch.arange(tokens.shape[1], device=self.device)
+        self.tables.tokens[slots[:, None], indices] = tokens
         self.tables.num_computed_tokens[slots] = last

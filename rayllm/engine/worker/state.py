@@ -192,7 +192,7 @@ class WorkerState:
         cache = ModelCache(
             head.shard, self.layout, places, head_tables(tables), self.dtype, False, self.max_padded_tokens
         )
-        return HeadRunner(head, cache, self.runner.aux, tables, self.sampler.draws)
+        return HeadRunner(head, cache, self.runner.aux, tables, self.sampler.sampling_tables)
 
     def make_drafter(self, draft: tuple[Checkpoint, EngineConfig] | None, places: list[Place]) -> Drafter | None:
         settings, tables = self.settings, self.slots.tables
@@ -204,7 +204,9 @@ class WorkerState:
         computed, committed, offsets = tables.committed.new_zeros(3, len(tables.committed))
         own = replace(tables, num_computed_tokens=computed, committed=committed, rope_offsets=offsets)
         runner = self.add_runner(model, places, own, fp8=False)
-        return ModelDrafter(runner.predict, tables, own, self.sampler.draws, self.limits.max_num_batched_tokens)
+        return ModelDrafter(
+            runner.predict, tables, own, self.sampler.sampling_tables, self.limits.max_num_batched_tokens
+        )
 
     def bind_pool(self, pages: int, host_pages: int) -> None:
         self.pool = PagePool(self.layout, pages, host_pages, self.memory.allocate_cache, self.runner.cache.on_kernels)

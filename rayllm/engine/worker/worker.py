@@ -84,7 +84,7 @@ class Worker:
             state.head_runner.run(inputs, outcome)
         if self.peers.is_driver:
             if outcome is not None and state.head_runner and inputs.sampling.proposals.any():
-                outcome = state.slots.read_outcome(outcome[:, :3].T, inputs.sampling.most_new_tokens)  # with the drafts
+                outcome = state.slots.read_outcome(outcome[:, :3].T, inputs.sampling.max_new_tokens)  # with the drafts
             flight.outcome = None if outcome is None else outcome.to("cpu", non_blocking=True)
             flight.done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
             self.in_flight.append(flight)
@@ -125,10 +125,10 @@ class Worker:
         if state.drafter and sampling.proposals.any():
             state.drafter.propose(sampling)
         flight.logprobs = sampled.logprobs
-        return state.slots.read_outcome(sampled.spans, sampling.most_new_tokens)
+        return state.slots.read_outcome(sampled.spans, sampling.max_new_tokens)
 
     def blank_outcome(self, inputs: StepInputs) -> Tensor:
-        shape = len(inputs.sampling.slots), 3 + inputs.sampling.most_new_tokens
+        shape = len(inputs.sampling.slots), 3 + inputs.sampling.max_new_tokens
         return torch.empty(shape, dtype=torch.int32, device=self.device)
 
     @torch.inference_mode()

@@ -17,12 +17,12 @@ VECTOR = 8  # inputs that share a code
 
 
 @dataclass(frozen=True)
-class LookedUp(SlicedWeight):
+class LookupTableWeight(SlicedWeight):
     bits: int
     words: Tensor  # [all outputs, words]
     table: Tensor
 
-    def pack(self, pieces: Sequence["LookedUp"], copier: Copier) -> QuantizedMatrix:
+    def pack(self, pieces: Sequence["LookupTableWeight"], copier: Copier) -> QuantizedMatrix:
         qweight = [pack_qweight(read_fields(p.words[p.rows], p.bits, p.inputs, copier.device), 4) for p in pieces]
         table = torch.cat([F.pad(piece.table[piece.rows], (0, 16 - (1 << piece.bits))) for piece in pieces])
         return QuantizedMatrix(
@@ -33,27 +33,27 @@ class LookedUp(SlicedWeight):
         )
 
 
-def squeezellm(inventory: Inventory, name: str, shape: tuple[int, int], bits: int) -> LookedUp:
+def squeezellm(inventory: Inventory, name: str, shape: tuple[int, int], bits: int) -> LookupTableWeight:
     if f"{name}.vals" in inventory or f"{name}.full_rows" in inventory:
         raise SetupError(f"{name} has sparse outliers (`vals`), a variant of SqueezeLLM that rayllm does not read.")
     outputs, inputs = shape
     words = inventory.take(f"{name}.qweight", inputs * bits // 32, outputs, dtype=torch.int32)
     table = inventory.take(f"{name}.lookup_table", outputs, 1 << bits)
-    return LookedUp(name, range(outputs), range(inputs), bits, words.T, table)
+    return LookupTableWeight(name, range(outputs), range(inputs), bits, words.T, table)
 
 
 @dataclass(frozen=True)
-class Booked(SlicedWeight):
+class CodebookWeight(SlicedWeight):
     qweight: Tensor  # [all outputs, vectors, books]
     books: Tensor  # [books, entries, VECTOR]
     scales: Tensor
 
-    def select_inputs(self, inputs: range) -> "Booked":
+    def select_inputs(self, inputs: range) -> "CodebookWeight":
         selected = super().select_inputs(inputs)
         selected.check_groups_are_whole(VECTOR, VECTOR * self.qweight.shape[1], "in_group_size")
         return selected
 
-    def pack(self, pieces: Sequence["Booked"], copier: Copier) -> QuantizedMatrix:
+    def pack(self, pieces: Sequence["CodebookWeight"], copier: Copier) -> QuantizedMatrix:
         inputs, device = self.inputs, copier.device
         stored = [piece.qweight[piece.rows, inputs.start // VECTOR : inputs.stop // VECTOR] for piece in pieces]
         qweight = torch.cat(stored).to(device).flatten(1).view(torch.int16)
@@ -69,11 +69,11 @@ class Booked(SlicedWeight):
         )
 
 
-def aqlm(inventory: Inventory, name: str, shape: tuple[int, int], books: int) -> Booked:
+def aqlm(inventory: Inventory, name: str, shape: tuple[int, int], books: int) -> CodebookWeight:
     """One book of 16 bits, or two of 8."""
     outputs, inputs = shape
     kind = torch.int16 if books == 1 else torch.int8
     qweight = inventory.take(f"{name}.codes", outputs, inputs // VECTOR, books, dtype=kind)
     vectors = inventory.take(f"{name}.codebooks", books, 1 << 16 // books, 1, VECTOR)
     scales = inventory.take(f"{name}.scales", outputs, 1, 1, 1)
-    return Booked(name, range(outputs), range(inputs), qweight, vectors[:, :, 0], scales.flatten())
+    return CodebookWeight(name, range(outputs), range(inputs), qweight, vectors[:, :, 0], scales.flatten())
