@@ -24,8 +24,9 @@ def url(folder):
 
     def edit(args):
         args |= {"api_keys_env": "KEYS", "cors_origins": ["http://localhost:3000"]}
+        short = {"max_model_len": 128, "max_num_batched_tokens": 32}
         args["models"] += [
-            {"model": GPT2, "name": "gpt2", "aliases": ["small"], "engine": {"max_num_batched_tokens": 32}},
+            {"model": GPT2, "name": "gpt2", "aliases": ["small"], "engine": short},
             {
                 "model": str(tiny),
                 "name": "a/tiny",

@@ -57,15 +57,15 @@ def test_five_streams_at_once_of_which_one_reads_slowly(client):
 
 
 def test_a_prompt_past_the_context_is_a_400_before_any_event(client):
-    with pytest.raises(openai.BadRequestError, match=r"maximum context length is 1024.*too long.*1025") as caught:
-        complete(client, [11] * 1025, stream=True)
+    with pytest.raises(openai.BadRequestError, match=r"maximum context length is 128.*too long.*129") as caught:
+        complete(client, [11] * 129, stream=True)
     assert caught.value.code == "context_length_exceeded"
 
 
 def test_the_ends_of_the_context(client):
-    assert complete(client, [11] * 1023, max_tokens=50).usage.completion_tokens == 1
-    scored = complete(client, [11] * 1024, max_tokens=0, echo=True, logprobs=0)
-    assert len(scored.choices[0].logprobs.token_logprobs) == 1024
+    assert complete(client, [11] * 127, max_tokens=50).usage.completion_tokens == 1
+    scored = complete(client, [11] * 128, max_tokens=0, echo=True, logprobs=0)
+    assert len(scored.choices[0].logprobs.token_logprobs) == 128
 
 
 def test_a_character_of_two_tokens_is_sent_whole(client):
@@ -106,10 +106,10 @@ def test_echo_scores_the_prompt(client, stream):
 
 def test_a_prompt_scored_twice_in_chunks_with_the_cache_on(client):
     first, second = (
-        complete(client, list(range(300, 500)), echo=True, logprobs=1, max_tokens=1).choices[0].logprobs
+        complete(client, list(range(300, 400)), echo=True, logprobs=1, max_tokens=1).choices[0].logprobs
         for _ in range(2)
     )
-    assert len(first.token_logprobs) == 201 and first == second
+    assert len(first.token_logprobs) == 101 and first == second
 
 
 def test_logprobs_are_strict_json(http):
