@@ -26,6 +26,8 @@ class Site:
     def __init__(self, cluster, folder):
         self.cluster, self.haproxy_env = cluster, private_haproxy(folder)
         self.url = f"http://127.0.0.1:{free_port()}"
+        # Making a client takes longer than a request. With no keep-alive, each request may reach another ingress.
+        self.http = httpx.Client(base_url=self.url, timeout=60, headers={"Connection": "close"})
         self.haproxy = None  # the mode in which Serve runs
         self.add_node()
 
@@ -81,14 +83,14 @@ class Site:
         wait_until(lambda: {group["state"] for group in groups().values()} <= {"REMOVED"}, 60, "the groups to go")
 
     def health(self):
-        response = httpx.get(f"{self.url}/health", timeout=60)
+        response = self.http.get("/health")
         return response.json()["status"] if "json" in response.headers.get("content-type", "") else None
 
     def status(self, **options):
-        return httpx.get(f"{self.url}/status", timeout=60, **options).json()["models"][0]
+        return self.http.get("/status", **options).json()["models"][0]
 
     def counter(self, name, **options):
-        (line,) = [one for one in httpx.get(f"{self.url}/metrics", **options).text.splitlines() if f":{name}{{" in one]
+        (line,) = [one for one in self.http.get("/metrics", **options).text.splitlines() if f":{name}{{" in one]
         return float(line.split()[-1])
 
     def actors(self, *kinds):

@@ -86,7 +86,7 @@ def test_with_no_room_requests_wait_for_the_new_version_and_with_too_little_they
 
     def refusal():
         with suppress(httpx.TimeoutException):  # in the old ingress, which waits longer
-            response = httpx.post(f"{site.url}/v1/completions", json={"prompt": [1]}, timeout=3)
+            response = site.http.post("/v1/completions", json={"prompt": [1]}, timeout=3)
             return response.status_code == 503 and "1 away" in response.text and response.text
 
     assert "It needs a node with 0.2 CPU, 2 away. Free in the cluster:" in wait_until(refusal)

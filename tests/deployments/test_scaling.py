@@ -3,7 +3,6 @@
 import asyncio
 import itertools
 
-import httpx
 import pytest
 
 from rayllm import OverloadedError, RequestError, SetupError, UnknownModelError
@@ -24,7 +23,7 @@ def test_replicas_and_ingresses_follow_the_load_and_a_dead_proxy_frees_its_work(
 
     def has_replicas(count):
         for path in "/health", "/v1/models", "/metrics":
-            httpx.get(site.url + path, timeout=60).raise_for_status()
+            site.http.get(path).raise_for_status()
         seen.append(site.status()["replicas"].get("RUNNING", 0))
         return seen[-1] == count
 
