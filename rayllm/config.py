@@ -132,7 +132,7 @@ class SpeculativeConfig(Settings):
     num_speculative_tokens: int | None = Field(None, ge=1, le=32)
     """The limit on drafts that one step checks for a sequence. Default: 4."""
     max_model_len: int | None = Field(None, ge=2)
-    """A longer sequence gets no drafts. Default: the context of the draft model."""
+    """A longer sequence gets no drafts. Default: the context of a draft model, and else no limit."""
     prompt_lookup_min: int | None = Field(None, ge=1)
     """The shortest n-gram that `ngram` looks for. Default: 1."""
     prompt_lookup_max: int | None = Field(None, ge=1, le=64)
@@ -259,7 +259,7 @@ class EngineConfig(Settings):
     num_speculative_tokens: int = Field(4, ge=1, le=32)
     """The limit on drafts that one step checks for a sequence."""
     speculative_max_model_len: int | None = Field(None, ge=2)
-    """A longer sequence gets no drafts. Default: the context of the draft model."""
+    """A longer sequence gets no drafts. Default: the context of a draft model, and else no limit."""
     ngram_prompt_lookup_min: int = Field(1, ge=1)
     """The shortest ending that `ngram` looks for in the earlier text."""
     ngram_prompt_lookup_max: int = Field(4, ge=1, le=64)

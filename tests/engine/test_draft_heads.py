@@ -15,6 +15,7 @@ from rayllm.engine.worker.head_runner import HeadRunner, Pass
 from rayllm.engine.worker.worker import Worker
 from tests.checkpoints import VOCAB_SIZE, edit_config, make_checkpoint
 from tests.engine.heads import AUX_LAYERS, SIZE, Eagle3, Mtp
+from tests.images.models import Reference, noise
 from tests.models.cases import HYBRIDS
 from tests.references import make_adapter, model_of
 from tests.threaded_ranks import split_into_ranks
@@ -153,6 +154,14 @@ def test_made_up_weights(deep, tmp_path):
         llm = LLM(model, speculative_config=config, load_format="dummy", quantization="fp8", **SETTINGS)
         replies(llm, [STEM])
         assert llm.stats().accepted_tokens
+
+
+def test_images_and_an_fp8_cache(tmp_path):
+    reference = Reference(tmp_path, "qwen3_5")
+    prompt = {"prompt": f"Look: {reference.case.marker} and say.", "multi_modal_data": {"image": noise(40, 40, 0)}}
+    settings = SETTINGS | {"load_format": "dummy", "kv_cache_dtype": "fp8"}
+    llm = LLM(tmp_path, speculative_config=MTP, **settings)
+    assert replies(llm, [prompt]) == replies(LLM(tmp_path, **settings), [prompt]) and llm.stats().accepted_tokens
 
 
 def test_the_estimate_counts_a_head_and_its_cache(tmp_path):

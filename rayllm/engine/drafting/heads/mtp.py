@@ -50,8 +50,8 @@ class Mtp:
     def open(cls, checkpoint: Checkpoint, target: Architecture, settings: EngineConfig) -> Self:
         if not target.mtp:
             raise SetupError(
-                "The model has no MTP layer that rayllm knows. It runs those of Qwen3.5, Qwen3-Next, "
-                "DeepSeek-V3 and later, and GLM-4.5 and later. Choose another `method`."
+                "The model has no MTP layer that rayllm knows. It runs those of Qwen3.5 and Qwen3-Next, and those that "
+                "DeepSeek's and GLM's configs count in `num_nextn_predict_layers`. Choose another `method`."
             )
         # It is like the last layer that attends on its own.
         mixers = (one.mixer for one in reversed(target.specs) if one.source is None)
