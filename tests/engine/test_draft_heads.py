@@ -16,7 +16,7 @@ from rayllm.engine.worker.worker import Worker
 from tests.checkpoints import VOCAB_SIZE, edit_config, make_checkpoint
 from tests.engine.heads import AUX_LAYERS, SIZE, Eagle3, Mtp
 from tests.images.models import Reference, noise
-from tests.models.cases import HYBRIDS
+from tests.models.cases import CASES, HYBRIDS
 from tests.references import make_adapter, model_of
 from tests.threaded_ranks import split_into_ranks
 
@@ -84,6 +84,10 @@ def two_turns(llm):
 def check(drafts, reference, llm):
     stats = llm.stats()
     assert 0 < stats.accepted_tokens < stats.draft_tokens <= len(drafts)
+    check_logits(drafts, reference)
+
+
+def check_logits(drafts, reference):
     assert {len(tokens) - computed for tokens, computed, _ in drafts} == {1, 2, 3}
     expected = {}
     for tokens, computed, logits in drafts:
@@ -143,6 +147,21 @@ def test_with_an_adapter_a_grammar_and_prompt_logprobs(deep, tmp_path, drafts):
     controls = {"guided_regex": "[ -~]{40}", "prompt_logprobs": 0, "max_tokens": 30, "ignore_eos": False}
     assert replies(llm, [STEM], adapter, **controls) == replies(LLM(deep, **settings), [STEM], adapter, **controls)
     check(drafts, reference, llm)
+
+
+def test_a_head_goes_on_after_sleep_and_new_weights_that_lack_it(tmp_path, drafts):
+    reference = Mtp(tmp_path / "old", "glm4_moe")
+    new = make_checkpoint(tmp_path / "new", "glm4_moe", seed=1, **CASES["glm4_moe"])
+    edit_config(new, drop=["num_nextn_predict_layers"])
+    llm = LLM(tmp_path / "old", speculative_config=MTP, **SETTINGS)
+    replies(llm, [STEM])
+    llm.sleep(level=2)
+    llm.wake_up()
+    llm.update_weights(str(new))
+    drafts.clear()
+    assert replies(llm, [STEM, [3]]) == replies(LLM(new, **SETTINGS), [STEM, [3]])
+    reference.target = model_of(new)  # with its embedding and its lm_head
+    check_logits(drafts, reference)
 
 
 def test_made_up_weights(deep, tmp_path):

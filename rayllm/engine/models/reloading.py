@@ -5,6 +5,7 @@ model's in every family and format, and the memory needed is one layer's, with t
 """
 
 import weakref
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -44,7 +45,7 @@ def check_same_architecture(old: Checkpoint, new: Checkpoint) -> None:
 
 
 def description_of(checkpoint: Checkpoint) -> list[Leaf]:
-    model = describe(checkpoint)
+    model = replace(describe(checkpoint), mtp=None)  # a trainer may drop it, and an update leaves it as it is
     return [*(leaf for leaf in leaves(model) if leaf.path != ".vary"), *leaves(model.specs, ".layers")]
 
 
