@@ -55,7 +55,7 @@ class BuildKernels(build_ext):
         portable = AMPERE_ON_HOPPER if self.ampere_only else AMPERE + HOPPER
         flags = FLAGS + (HOPPER if source.stem.endswith("_hopper") else portable)
         if source.name == "extension.cu":
-            flags += [f'-DSOURCE_DIGEST="{digest(SOURCES)}"']
+            flags += [f"-DSOURCE_DIGEST=0x{digest(SOURCES)[:12]}"]
         key = digest(with_headers(source)) + " ".join(flags)
         built = Path("build/kernels", f"{source.stem}-{hashlib.sha256(key.encode()).hexdigest()[:16]}.o")
         if not built.exists():

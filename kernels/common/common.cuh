@@ -1,43 +1,25 @@
-// What every kernel file needs: tensors from Python, launching, and the 16-bit number formats.
+// What every kernel file needs: launching, and the 16-bit number formats.
 #pragma once
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_fp8.h>
-#include <tvm/ffi/container/tensor.h>
-#include <tvm/ffi/extra/c_env_api.h>
-#include <tvm/ffi/function.h>
-#include <tvm/ffi/optional.h>
 
 #include <algorithm>
 #include <cstdint>
-#include <mutex>
 #include <type_traits>
 
-using Tensor = tvm::ffi::TensorView;
-using OptionalTensor = tvm::ffi::Optional<Tensor>;
+#include "common/ffi.cuh"
+
 using bf16 = __nv_bfloat16;
 using fp8 = __nv_fp8_e4m3;
 
-#define EXPORT(function) TVM_FFI_DLL_EXPORT_TYPED_FUNC(function, function)
-#define REQUIRE(condition) \
-  if (!(condition)) TVM_FFI_THROW(ValueError) << "A CUDA kernel needs " #condition ". "
 #define DEVICE __device__ __forceinline__
 
 constexpr unsigned FULL_MASK = 0xffffffff;
 
 __host__ __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 __host__ __device__ constexpr int round_up(int a, int b) { return ceil_div(a, b) * b; }
-
-template <class T = void>
-T* data(Tensor tensor) {
-  return reinterpret_cast<T*>(static_cast<char*>(tensor.data_ptr()) + tensor.byte_offset());
-}
-
-template <class T = void>
-T* data(const OptionalTensor& tensor) {
-  return tensor.has_value() ? data<T>(tensor.value()) : nullptr;
-}
 
 // Calls `body` with a value of the tensor's element type.
 template <class Body>
@@ -59,7 +41,7 @@ void with_constant(int value, Body body) {
 }
 
 inline void check(cudaError_t status) {
-  if (status != cudaSuccess) TVM_FFI_THROW(RuntimeError) << "CUDA: " << cudaGetErrorString(status);
+  if (status != cudaSuccess) throw Error{"RuntimeError", "CUDA: "} << cudaGetErrorString(status);
 }
 
 bool runs_hopper_code();
@@ -73,32 +55,14 @@ struct Launch {
   int cluster = 1;
 };
 
-// A kernel's limit on shared memory is the process's, so no other thread may lower it before our launch.
-inline std::mutex launching;
+void launch_kernel(const void* kernel, Tensor where, Launch how, void** arguments);
 
 // Launches on torch's current stream for the device of `where`.
-template <class... Parameters, class... Arguments>
-void launch(void (*kernel)(Parameters...), Tensor where, Launch how, Arguments... arguments) {
-  if (how.grid.x == 0) return;
-  std::lock_guard alone(launching);
-  if (how.shared_bytes > 32 * 1024)
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, how.shared_bytes));
-  cudaLaunchAttribute attributes[2] = {};
-  cudaLaunchConfig_t config = {how.grid, how.block, size_t(how.shared_bytes)};
-  config.stream = cudaStream_t(TVMFFIEnvGetStream(kDLCUDA, where.device().device_id));
-  config.attrs = attributes;
-  if (how.pdl && runs_hopper_code()) {
-    // An SM divides its memory anew only when it is idle, so a small kernel that took most
-    // of it as L1 cache would keep the next GEMM out.
-    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100));
-    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (how.cluster > 1) {
-    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
-    attributes[config.numAttrs++].val.clusterDim = {unsigned(how.cluster), 1, 1};
-  }
-  check(cudaLaunchKernelEx(&config, kernel, Parameters(arguments)...));
+template <class... Parameters>
+void launch(void (*kernel)(Parameters...), Tensor where, Launch how,
+            std::type_identity_t<Parameters>... arguments) {
+  void* pointers[] = {&arguments...};
+  launch_kernel(reinterpret_cast<const void*>(kernel), where, how, pointers);
 }
 
 // Lets the next kernel start, if it is launched with PDL, once every block has called this or ended.
@@ -126,6 +90,12 @@ DEVICE void named_barrier_sync(int id, int threads) {
 
 DEVICE void named_barrier_arrive(int id, int threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+// Keeps a value in a register, where the compiler would compute it anew in every round of a loop.
+DEVICE uint32_t pinned(uint32_t value) {
+  asm volatile("" : "+r"(value));
+  return value;
 }
 
 DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
@@ -172,13 +142,6 @@ DEVICE float2 unpack(uint32_t word) {
   else return __half22float2(reinterpret_cast<half2&>(word));
 }
 
-template <class T>
-DEVICE uint32_t finite(uint32_t word) {
-  constexpr float MAX = std::is_same_v<T, bf16> ? 0x1.fep127f : 65504.f;
-  float2 v = unpack<T>(word);
-  return pack<T>(fminf(fmaxf(v.x, -MAX), MAX), fminf(fmaxf(v.y, -MAX), MAX));
-}
-
 // The same two numbers, for arithmetic on both at once.
 template <class T>
 DEVICE auto as_two(uint32_t word) {
@@ -188,6 +151,13 @@ DEVICE auto as_two(uint32_t word) {
 template <class Two>
 DEVICE uint32_t as_word(Two two) {
   return reinterpret_cast<uint32_t&>(two);
+}
+
+// What is not a number becomes the least finite one.
+template <class T>
+DEVICE uint32_t finite(uint32_t word) {
+  constexpr uint32_t MAX = std::is_same_v<T, bf16> ? 0x7f7f7f7f : 0x7bff7bff;
+  return as_word(__hmin2(__hmax2(as_two<T>(word), as_two<T>(MAX | 0x80008000)), as_two<T>(MAX)));
 }
 
 // Eight numbers, which move as one 16-byte access.

@@ -1,5 +1,5 @@
-// Facts about this library, and about the GPU that runs it. A process uses one kind of GPU.
-#include <tvm/ffi/string.h>
+// Launches kernels, and knows the GPU that runs them. A process uses one kind of GPU.
+#include <mutex>
 
 #include "common/common.cuh"
 
@@ -25,7 +25,32 @@ int num_sms() {
   return answer;
 }
 
-static tvm::ffi::String source_digest() { return SOURCE_DIGEST; }
+void launch_kernel(const void* kernel, Tensor where, Launch how, void** arguments) {
+  if (how.grid.x == 0) return;
+  // A kernel's limit on shared memory is the process's, so no other thread may lower it before our launch.
+  static std::mutex launching;
+  std::lock_guard alone(launching);
+  if (how.shared_bytes > 32 * 1024)
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, how.shared_bytes));
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config = {how.grid, how.block, size_t(how.shared_bytes)};
+  config.stream = cudaStream_t(TVMFFIEnvGetStream(kDLCUDA, where.device().device_id));
+  config.attrs = attributes;
+  if (how.pdl && runs_hopper_code()) {
+    // An SM divides its memory anew only when it is idle, so a small kernel that took most
+    // of it as L1 cache would keep the next GEMM out.
+    check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, 100));
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
+  if (how.cluster > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {unsigned(how.cluster), 1, 1};
+  }
+  check(cudaLaunchKernelExC(&config, kernel, arguments));
+}
+
+static int64_t source_digest() { return SOURCE_DIGEST; }
 
 EXPORT(runs_hopper_code);
 EXPORT(num_sms);

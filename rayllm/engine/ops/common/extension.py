@@ -40,7 +40,7 @@ def has_hopper_kernels() -> bool:
 
 def describe_extension() -> str:
     try:
-        digest = kernels().source_digest()[:12]
+        digest = f"{kernels().source_digest():012x}"
     except SetupError:
         return f"{'stale' if LIBRARY.exists() else 'not built'}. {REBUILD}"
     if not torch.cuda.is_available():
@@ -48,5 +48,6 @@ def describe_extension() -> str:
     return f"built from sources {digest}; this GPU runs the code for {'9.0a' if has_hopper_kernels() else '8.0'}"
 
 
-def source_digest() -> str:
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(SOURCES.rglob("*.cu*")))).hexdigest()
+def source_digest() -> int:
+    sources = b"".join(path.read_bytes() for path in sorted(SOURCES.rglob("*.cu*")))
+    return int(hashlib.sha256(sources).hexdigest()[:12], 16)
