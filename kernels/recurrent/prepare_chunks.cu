@@ -17,23 +17,30 @@ struct Shared {
   float lower[SOLVER_WARPS][CHUNK][CHUNK];
 };
 
-// Reads one channel, or two, of a row's inputs: from this step, or else from the ring.
-template <class T, class Word>
+// COUNT positions of one channel, or of two. Those that earlier steps left in the ring are read at once, and
+// this step's after the PDL wait.
+template <class T, class Word, int COUNT>
 struct Inputs {
-  const Recurrence& r;
-  const Row& row;
-  const T *step, *ring;
+  Word words[COUNT];
+  const T* step;
+  int from_ring, end;
 
-  DEVICE Inputs(const Recurrence& r, const Row& row, int channel, bool needs_ring)
-      : r(r),
-        row(row),
-        step(static_cast<const T*>(r.x) + channel),
-        ring(needs_ring ? r.ring_of<T>(row.slot, channel) : nullptr) {}
+  DEVICE Inputs(const Recurrence& r, const Row& row, int channel, int first)
+      : from_ring(row.start - first), end(row.end - first) {
+    step = static_cast<const T*>(r.x) + (row.token - from_ring) * r.x_stride + channel;
+    memset(words, 0, sizeof(words));
+    if (from_ring <= 0) return;
+    const T* ring = r.ring_of<T>(row.slot, channel);
+    int at = (first + r.ring) % r.ring;
+#pragma unroll
+    for (int i = 0; i < COUNT; i++, at = at + 1 < r.ring ? at + 1 : 0)
+      if (i < from_ring && first + i >= 0) words[i] = load_if<Word>(true, ring + at * r.ring_width);
+  }
 
-  DEVICE Word at(int position, int ring_row) const {
-    const T* from = position >= row.start ? step + (row.token + position - row.start) * r.x_stride
-                                          : ring + ring_row * r.ring_width;
-    return load_if<Word>(0 <= position && position < row.end, from);
+  DEVICE void read_step(int stride) {
+#pragma unroll
+    for (int i = 0; i < COUNT; i++)
+      if (from_ring <= i && i < end) words[i] = load_if<Word>(true, step + i * stride);
   }
 };
 
@@ -50,13 +57,9 @@ DEVICE void convolve(const Recurrence& r, const RecurrenceWeights& w, const Row&
         bias = unpack<T>(load_if<uint32_t>(w.conv_bias, static_cast<const T*>(w.conv_bias) + channel));
     for (int i = 0; i < CONV_WIDTH; i++)
       taps[i] = unpack<T>(load_if<uint32_t>(true, static_cast<const T*>(w.conv) + i * channels + channel));
-    Inputs<T, uint32_t> inputs(r, row, channel, first < row.start);
+    Inputs<T, uint32_t, CHUNK + CONV_WIDTH - 1> inputs(r, row, channel, first);
     pdl_wait();
-    uint32_t words[CHUNK + CONV_WIDTH - 1];
-    int ring_row = (first + r.ring) % r.ring;
-#pragma unroll
-    for (int i = 0; i < CHUNK + CONV_WIDTH - 1; i++, ring_row = ring_row + 1 < r.ring ? ring_row + 1 : 0)
-      words[i] = inputs.at(first + i, ring_row);
+    inputs.read_step(r.x_stride);
     T* out = static_cast<T*>(r.convolved) + int64_t(blockIdx.y) * CHUNK * channels + channel;
 #pragma unroll
     for (int t = 0; t < CHUNK; t++) {
@@ -65,7 +68,7 @@ DEVICE void convolve(const Recurrence& r, const RecurrenceWeights& w, const Row&
         float2 sum = bias;
 #pragma unroll
         for (int i = 0; i < CONV_WIDTH; i++) {
-          float2 x = unpack<T>(words[t + i]);
+          float2 x = unpack<T>(inputs.words[t + i]);
           sum = {__fmaf_rn(x.x, taps[i].x, sum.x), __fmaf_rn(x.y, taps[i].y, sum.y)};
         }
         // Results weigh later tokens by zero, so those must be finite.
@@ -99,19 +102,25 @@ struct Gates {
 };
 
 template <class T>
-DEVICE Gates read_gates(const Recurrence& r, const RecurrenceWeights& w, const Row& row, int position,
-                        int head) {
-  position += threadIdx.x % CHUNK;
-  auto read = [&](int channel) {
-    uint16_t bits = Inputs<T, uint16_t>(r, row, r.conv_channels() + channel, position < row.start)
-                        .at(position, position % r.ring);
-    return unpack<T>(finite<T>(bits)).x;
-  };
-  float dt = read(head) + w.dt_bias[head], beta = r.delta ? read(r.heads + head) : 0;
-  dt = fminf(fmaxf(dt > 20 ? dt : log1pf(__expf(dt)), w.dt_min), w.dt_max);
-  if (position >= row.end) return {};
-  return {fmaxf(-w.decay_rate[head] * dt, -1e4f), r.delta ? apply(SIGMOID, beta) : dt};
-}
+struct GateInputs {
+  Inputs<T, uint16_t, 1> input;  // dt in the first half of the warp, and beta in the second
+  float dt_bias, decay_rate;
+
+  DEVICE GateInputs(const Recurrence& r, const RecurrenceWeights& w, const Row& row, int position, int head)
+      : input(r, row, r.conv_channels() + head + (r.delta && threadIdx.x & CHUNK) * r.heads,
+              position + threadIdx.x % CHUNK),
+        dt_bias(w.dt_bias[head]),
+        decay_rate(w.decay_rate[head]) {}
+
+  DEVICE Gates gates(const Recurrence& r, const RecurrenceWeights& w) const {
+    float own = unpack<T>(finite<T>(input.words[0])).x;
+    float dt = __shfl_sync(FULL_MASK, own, threadIdx.x % CHUNK) + dt_bias;
+    float beta = __shfl_sync(FULL_MASK, own, threadIdx.x % CHUNK + CHUNK);
+    dt = fminf(fmaxf(dt > 20 ? dt : log1pf(__expf(dt)), w.dt_min), w.dt_max);
+    if (input.end <= 0) return {};
+    return {fmaxf(-decay_rate * dt, -1e4f), r.delta ? apply(SIGMOID, beta) : dt};
+  }
+};
 
 // Lanes j and j + 16 take column j of the head's matrices, and half of the rows each.
 template <class T>
@@ -158,16 +167,17 @@ __global__ void __launch_bounds__(MAX_THREADS, 2)
   Row row = r.rows[r.chunk_rows[1 + blockIdx.y]];
   int position = row.committed + (blockIdx.y - row.first_chunk) * CHUNK, ratio = r.heads / r.key_heads;
   int warp = threadIdx.x / 32, first_head = blockIdx.x * ratio;
+  GateInputs<T> gates(r, w, row, position, first_head + min(warp, ratio - 1));
   convolve(r, w, row, position, shared);
   pdl_wait();
-  Gates gates =
-      warp < min(ratio, SOLVER_WARPS) ? read_gates<T>(r, w, row, position, first_head + warp) : Gates{};
+  gates.input.read_step(0);
   __syncthreads();
   if (warp < 3) multiply_heads(shared, warp, r.key_size);
   __syncthreads();
+#pragma unroll 1
   for (int own = warp; warp < SOLVER_WARPS && own < ratio; own += SOLVER_WARPS) {
-    if (own != warp) gates = read_gates<T>(r, w, row, position, first_head + own);
-    make_factors(r, w.skip ? w.skip[first_head + own] : 0, gates, first_head + own, shared);
+    if (own != warp) gates = {r, w, row, position, first_head + own}, gates.input.read_step(0);
+    make_factors(r, w.skip ? w.skip[first_head + own] : 0, gates.gates(r, w), first_head + own, shared);
   }
 }
 

@@ -4,45 +4,62 @@
 //   O = query_scale S Q + attend U
 //   S = decay S + (carry U) K
 //
-// Tiles:  a block takes up to 64 rows of one head's S, which stay in registers as float32 accumulators.
+// Tiles:  a block takes 16 or 64 rows of one head's S, which stay in registers as float32 accumulators.
 // Stages: three, by cp.async, of one chunk's queries, keys, values and factors.
 // Warps:  one for each 16 rows. Everything is transposed, so that S is mma's A and tokens are columns.
-#include <numeric>
-
 #include "recurrent/recurrent.cuh"
 
 namespace {
 
-constexpr int STAGES = 3, MAX_WARPS = 4;
+constexpr int STAGES = 3;
 
-template <class T, int KEY_SIZE>
+template <class T, int KEY_SIZE, int WARPS>
 struct Stage {
-  T qk[2][CHUNK][KEY_SIZE + 8], values[CHUNK][16 * MAX_WARPS + 8];
+  T qk[2][CHUNK][KEY_SIZE + 8], values[CHUNK][16 * WARPS + 8];
   Factors<T> factors;
 };
 
-template <class T, int KEY_SIZE>
-DEVICE void load_chunk(Stage<T, KEY_SIZE>& stage, const Recurrence& r, const Row& row, int index, int head,
-                       int first_value) {
-  if (index < row.chunks()) {
-    int chunk = row.first_chunk + index, channels = r.conv_channels(),
-        tokens = row.end - row.committed - index * CHUNK;
-    const T* from = static_cast<const T*>(r.convolved) + int64_t(chunk) * CHUNK * channels;
-    int key_head = head / (r.heads / r.key_heads), all_keys = r.key_heads * KEY_SIZE;
-    for (int i = threadIdx.x; i < 2 * CHUNK * KEY_SIZE / 8; i += blockDim.x) {
-      int column = i % (KEY_SIZE / 8) * 8, t = i / (KEY_SIZE / 8) % CHUNK, kind = i / (CHUNK * KEY_SIZE / 8);
-      cp_async(&stage.qk[kind][t][column],
-               from + t * channels + kind * all_keys + key_head * KEY_SIZE + column, t < tokens);
-    }
-    int t = threadIdx.x % 32 / 2, column = threadIdx.x / 32 * 16 + threadIdx.x % 2 * 8;
-    cp_async(&stage.values[t][column], from + t * channels + 2 * all_keys + first_value + column, t < tokens);
-    auto* factors = static_cast<const Factors<T>*>(r.factors) + int64_t(chunk) * r.heads + head;
-    for (int i = threadIdx.x; i < sizeof(Factors<T>) / 16; i += blockDim.x)
-      cp_async(reinterpret_cast<uint4*>(&stage.factors) + i, reinterpret_cast<const uint4*>(factors) + i,
-               true);
+// A thread's share of the copies. A long row waits for every instruction of the loop, so none divides.
+template <class T, int KEY_SIZE, int WARPS>
+struct ChunkLoader {
+  static constexpr int ACROSS = KEY_SIZE / 8, DOWN = std::min(32 * WARPS / ACROSS, CHUNK);
+  const T *queries, *values;
+  const uint4* factors;
+  int channels, all_keys, heads, tokens;
+
+  DEVICE ChunkLoader(const Recurrence& r, const Row& row, int head, int first_value)
+      : channels(r.conv_channels()), all_keys(r.key_heads * KEY_SIZE), heads(r.heads) {
+    const T* chunk = static_cast<const T*>(r.convolved) + int64_t(row.first_chunk) * CHUNK * channels;
+    queries = chunk + key_token() * channels + head / (heads / r.key_heads) * KEY_SIZE + key_column();
+    values = chunk + value_token() * channels + 2 * all_keys + first_value + value_column();
+    factors = reinterpret_cast<const uint4*>(static_cast<const Factors<T>*>(r.factors) +
+                                             int64_t(row.first_chunk) * heads + head);
+    tokens = row.end - row.committed;
   }
-  cp_async_commit();
-}
+
+  DEVICE static int key_token() { return threadIdx.x / ACROSS; }
+  DEVICE static int key_column() { return threadIdx.x % ACROSS * 8; }
+  DEVICE static int value_token() { return threadIdx.x % 32 / 2; }
+  DEVICE static int value_column() { return threadIdx.x / 32 * 16 + threadIdx.x % 2 * 8; }
+
+  DEVICE void load_next(Stage<T, KEY_SIZE, WARPS>& stage) {
+    constexpr int FACTORS = sizeof(Factors<T>) / 16;
+    if (tokens > 0) {
+#pragma unroll
+      for (int i = 0; i < 2 * CHUNK; i += DOWN)
+        if (int t = key_token() + i % CHUNK; DOWN < CHUNK || t < CHUNK)
+          cp_async(&stage.qk[i / CHUNK][t][key_column()],
+                   queries + (i % CHUNK * channels + i / CHUNK * all_keys), t < tokens);
+      cp_async(&stage.values[value_token()][value_column()], values, value_token() < tokens);
+#pragma unroll
+      for (int first = 0; first < FACTORS; first += 32 * WARPS)
+        if (int i = first + threadIdx.x; i < FACTORS)
+          cp_async(reinterpret_cast<uint4*>(&stage.factors) + i, factors + i, true);
+    }
+    cp_async_commit();
+    queries += CHUNK * channels, values += CHUNK * channels, factors += heads * FACTORS, tokens -= CHUNK;
+  }
+};
 
 // A warp's 16 x 16 matrix, as accumulators. Pair i has tokens i / 2 * 8 + 2 (lane % 4) and the next.
 template <class T>
@@ -79,14 +96,13 @@ DEVICE void save_inputs(const Recurrence& r, const Row& row) {
   }
 }
 
-template <class T, int KEY_SIZE>
-__global__ void __launch_bounds__(MAX_WARPS * 32, 4)
-    scan_kernel(T* out, const __grid_constant__ Recurrence r) {
-  __shared__ __align__(16) Stage<T, KEY_SIZE> stages[STAGES];
+template <class T, int KEY_SIZE, int WARPS>
+__global__ void __launch_bounds__(WARPS * 32, 4) scan_kernel(T* out, const __grid_constant__ Recurrence r) {
+  __shared__ __align__(16) Stage<T, KEY_SIZE, WARPS> stages[STAGES];
   pdl_launch_dependents();
   Row row = r.rows[blockIdx.y];
   if (!row.chunks()) return pdl_wait();
-  int lane = threadIdx.x % 32, warp = threadIdx.x / 32, first_value = blockIdx.x * blockDim.x / 2,
+  int lane = threadIdx.x % 32, warp = threadIdx.x / 32, first_value = blockIdx.x * WARPS * 16,
       head = first_value / r.value_size;
   int tile_row = lane / 16 * 8 + lane % 8, tile_column = lane / 8 % 2 * 8;
 
@@ -98,17 +114,18 @@ __global__ void __launch_bounds__(MAX_WARPS * 32, 4)
     float4 four = load_if<float4>(row.committed, stored + 32 * i);
     memcpy(state[i / 2].acc + i % 2 * 4, &four, sizeof(four));
   }
+  ChunkLoader<T, KEY_SIZE, WARPS> loader(r, row, head, first_value);
   pdl_wait();
-  for (int index = 0; index < STAGES - 1; index++)
-    load_chunk(stages[index], r, row, index, head, first_value);
+  for (int index = 0; index < STAGES - 1; index++) loader.load_next(stages[index]);
   save_inputs<T>(r, row);
 
 #pragma unroll 1
-  for (int index = 0, position = row.committed; position < row.end; index++, position += CHUNK) {
+  for (int index = 0, position = row.committed; position < row.end; position += CHUNK) {
     cp_async_wait<STAGES - 2>();
     __syncthreads();
-    load_chunk(stages[(index + STAGES - 1) % STAGES], r, row, index + STAGES - 1, head, first_value);
-    const Stage<T, KEY_SIZE>& stage = stages[index % STAGES];
+    loader.load_next(stages[index ? index - 1 : STAGES - 1]);
+    const auto& stage = stages[index];
+    index = index + 1 < STAGES ? index + 1 : 0;
     const Factors<T>& factors = stage.factors;
 
     Tile<T> results, recalled, updates;
@@ -196,12 +213,13 @@ void recur(Tensor out, Tensor x, Tensor rows, Tensor chunk_rows, Tensor pool, Te
                                data<float>(dt_bias), data<float>(skip), float(dt_min),
                                float(dt_max)};
   prepare_chunks(x, r, weights, convolved.size(0));
-  int warps = std::gcd(r.value_size / 16, MAX_WARPS);
+  int warps = r.value_size % 64 ? 1 : 4;
   Launch how = {
       .grid = dim3(r.heads * r.value_size / 16 / warps, rows.size(0)), .block = 32 * warps, .pdl = true};
   with_half_type(x, [&]<class T>(T) {
-    with_constant<32, 64, 128>(key_size,
-                               [&](auto size) { launch(scan_kernel<T, size>, x, how, data<T>(out), r); });
+    with_constant<32, 64, 128>(key_size, [&](auto size) {
+      launch(warps == 1 ? scan_kernel<T, size, 1> : scan_kernel<T, size, 4>, x, how, data<T>(out), r);
+    });
   });
 }
 

@@ -23,25 +23,25 @@ DEVICE Candidate block_best(Candidate mine) {
   return block_reduce(mine, Candidate::none(), [](Candidate a, Candidate b) { return a.beats(b) ? a : b; });
 }
 
-template <class T>
+template <class T, int THREADS = LOGIT_THREADS>
 struct Logits {
   const T* row;
-  int size;
+  int size, first = 0;
 
   // Calls visit(value, id) on this thread's share, with many loads in flight.
   template <class Visit>
   DEVICE void each(Visit visit) const {
     constexpr int AHEAD = 16;
-    int id = threadIdx.x;
-    for (; id + (AHEAD - 1) * LOGIT_THREADS < size; id += AHEAD * LOGIT_THREADS) {
+    int id = first + threadIdx.x;
+    for (; id + (AHEAD - 1) * THREADS < size; id += AHEAD * THREADS) {
       T values[AHEAD];
 #pragma unroll
-      for (int i = 0; i < AHEAD; i++) values[i] = row[id + i * LOGIT_THREADS];
+      for (int i = 0; i < AHEAD; i++) values[i] = row[id + i * THREADS];
 #pragma unroll
-      for (int i = 0; i < AHEAD; i++) visit(float(values[i]), id + i * LOGIT_THREADS);
+      for (int i = 0; i < AHEAD; i++) visit(float(values[i]), id + i * THREADS);
     }
 #pragma unroll 4
-    for (; id < size; id += LOGIT_THREADS) visit(float(row[id]), id);
+    for (; id < size; id += THREADS) visit(float(row[id]), id);
   }
 
   DEVICE Candidate thread_best() const {

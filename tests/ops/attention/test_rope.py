@@ -40,12 +40,13 @@ def test_rope_and_the_cache_write(dtype, pairs, interleaved, value_size):
         assert_rounded(actual, exact)
 
 
-@pytest.mark.parametrize("size", [64, 96, 256, 512])
+@pytest.mark.parametrize("size", [40, 64, 96, 256, 512])
 @pytest.mark.parametrize(("normed", "centered"), [(8, False), (10, False), (8, True)])
 def test_norms_of_the_heads_and_scales_of_the_queries(dtype, size, normed, centered):
     norm = Norm(noise(normed, size, dtype=dtype, scale=0.2), None, 1e-6, centered, weight_offset=1.0)
     angles = noise(LONGEST, 1, size // 4, scale=3)
-    transform = HeadTransform(norm, Rotary(torch.cat([angles.cos(), angles.sin()], 1), False), noise(LONGEST))
+    scales = 1 + torch.rand(LONGEST, device="cuda")
+    transform = HeadTransform(norm, Rotary(torch.cat([angles.cos(), angles.sin()], 1), False), scales)
     for actual, exact in run_both(AttentionShape(6, 2, size, size), transform, dtype):
         assert_rounded(actual, exact, roundings=3)
 

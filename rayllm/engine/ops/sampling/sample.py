@@ -8,7 +8,7 @@ from torch import Tensor
 
 from rayllm.engine.ops.common.extension import kernels
 
-GREEDY_BELOW = 1e-5  # as in kernels/sampling/sample.cu
+GREEDY_BELOW, PARTS = 1e-5, 16  # as in kernels/sampling/sample.cu
 
 
 @dataclass(frozen=True)
@@ -26,8 +26,8 @@ def sample(logits: Tensor, slots: Tensor, positions: Tensor, tables: SamplingTab
     """
     if not logits.is_cuda:
         return sample_reference(logits, slots, positions, tables)
-    out = torch.empty_like(positions)
-    kernels().sample(out, logits, slots, positions, tables.settings, tables.seeds)
+    out, parts = torch.empty_like(positions), positions.new_empty(len(positions), PARTS, 4)
+    kernels().sample(out, logits, slots, positions, tables.settings, tables.seeds, parts)
     return out
 
 
