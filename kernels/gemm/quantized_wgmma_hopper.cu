@@ -4,8 +4,8 @@
 // Tiles:  16 to 128 tokens by 64 to 256 weight rows, on a persistent grid. A dense matrix may be cut into
 //         splits of K, which leave float32 parts for `sum_splits`.
 // Stages: x as [2 chunks, tokens, 128 bytes], and then one block of K of qweight as [row].
-// Warps:  a consumer warpgroup for each 64 weight rows, and a TMA producer. While one warpgroup
-//         dequantizes, the others have the tensor cores.
+// Warps:  a consumer warpgroup for each 64 weight rows, and a TMA producer. A warpgroup dequantizes
+//         one chunk while the tensor cores multiply the one before.
 #include "common/mma.cuh"
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
@@ -42,7 +42,7 @@ struct Problem {
 
   // Neighbours share x in a grouped GEMM, and the weights in a dense one.
   DEVICE Tile tile(int index) const {
-    int width = block_n / parts;
+    int width = block_n >> (parts - 1);
     if (list) return {ExpertTile::load(list + index / n_tiles), index % n_tiles * width, 0};
     int token = index % m_tiles * block_m, rest = index / m_tiles;
     return {{0, token, min(block_m, tokens - token)}, rest % n_tiles * width, rest / n_tiles};
@@ -50,7 +50,8 @@ struct Problem {
 
   // A gated tile's rows are its gates and then its ups, and a warp has eight of each.
   DEVICE int row(int h) const {
-    return threadIdx.x / 32 * (16 / parts) + threadIdx.x % 32 / 4 + h * (parts == 2 ? block_n / 2 : 8);
+    return threadIdx.x / 32 * (parts == 2 ? 8 : 16) + threadIdx.x % 32 / 4 +
+           h * (parts == 2 ? block_n / 2 : 8);
   }
   DEVICE int64_t row_in_matrix(Tile tile, int h) const {
     bool gated = parts == 2;
@@ -102,12 +103,15 @@ DEVICE void mainloop(float (&acc)[TOKENS / 2], const Problem& p, Tile tile, Pipe
     for (int word = threadIdx.x % 4 * 8; word < p.blocks * WORDS; word += 32) prefetch(from[h] + word);
   }
   load_scales(0);
+  uint32_t first_x = pinned(p.stage_at(0)), after_x[2];
+  for (int h = 0; h < 2; h++) after_x[h] = pinned(TOKENS * 256 + p.row(h) * Dequantizer::BYTES);
+  Pipeline behind = pipe;
 #pragma unroll 1
-  for (int block = 0; block < p.blocks; block++, pipe.next()) {
-    uint32_t x = warp_uniform(p.stage_at(pipe.stage));
+  for (int block = 0; block < p.blocks; block++, behind = pipe, pipe.next()) {
+    uint32_t x = warp_uniform(first_x + pipe.stage * p.stage_bytes);
+    uint64_t b = smem_descriptor(x);
     auto dequantizer = [&](int h) -> Dequantizer {
-      return Block{p.matrix, generic_address<char>(x + TOKENS * 256 + p.row(h) * Dequantizer::BYTES),
-                   scales[h], rows[h]};
+      return Block{p.matrix, generic_address<char>(x + after_x[h]), scales[h], rows[h]};
     };
     pipe.wait_full();
     Dequantizer upper = dequantizer(0), lower = dequantizer(1);
@@ -117,21 +121,22 @@ DEVICE void mainloop(float (&acc)[TOKENS / 2], const Problem& p, Tile tile, Pipe
       uint32_t a[4][4];
 #pragma unroll
       for (int i = 0; i < 16; i++) a[i / 4][i % 4] = (i % 2 ? lower : upper).pair(8 * chunk + i / 2);
-      uint64_t b = smem_descriptor(x + chunk * TOKENS * 128);
       wgmma_fence();
 #pragma unroll
-      for (int k = 0; k < 4; k++) wgmma<T, false>(acc, a[k], b | 2 * k, block | chunk | k);
+      for (int k = 0; k < 4; k++) wgmma<T, false>(acc, a[k], b + chunk * TOKENS * 8 + 2 * k, 1);
       wgmma_commit();
-      wgmma_wait<0>();
+      wgmma_wait<1>();
+      if (chunk == 0 && block > 0) behind.release();
     }
-    pipe.release();
   }
+  wgmma_wait<0>();
   fence_registers(acc);
+  behind.release();
 }
 
 template <class T, int TOKENS>
 DEVICE void store(const float (&acc)[TOKENS / 2], const Problem& p, Tile tile) {
-  int lane = threadIdx.x % 32, first = tile.output + threadIdx.x / 32 * (16 / p.parts);
+  int lane = threadIdx.x % 32, first = tile.output + threadIdx.x / 32 * (p.parts == 2 ? 8 : 16);
   float bias[2] = {};
   if (p.bias)
     for (int h = 0; h < 2; h++) bias[h] = static_cast<const T*>(p.bias)[p.row_in_matrix(tile, h)];
@@ -176,7 +181,7 @@ __global__ void __launch_bounds__(max_warpgroups(TOKENS) * 128 + 32, 1)
   if (threadIdx.x == producer_thread) produce(p, pipe, tiles);
   if (warp_uniform(threadIdx.x) >= producer_thread) return;
   for (int index = blockIdx.x; index < tiles; index += gridDim.x) {
-    float acc[TOKENS / 2];
+    float acc[TOKENS / 2] = {};
     Tile tile = p.tile(index);
     mainloop<T, Dequantizer, TOKENS>(acc, p, tile, pipe);
     p.splits > 1 ? store_split<TOKENS>(acc, p, tile) : store<T, TOKENS>(acc, p, tile);

@@ -83,7 +83,7 @@ def test_threads_keep_their_cublas_settings_and_leave_none_changed(monkeypatch):
 
     def slow_look_at_the_setting(*_):
         time.sleep(0.02)
-        return matmul.allow_fp16_reduced_precision_reduction
+        return torch.tensor([matmul.allow_fp16_reduced_precision_reduction])
 
     monkeypatch.setattr(F, "linear", slow_look_at_the_setting)
     with ThreadPoolExecutor(4) as threads:
