@@ -7,8 +7,12 @@ void linear_fp8(Tensor out, Tensor x, Tensor weight, Tensor weight_scales, Optio
                 int block_n, int k_chunks, int stages, int cluster, bool multicast_weights) {
   Gemm p(out, x, weight, bias, SILU, {block_m, block_n, k_chunks, stages, cluster, multicast_weights});
   REQUIRE(p.parts == 1);
-  Scales scales = {data<float>(x) + weight.size(1) / 4, data<float>(weight_scales), x.stride(0) / 4};
-  with_half_type(out, [&]<class T>(T) { launch_large_m<T, fp8>(out, p, scales); });
+  Scales scales(x, weight.size(1), weight_scales);
+  with_half_type(out, [&]<class T>(T) {
+    if (scales.blocks)
+      launch_large_m<T, fp8, false, KLoop::BLOCK_SCALED, 32, 64, 96, 128, 192, 224, 256>(out, p, scales);
+    else launch_large_m<T, fp8, false, KLoop::PLAIN, 32, 48, 64, 96, 128, 160, 192, 224, 256>(out, p, scales);
+  });
 }
 
 }  // namespace

@@ -9,14 +9,26 @@
 #include "common/wgmma.cuh"
 #include "gemm/pipeline.cuh"
 
-// In FP8, an accumulator is multiplied by its token's scale and by its weight row's.
+constexpr int RATIO_ROWS = 32;
+
+// In FP8, an accumulator is multiplied by its token's scale and by its weight row's. Where each block of 128
+// inputs has a scale of its own, `weights` is [rows / RATIO_ROWS, blocks]: each block's scale over the next
+// one's, and the last as it is. Rescaling by these needs no second accumulator, so the tiles stay as large.
 struct Scales {
   const float *tokens, *weights;
   int64_t token_stride;
+  int blocks;
+
+  Scales() = default;
+  Scales(Tensor x, int inputs, Tensor of_weights)
+      : tokens(data<float>(x) + inputs / 4),
+        weights(data<float>(of_weights)),
+        token_stride(x.stride(0) / 4),
+        blocks(of_weights.view->ndim == 2 ? of_weights.size(1) : 0) {}
 };
 
 // A warp reads a tile's scales between its lanes during the main loop, and deals them out afterwards.
-template <int BLOCK_N>
+template <int BLOCK_N, bool BLOCK_SCALED>
 struct TileScales {
   float of_tokens[2], of_columns[ceil_div(BLOCK_N, 32)];
 
@@ -24,18 +36,21 @@ struct TileScales {
     int lane = threadIdx.x % 32, token = tile.token + threadIdx.x / 32 * 16 + lane / 4;
     for (int h = 0; h < 2; h++)
       of_tokens[h] = scales.tokens[min(token + 8 * h, p.tokens - 1) * scales.token_stride];
+    if constexpr (!BLOCK_SCALED)
 #pragma unroll
-    for (int i = 0; i < ceil_div(BLOCK_N, 32); i++)
-      of_columns[i] = scales.weights[min(tile.output + 32 * i + lane, p.outputs - 1)];
+      for (int i = 0; i < ceil_div(BLOCK_N, 32); i++)
+        of_columns[i] =
+            scales.weights[tile.expert * p.outputs + min(tile.output + 32 * i + lane, p.outputs - 1)];
   }
 
   DEVICE void apply(float (&acc)[BLOCK_N / 2]) const {
 #pragma unroll
     for (int i = 0; i < BLOCK_N / 4; i++) {
-      float scale = __shfl_sync(FULL_MASK, of_columns[i / 8], i / 2 % 4 * 8 + threadIdx.x % 4 * 2 + i % 2);
+      int lane = i / 2 % 4 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      float scale = BLOCK_SCALED ? 1 : __shfl_sync(FULL_MASK, of_columns[i / 8], lane);
       for (int h = 0; h < 2; h++) {
         float& sum = acc[i / 2 * 4 + 2 * h + i % 2];
-        sum = __fmul_rn(sum, __fmul_rn(of_tokens[h], scale));
+        sum = __fmul_rn(sum, of_tokens[h] * scale);
       }
     }
   }
@@ -137,11 +152,52 @@ DEVICE void split_k_mainloop(float (&acc)[BLOCK_N / 2], Pipeline& pipe, const Ge
   }
 }
 
+// The same for FP8 with a scale for each chunk. While one warpgroup rescales, the other has the tensor cores.
+template <int BLOCK_N, class Meanwhile>
+DEVICE void block_scaled_mainloop(float (&acc)[BLOCK_N / 2], Pipeline& pipe, const Gemm& p, Scales scales,
+                                  Tile tile, Meanwhile meanwhile) {
+  constexpr int GROUPS = BLOCK_N / RATIO_ROWS;
+  int row =
+      tile.expert * p.outputs + min(tile.output + int(threadIdx.x % 32 % GROUPS) * RATIO_ROWS, p.outputs - 1);
+  const float* ratios = scales.weights + row / RATIO_ROWS * scales.blocks;
+  for (int block = threadIdx.x % 32 / GROUPS * 8; block < scales.blocks; block += 32)
+    prefetch(ratios + block);
+  uint32_t first_x = warp_uniform(p.x_at(0) + threadIdx.x / 128 * 64 * 128),
+           first_weights = warp_uniform(p.weights_at(0));
+#pragma unroll 1
+  for (int block = 0; block < scales.blocks; pipe.next()) {
+    uint32_t x = first_x + pipe.stage * p.stage_bytes(),
+             weights = first_weights + pipe.stage * p.stage_bytes();
+    pipe.wait_full();
+#pragma unroll 1
+    for (int end = min(block + p.k_chunks, scales.blocks); block < end; block++) {
+      float own = __ldg(ratios + block), of_groups[GROUPS];
+      uint64_t a = smem_descriptor(x), b = smem_descriptor(weights);
+      wgmma_fence();
+#pragma unroll
+      for (int k = 0; k < 4; k++) wgmma<fp8>(acc, a | 2 * k, b | 2 * k, block | k);
+      wgmma_commit();
+      meanwhile();
+      x += p.block_m * 128, weights += BLOCK_N * 128;
+#pragma unroll
+      for (int i = 0; i < GROUPS; i++) of_groups[i] = GROUPS > 1 ? __shfl_sync(FULL_MASK, own, i) : own;
+      wgmma_wait<0>();
+      fence_registers(acc);
+      if (block + 1 == end) pipe.release(p.cluster);
+#pragma unroll
+      for (int i = 0; i < BLOCK_N / 2; i++) acc[i] = __fmul_rn(acc[i], of_groups[i / (RATIO_ROWS / 2)]);
+      fence_registers(acc);
+    }
+  }
+}
+
+enum class KLoop { PLAIN, SPLIT, BLOCK_SCALED };
+
 // A wide tile is stored while the next one multiplies, so that the tensor cores do not wait for the
 // activation or the memory. That takes the registers of a whole producer warpgroup.
 __host__ __device__ constexpr int producer_warps(int block_n) { return block_n > 160 ? 4 : 1; }
 
-template <class T, class In, int BLOCK_N, bool GATED, bool SPLIT = false, class Problem = Gemm>
+template <class T, class In, int BLOCK_N, bool GATED, KLoop LOOP = KLoop::PLAIN, class Problem = Gemm>
 __global__ void __launch_bounds__(2 * 128 + 32 * producer_warps(BLOCK_N), 1)
     large_m_gemm(const __grid_constant__ Problem p, Scales scales) {
   constexpr bool DEFERRED_EPILOGUE = producer_warps(BLOCK_N) > 1;
@@ -151,9 +207,11 @@ __global__ void __launch_bounds__(2 * 128 + 32 * producer_warps(BLOCK_N), 1)
     auto store_earlier = [&] { return DEFERRED_EPILOGUE && results.store_next(); };
     for (int index = p.first_tile(), tiles = p.tiles(); index < tiles; index += p.tile_stride()) {
       Tile tile = p.tile(index);
-      TileScales<BLOCK_N> tile_scales;
+      TileScales<BLOCK_N, LOOP == KLoop::BLOCK_SCALED> tile_scales;
       if constexpr (sizeof(In) == 1) pdl_wait(), tile_scales.read(scales, tile, p);
-      if constexpr (SPLIT) split_k_mainloop<In, BLOCK_N>(acc, pipe, p);
+      if constexpr (LOOP == KLoop::SPLIT) split_k_mainloop<In, BLOCK_N>(acc, pipe, p);
+      else if constexpr (LOOP == KLoop::BLOCK_SCALED)
+        block_scaled_mainloop<BLOCK_N>(acc, pipe, p, scales, tile, store_earlier);
       else mainloop<In, BLOCK_N>(acc, p.steps, pipe, p, store_earlier);
       while (store_earlier()) continue;  // with a short K, some pieces are left
       if constexpr (sizeof(In) == 1) tile_scales.apply(acc);
@@ -163,22 +221,12 @@ __global__ void __launch_bounds__(2 * 128 + 32 * producer_warps(BLOCK_N), 1)
   });
 }
 
-inline Launch large_m_launch(const Gemm& p) {
-  return p.launch(ceil_div(p.block_m, 64) * 4 + producer_warps(p.block_n),
-                  std::max(0, round_up(p.block_m, 64) - p.block_m - p.k_chunks * p.block_n));
-}
-
-template <class T, class In>
-void launch_large_m(Tensor where, const Gemm& p, Scales scales = {}) {
-  auto run = [&](auto kernel) { launch(kernel, where, large_m_launch(p), p, scales); };
-  // `ops/gemm/tiling.py` chooses among these widths, and the tests launch each.
-  if constexpr (sizeof(In) == 2) {
-    if (p.splits > 1)
-      return with_constant<64, 128>(p.block_n, [&](auto n) { run(large_m_gemm<T, In, n, false, true>); });
-    if (p.parts == 2)
-      return with_constant<32, 64, 128, 224, 256>(p.block_n,
-                                                  [&](auto n) { run(large_m_gemm<T, In, n, true>); });
-  }
-  with_constant<32, 48, 64, 96, 128, 160, 192, 224, 256>(p.block_n,
-                                                         [&](auto n) { run(large_m_gemm<T, In, n, false>); });
+// `ops/gemm/tiling.py` chooses among the same widths, and the tests launch each.
+template <class T, class In, bool GATED, KLoop LOOP, int... BLOCK_N, class Problem>
+void launch_large_m(Tensor where, const Problem& p, Scales scales = {}) {
+  Launch how = p.launch(ceil_div(p.block_m, 64) * 4 + producer_warps(p.block_n),
+                        std::max(0, round_up(p.block_m, 64) - p.block_m - p.k_chunks * p.block_n));
+  with_constant<BLOCK_N...>(p.block_n, [&](auto n) {
+    launch(large_m_gemm<T, In, n, GATED, LOOP, Problem>, where, how, p, scales);
+  });
 }

@@ -11,12 +11,9 @@ void grouped_linear(Tensor out, Tensor x, Tensor weight, OptionalTensor bias, in
   GroupedGemm p = {dense, data<ExpertTile>(tiles), fresh_tiles};
   p.m_tiles = tiles.size(0);
   with_half_type(out, [&]<class T>(T) {
-    if (block_m <= SMALL_M) return launch_small_m<T>(out, p);
-    with_constant<128, 256>(block_n, [&](auto n) {
-      auto kernel = p.parts == 2 ? large_m_gemm<T, T, n, true, false, GroupedGemm>
-                                 : large_m_gemm<T, T, n, false, false, GroupedGemm>;
-      launch(kernel, out, large_m_launch(p), p, Scales{});
-    });
+    if (block_m <= SMALL_M) launch_small_m<T>(out, p);
+    else if (p.parts == 2) launch_large_m<T, T, true, KLoop::PLAIN, 128, 256>(out, p);
+    else launch_large_m<T, T, false, KLoop::PLAIN, 128, 256>(out, p);
   });
 }
 

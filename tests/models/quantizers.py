@@ -180,10 +180,7 @@ WEIGHTS_ONLY = {
     "w8a16": packed_case(8, -1, True),
     "w8a8": (compressed("int-quantized", {"dynamic": False}, num_bits=8, type="int", strategy="channel"), signed_bytes),
     "fp8-weights": (compressed("float-quantized", **FLOATS, strategy="channel"), partial(fp8, strategy="channel")),
-    "fp8-blocks": (
-        {"quant_method": "fp8", "weight_block_size": [128, 128]},
-        partial(fp8, strategy="block", name="weight_scale_inv"),
-    ),
+    "fp8-weights-blocks": (compressed("float-quantized", **FLOATS, strategy="block"), partial(fp8, strategy="block")),
     "fp8-fbgemm": ({"quant_method": "fbgemm_fp8"}, partial(fp8, strategy="channel")),
     "mxfp4": (compressed("mxfp4-pack-quantized", num_bits=4, type="float", group_size=32), mxfp4),
     "nvfp4": (
@@ -198,6 +195,10 @@ WEIGHTS_ONLY = {
 STATIC_SCALE = 0.05
 WITH_ACTIVATIONS = {
     "fp8-dynamic": ({"quant_method": "fp8", "activation_scheme": "dynamic"}, partial(fp8, strategy="tensor")),
+    "fp8-blocks": (
+        {"quant_method": "fp8", "weight_block_size": [128, 128]},
+        partial(fp8, strategy="block", name="weight_scale_inv"),
+    ),
     "fp8-static": (
         {"quant_method": "fp8", "activation_scheme": "static"},
         partial(fp8, strategy="tensor", input_scale=STATIC_SCALE),

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 
 import pytest
 import torch
@@ -10,7 +11,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from rayllm import LLM, SamplingParams, SetupError
-from rayllm.engine.ops.common.extension import has_hopper_kernels
+from rayllm.engine.ops.gemm.fp8_linear import Fp8Matrix
+from rayllm.engine.weights.quantized import fp8
 from tests.checkpoints import VOCAB_SIZE, edit_config, make_checkpoint, make_model
 from tests.models.cases import CASES
 from tests.models.drive import DEVICES, assert_same_logits, load, logits_of, random_sequences, reference_logits
@@ -73,18 +75,15 @@ def test_weights(tmp_path, name, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-@pytest.mark.parametrize(
-    "name", ["gptq-4", "gptq-8-own-orders", "awq", "fp8-blocks", "fp8-static", "aqlm-2x8", "nvfp4"]
-)
+@pytest.mark.parametrize("name", ["gptq-4", "gptq-8-own-orders", "awq", "fp8-weights-blocks", "aqlm-2x8", "nvfp4"])
 def test_experts(tmp_path, name, device):
-    folder, model = quantize(tmp_path, name, "qwen3_moe", **MIXTURE)
-    if name == "fp8-static":  # of which experts keep only the weights' quantization
-        if device == "cpu" or has_hopper_kernels():  # and on other GPUs, attention does too
-            round_activations(model.model.layers[0].self_attn, STATIC_SCALE, ranks=1)
-        actual = logits_of(folder, SEQUENCES, device, torch.float32 if device == "cpu" else torch.float16)
-        assert errors(actual, reference_logits(model, SEQUENCES)).median() < (1e-4 if device == "cpu" else 0.03)
-    else:
-        check(folder, model, device)
+    check(*quantize(tmp_path, name, "qwen3_moe", **MIXTURE), device)
+
+
+@pytest.fixture
+def before_hopper(monkeypatch):
+    """Such a GPU keeps only the weights in FP8."""
+    monkeypatch.setattr(fp8, "multiplies_in_fp8", lambda *_: False)
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -93,7 +92,7 @@ def test_experts(tmp_path, name, device):
     [("gpt_oss", stacked_mxfp4, {"quant_method": "mxfp4"}), ("qwen3_next", stacked_fp8, FORMATS["fp8-blocks"][0])],
     ids=["mxfp4", "fp8"],
 )
-def test_experts_in_one_tensor(tmp_path, model_type, write, config, device):
+def test_experts_in_one_tensor(tmp_path, model_type, write, config, device, before_hopper):
     sizes = {"hidden_size": 320, "intermediate_size": 320} if write is stacked_mxfp4 else {"moe_intermediate_size": 256}
     model = make_model(model_type, **CASES[model_type] | sizes)
     model.save_pretrained(tmp_path, save_original_format=False)
@@ -115,9 +114,13 @@ def test_experts_in_one_tensor(tmp_path, model_type, write, config, device):
         ("qwen3_5_text", {"linear_key_head_dim": 64, "linear_value_head_dim": 64}),
     ],
 )
-def test_latent_attention_and_delta_nets_in_block_fp8(tmp_path, model_type, sizes):
+def test_latent_attention_and_delta_nets_in_block_fp8(tmp_path, model_type, sizes, request):
     sizes = CASES[model_type] | sizes | {"intermediate_size": 512, "moe_intermediate_size": 256}
-    check(*quantize(tmp_path, "fp8-blocks", model_type, **sizes), "cpu")
+    folder, model = quantize(tmp_path, "fp8-blocks", model_type, **sizes)
+    # Rounded activations add about 3% of noise to each product. A wrong scale adds about 40%.
+    assert 0.01 < errors(logits_of(folder, SEQUENCES, ranks=2), reference_logits(model, SEQUENCES)).median() < 0.15
+    request.getfixturevalue("before_hopper")
+    check(folder, model, "cpu")
 
 
 def test_modelopt_with_its_settings_in_a_file_of_their_own(tmp_path):
@@ -131,12 +134,19 @@ def test_modelopt_with_its_settings_in_a_file_of_their_own(tmp_path):
 def round_activations(model, scale, ranks):
     """Each rank finds the scales of its own share of a row."""
 
-    def rounded(x, shares):
+    def rounded(x, shares, scale=scale):
         x = x.unflatten(-1, (shares, -1))
         scales = scale or x.abs().amax(-1, keepdim=True) / 448
         return ((x / scales).clamp(-448, 448).to(FP8).float() * scales).flatten(-2)
 
+    def experts(module, x, ids, weights):
+        gate, up = torch.einsum("tk,tenk->ten", rounded(x, 1, None), module.gate_up_proj[ids]).chunk(2, -1)
+        inner = rounded(module.act_fn(gate) * up, ranks, None)
+        return torch.einsum("tek,tenk,te->tn", inner, module.down_proj[ids], weights)
+
     for name, module in model.named_modules():
+        if name.endswith(".experts"):  # whose scales are always their own
+            module.forward = partial(experts, module)
         if name.endswith("_proj"):
             shares = ranks if name.endswith(("o_proj", "down_proj")) else 1
             module.register_forward_pre_hook(lambda _, inputs, shares=shares: rounded(inputs[0], shares))
@@ -144,9 +154,14 @@ def round_activations(model, scale, ranks):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("name", WITH_ACTIVATIONS)
-def test_weights_and_activations(tmp_path, name, ranks, device):
-    folder, model = quantize(tmp_path, name, num_hidden_layers=1)
+@pytest.mark.parametrize(
+    ("name", "model_type"),
+    [*((name, "llama") for name in WITH_ACTIVATIONS), ("fp8-blocks", "qwen3_moe"), ("fp8-static", "qwen3_moe")],
+)
+def test_weights_and_activations(tmp_path, name, model_type, ranks, device):
+    folder, model = quantize(
+        tmp_path, name, model_type, **{"num_hidden_layers": 1} if model_type == "llama" else MIXTURE
+    )
     unrounded = reference_logits(model, SEQUENCES)
     round_activations(model, STATIC_SCALE if name.endswith("static") else None, ranks)
     expected = reference_logits(model, SEQUENCES)
@@ -155,6 +170,12 @@ def test_weights_and_activations(tmp_path, name, ranks, device):
     else:  # in a half type many roundings tip, so only the size of the noise can be held
         actual = logits_of(folder, SEQUENCES, device, torch.float16, ranks, graphs=ranks == 1)
         assert errors(actual, unrounded).mean() < 1.2 * errors(expected, unrounded).mean()
+
+
+def test_a_block_of_zeros_may_have_a_scale_of_zero():
+    scales = torch.tensor([[0.0, 2, 0, 1e-3], [1e-12, 3, 5, 0], [0, 0, 0, 0]]).repeat_interleave(32, 0)
+    matrix = Fp8Matrix.of(torch.ones(96, 512).to(FP8), scales)
+    torch.testing.assert_close(matrix.dequantize(), scales.repeat_interleave(128, 1), rtol=1e-6, atol=1e-14)
 
 
 def test_conversion_while_loading(tmp_path):
@@ -167,7 +188,7 @@ def test_conversion_while_loading(tmp_path):
     round_activations(model, None, ranks=1)
     actual = logits_of(folder, SEQUENCES, quantization="fp8")
     assert errors(actual, reference_logits(model, SEQUENCES)).median() < 1e-3
-    assert load(folder, quantization="fp8").layers[0].mlp.down.weight.matrix.dtype == FP8
+    assert load(folder, quantization="fp8").layers[0].mlp.down.weight.matrix.qweight.dtype == FP8
 
 
 def test_weights_stay_packed_on_a_cpu(tmp_path):

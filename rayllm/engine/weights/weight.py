@@ -10,7 +10,7 @@ from torch import Tensor
 from rayllm.engine.ops.elementwise.activation import Activation, activate
 from rayllm.engine.ops.elementwise.fp8 import quantize
 from rayllm.engine.ops.gemm.dequantize import QuantFormat, QuantizedMatrix
-from rayllm.engine.ops.gemm.fp8_linear import fp8_linear
+from rayllm.engine.ops.gemm.fp8_linear import Fp8Matrix, fp8_linear
 from rayllm.engine.ops.gemm.linear import gated_linear, linear
 from rayllm.engine.ops.gemm.onednn import lay_out_for_onednn, suits_onednn
 from rayllm.engine.ops.gemm.quantized import quantized_linear
@@ -81,12 +81,11 @@ class QuantizedWeight:
 class Fp8Weight:
     """Multiplies in FP8. It takes x quantized already, too."""
 
-    matrix: Tensor
-    scales: Tensor  # float32 [outputs]
+    matrix: Fp8Matrix
     input_scale: float
     dtype: torch.dtype
 
     def multiply(self, x: Tensor, bias: Tensor | None, gate: Activation | None = None) -> Tensor:
         quantized = x if x.dtype == torch.uint8 else quantize(x, self.input_scale)
-        out = fp8_linear(quantized, self.matrix, self.scales, bias, self.dtype)
+        out = fp8_linear(quantized, self.matrix, bias, self.dtype)
         return out if gate is None else activate(out, gate, gated=True)

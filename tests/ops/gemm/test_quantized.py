@@ -13,7 +13,7 @@ from rayllm.engine.ops.gemm.dequantize import dequantize, dequantize_reference
 from rayllm.engine.ops.gemm.fp8_linear import fp8_linear, fp8_linear_reference
 from tests.models.quantizers import WEIGHTS_ONLY
 from tests.ops.compare import assert_quantized, assert_rounded, noise
-from tests.ops.gemm.weights import load_weight
+from tests.ops.gemm.weights import fp8_matrix, load_weight
 
 pytestmark = pytest.mark.gpu
 TOKENS = (1, 5, 8, 9, 33, 65, 100, 161, 300, 700)
@@ -58,14 +58,15 @@ def test_quantizing_in_the_norm(dtype, scale):
     assert_quantized(normalize(x, replace(norm, fp8_scale=scale)), normalize(x, norm), scale)
 
 
-@pytest.mark.parametrize("outputs", [2416, 28672], ids=["one tile a block", "several"])
-def test_the_fp8_product_is_right_and_the_same_in_any_batch(dtype, outputs):
+@pytest.mark.parametrize("blocks", [1, 5], ids=["by rows", "by blocks"])
+@pytest.mark.parametrize("outputs", [2400, 28672], ids=["one tile a block", "several"])
+def test_the_fp8_gemm_is_right_and_the_same_in_any_batch(dtype, outputs, blocks):
     if not has_hopper_kernels():
         pytest.skip("other GPUs keep only the weights in FP8")
     x, bias = fp8.quantize(noise(max(TOKENS), 640, dtype=dtype), fp8.DYNAMIC), noise(outputs, dtype=dtype)
-    weight = fp8.to_fp8(noise(outputs, 640, scale=50)), noise(outputs).abs() / 1000
-    whole = fp8_linear(x, *weight, bias, dtype)
+    matrix = fp8_matrix(outputs, 640, blocks)
+    whole = fp8_linear(x, matrix, bias, dtype)
     # FP8 tensor cores keep about 14 bits of each sum.
-    torch.testing.assert_close(whole.float(), fp8_linear_reference(x, *weight, bias), rtol=0.01, atol=0.03)
+    torch.testing.assert_close(whole.float(), fp8_linear_reference(x, matrix, bias), rtol=0.01, atol=0.03)
     for tokens in TOKENS:
-        assert fp8_linear(x[-tokens:], *weight, bias, dtype).equal(whole[-tokens:]), tokens
+        assert fp8_linear(x[-tokens:], matrix, bias, dtype).equal(whole[-tokens:]), tokens

@@ -3,10 +3,19 @@ import torch
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.models.quantization import find_quantization
+from rayllm.engine.ops.elementwise.fp8 import to_fp8
+from rayllm.engine.ops.gemm.fp8_linear import RATIO_ROWS, Fp8Matrix
 from rayllm.engine.weights.copier import Copier
 from rayllm.engine.weights.inventory import Inventory
 from rayllm.engine.weights.source import Tensors
 from tests.models.quantizers import WEIGHTS_ONLY
+from tests.ops.compare import noise
+
+
+def fp8_matrix(rows, inputs, blocks):
+    each = 1 if blocks == 1 else RATIO_ROWS
+    scales = noise(rows // each, blocks).abs().repeat_interleave(each, 0) / 1000
+    return Fp8Matrix.of(to_fp8(noise(rows, inputs, scale=50)), scales)
 
 
 def load_weight(name, shape, dtype, folder):

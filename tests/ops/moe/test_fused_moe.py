@@ -3,13 +3,14 @@ from dataclasses import replace
 import pytest
 import torch
 
+from rayllm.engine.ops.common.extension import has_hopper_kernels
 from rayllm.engine.ops.elementwise.activation import Activation
 from rayllm.engine.ops.gemm.dequantize import QuantFormat, QuantizedMatrix, dequantize_reference
 from rayllm.engine.ops.moe.fused_moe import Experts, fused_moe, fused_moe_reference
 from rayllm.engine.ops.moe.grouped_gemm import ExpertWeights
 from rayllm.engine.ops.moe.route import Routing
 from tests.ops.compare import assert_rounded, noise
-from tests.ops.gemm.weights import load_weight
+from tests.ops.gemm.weights import fp8_matrix, load_weight
 
 pytestmark = pytest.mark.gpu
 TOKENS = (1, 2, 5, 9, 33, 65, 161, 300, 700, 2500)
@@ -67,7 +68,15 @@ def test_activations_that_no_gemm_applies(dtype, activation, gated):
 
 @pytest.mark.parametrize(
     ("name", "size"),
-    [("gptq-4", 384), ("gptq-2", 384), ("awq", 384), ("fp8-blocks", 384), ("mxfp4", 320), ("nvfp4", 384), (None, 320)],
+    [
+        ("gptq-4", 384),
+        ("gptq-2", 384),
+        ("awq", 384),
+        ("fp8-weights-blocks", 384),
+        ("mxfp4", 320),
+        ("nvfp4", 384),
+        (None, 320),
+    ],
 )
 def test_quantized_experts_with_biases(tmp_path, dtype, name, size):
     def weights(outputs):
@@ -75,3 +84,23 @@ def test_quantized_experts_with_biases(tmp_path, dtype, name, size):
         return ExpertWeights(matrix or plain(32, outputs, size, dtype).matrix, noise(32 * outputs, dtype=dtype), 32)
 
     check(Experts(Routing(32, 4, renormalized=True), weights(2 * size), weights(size), Activation.SWIGLU_OAI), dtype)
+
+
+@pytest.mark.parametrize("blocks", [1, 3], ids=["by rows", "by blocks"])
+@pytest.mark.parametrize("name", ["Qwen1.5", "Llama 4"])
+def test_experts_that_multiply_in_fp8(dtype, name, blocks):
+    if not has_hopper_kernels():
+        pytest.skip("other GPUs keep only the weights in FP8")
+    routing = ROUTINGS[name]()
+    count = routing.experts + routing.shared
+    up, down = (
+        ExpertWeights(fp8_matrix(count * rows, 384, blocks), noise(count * rows, dtype=dtype), count)
+        for rows in (768, 384)
+    )
+    experts = Experts(routing, up, down, Activation.SILU)
+    x, logits = noise(max(TOKENS), 384, dtype=dtype), noise(max(TOKENS), routing.experts + 4, dtype=dtype)
+    whole, expected = fused_moe(x, logits, experts), fused_moe_reference(x, logits, experts).float()
+    # A few roundings of the inner activations tip, each by up to an eighth of one number.
+    assert ((whole - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.03
+    for tokens in TOKENS:
+        assert fused_moe(x[-tokens:], logits[-tokens:], experts).equal(whole[-tokens:]), tokens

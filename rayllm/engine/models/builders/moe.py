@@ -1,6 +1,7 @@
 """Builds one rank's share of a mixture of experts, however the checkpoint keeps them."""
 
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,9 +11,11 @@ from rayllm.engine.layers.linear import Linear
 from rayllm.engine.models.builders.feed_forward import feed_forward, select_neurons, stored_mlp
 from rayllm.engine.models.builders.weight_loader import StoredLinear, WeightLoader, whole
 from rayllm.engine.models.specs import ExpertStyle
+from rayllm.engine.ops.gemm.fp8_linear import Fp8Matrix
 from rayllm.engine.ops.moe.fused_moe import Experts
 from rayllm.engine.ops.moe.grouped_gemm import ExpertWeights
 from rayllm.engine.ops.moe.route import Routing
+from rayllm.engine.weights.quantized import fp8
 from rayllm.engine.weights.weight import Dense
 
 StoredExpert = tuple[list[StoredLinear], StoredLinear]  # as `stored_mlp` gives it
@@ -64,7 +67,7 @@ def build_moe(loader: WeightLoader, prefix: str, style: ExpertStyle) -> MoE:
         for piece in select_neurons(firsts, second.share.shape[1], neurons, style.interleaved)
     ]
     downs = [second.select_inputs(neurons, keeps_bias=share.start == 0) for (_, second), neurons in experts]
-    up, down = (ExpertWeights(*loader.pack(pieces), len(experts)) for pieces in (ups, downs))
+    up, down = stack_experts(loader, [ups, downs], len(experts))
     latent = None
     if style.latent_size:
         sizes = style.latent_size, model.hidden_size
@@ -72,6 +75,17 @@ def build_moe(loader: WeightLoader, prefix: str, style: ExpertStyle) -> MoE:
         latent = inward, loader.replicated(f"{block}fc2_latent_proj", sizes[1], sizes[0], model.mlp_bias)
     routed = Experts(routing, up, down, model.activation, model.gated)
     return MoE(build_router(loader, block, style), routed, loader.shard.ranks.tensor, shared, gated_shared, latent)
+
+
+def stack_experts(loader: WeightLoader, projections: list[list[StoredLinear]], count: int) -> list[ExpertWeights]:
+    """The projections share one list of tiles, so both multiply in FP8 or neither does."""
+    lazy: list[list[Any]] = [[piece.weight for piece in pieces] for pieces in projections]
+    if not all(fp8.stays_in_fp8(weights, loader.copier, count) for weights in lazy):
+        return [ExpertWeights(*loader.pack(pieces), count) for pieces in projections]
+    return [
+        ExpertWeights(Fp8Matrix.of(*fp8.read(weights, loader.copier)), loader.bias(pieces), count)
+        for weights, pieces in zip(lazy, projections, strict=True)
+    ]
 
 
 def joins_experts(loader: WeightLoader, style: ExpertStyle, shared: StoredExpert, routed: StoredExpert) -> bool:

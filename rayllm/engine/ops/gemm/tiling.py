@@ -11,7 +11,8 @@ from rayllm.engine.rounding import ceil_div
 BLOCK_N = {False: (32, 48, 64, 96, 128, 160, 192, 224, 256), True: (32, 64, 128, 224, 256)}  # by gated
 SMALL_M_BLOCK_N = range(16, 257, 16)
 SPLIT_K_BLOCK_N = (64, 128)
-GROUPED_BLOCK_N = (128, 256)
+BLOCK_FP8_BLOCK_N = (32, 64, 96, 128, 192, 224, 256)
+GROUPED_BLOCK_N, GROUPED_FP8_BLOCK_N = (128, 256), (96, 128, 256)
 SMALL_M = 32
 MAX_STAGES = 16
 
@@ -41,8 +42,7 @@ def choose_tiling(tokens: int, width: int, inputs: int, widths: Sequence[int]) -
 
 
 @cache
-def choose_grouped_tiling(block_m: int, m_tiles: int, width: int, inputs: int) -> Tiling:
-    widths = SMALL_M_BLOCK_N if block_m <= SMALL_M else GROUPED_BLOCK_N
+def choose_grouped_tiling(block_m: int, m_tiles: int, width: int, inputs: int, widths: Sequence[int]) -> Tiling:
     block_n = min(reversed(widths), key=lambda block_n: waves(m_tiles, width, block_n) * cycles(block_m, block_n))
     return Tiling(block_m, block_n, *choose_stages(block_m, block_n, inputs, few_tokens=block_m <= SMALL_M), 1, False)
 
@@ -58,7 +58,7 @@ def cycles(block_m: int, block_n: int) -> float:
 
 def choose_stages(block_m: int, block_n: int, inputs: int, few_tokens: bool) -> tuple[int, int]:
     height = block_m + block_n
-    k_chunks = min(4 if height <= 64 else 2 if height <= 192 else 1, ceil_div(inputs, 64))
+    k_chunks = min(8 if height <= 24 else 4 if height <= 64 else 2 if height <= 192 else 1, ceil_div(inputs, 64))
     # Narrow tiles gain nothing from all of shared memory, and leave some to the small kernels around them.
     kibibytes = 160 if height <= 96 else 208 if few_tokens else 225
     return k_chunks, min((kibibytes * 8 - -block_m % 64) // (k_chunks * height), MAX_STAGES)

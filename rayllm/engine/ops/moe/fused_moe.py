@@ -7,8 +7,16 @@ from torch import Tensor
 
 from rayllm.engine.ops.common.extension import kernels, uses_kernels
 from rayllm.engine.ops.elementwise.activation import Activation, activate
+from rayllm.engine.ops.elementwise.fp8 import DYNAMIC, quantize
+from rayllm.engine.ops.gemm.fp8_linear import Fp8Matrix, fp8_linear
 from rayllm.engine.ops.gemm.quantized import quantized_linear
-from rayllm.engine.ops.moe.grouped_gemm import PORTABLE_BLOCK_M, ExpertWeights, Tiles, grouped_linear
+from rayllm.engine.ops.moe.grouped_gemm import (
+    PORTABLE_BLOCK_M,
+    ExpertWeights,
+    Tiles,
+    grouped_fp8_linear,
+    grouped_linear,
+)
 from rayllm.engine.ops.moe.route import Routing, route_reference
 from rayllm.engine.rounding import ceil_div
 
@@ -35,12 +43,25 @@ def fused_moe(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
     routing, tiles = experts.routing, empty_tiles(x, experts)
     rows = x.new_empty(len(x), routing.top_k + routing.shared, dtype=torch.int32)
     weights = torch.empty_like(rows, dtype=torch.float32)
-    inner = x.new_empty(rows.numel(), x.shape[1])
-    kernels().dispatch(inner, rows, weights, tiles.entries, x, logits, tiles.block_m, *vars(routing).values())
-    inner = grouped_linear(inner, experts.up, experts.gate, tiles, first=True)
-    if not experts.gated:
-        inner = activate(inner, experts.activation, gated=False)
-    results = grouped_linear(inner, experts.down, None, tiles, first=False)
+
+    def dispatch(x: Tensor) -> Tensor:
+        inputs = x.new_empty(rows.numel(), x.shape[1])
+        kernels().dispatch(inputs, rows, weights, tiles.entries, x, logits, tiles.block_m, *vars(routing).values())
+        return inputs
+
+    if isinstance(experts.up.matrix, Fp8Matrix):
+        if routing.weighs_inputs:
+            inputs = quantize(dispatch(x), DYNAMIC)
+        else:  # dispatch only copies, so a token is quantized once
+            inputs = dispatch(quantize(x, DYNAMIC).view(x.dtype)).view(torch.uint8)
+        inner = grouped_fp8_linear(inputs, experts.up, tiles, True, x.dtype)
+        inner = activate(inner, experts.activation, experts.gated, DYNAMIC)
+        results = grouped_fp8_linear(inner, experts.down, tiles, False, x.dtype)
+    else:
+        inner = grouped_linear(dispatch(x), experts.up, experts.gate, tiles, first=True)
+        if not experts.gated:
+            inner = activate(inner, experts.activation, gated=False)
+        results = grouped_linear(inner, experts.down, None, tiles, first=False)
     out = torch.empty_like(x)
     kernels().combine(out, results, rows, weights)
     return out
@@ -62,9 +83,11 @@ def empty_tiles(x: Tensor, experts: Experts) -> Tiles:
 def fused_moe_reference(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
     def project(x: Tensor, weights: ExpertWeights, expert: int, gate: Activation | None) -> Tensor:
         rows = slice(expert * weights.rows, (expert + 1) * weights.rows)
-        return quantized_linear(
-            x, weights.matrix.select(rows), None if weights.bias is None else weights.bias[rows], gate
-        )
+        matrix, bias = weights.matrix.select(rows), None if weights.bias is None else weights.bias[rows]
+        if not isinstance(matrix, Fp8Matrix):
+            return quantized_linear(x, matrix, bias, gate)
+        out = fp8_linear(quantize(x, DYNAMIC), matrix, bias, x.dtype)
+        return out if gate is None else activate(out, gate, gated=True)
 
     ids, weights = route_reference(logits, experts.routing)
     weighs_inputs = experts.routing.weighs_inputs

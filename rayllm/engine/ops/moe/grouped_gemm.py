@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from rayllm.engine.ops.common.extension import kernels
 from rayllm.engine.ops.elementwise.activation import Activation
 from rayllm.engine.ops.gemm.dequantize import QuantFormat, QuantizedMatrix
+from rayllm.engine.ops.gemm.fp8_linear import Fp8Matrix
 from rayllm.engine.ops.gemm.linear import has_hopper_gemm
 from rayllm.engine.ops.gemm.quantized import (
     WGMMA_BLOCK_M,
@@ -16,7 +18,13 @@ from rayllm.engine.ops.gemm.quantized import (
     portable_quantized_linear,
     wgmma_block_n,
 )
-from rayllm.engine.ops.gemm.tiling import choose_grouped_tiling
+from rayllm.engine.ops.gemm.tiling import (
+    GROUPED_BLOCK_N,
+    GROUPED_FP8_BLOCK_N,
+    SMALL_M,
+    SMALL_M_BLOCK_N,
+    choose_grouped_tiling,
+)
 
 PLAIN_BLOCK_M = (8, 16, 32, 64, 128)
 PORTABLE_BLOCK_M = (8, 32)
@@ -26,7 +34,7 @@ PORTABLE_BLOCK_M = (8, 32)
 class ExpertWeights:
     """One projection of every expert, one after another."""
 
-    matrix: QuantizedMatrix
+    matrix: QuantizedMatrix | Fp8Matrix
     bias: Tensor | None
     count: int
 
@@ -37,6 +45,8 @@ class ExpertWeights:
     @property
     def block_sizes(self) -> tuple[int, ...]:
         """The heights of tile that its kernel takes."""
+        if isinstance(self.matrix, Fp8Matrix):
+            return PLAIN_BLOCK_M
         if self.matrix.format is QuantFormat.PLAIN:
             return PLAIN_BLOCK_M if has_hopper_gemm(self.rows, self.matrix.inputs) else PORTABLE_BLOCK_M
         return WGMMA_BLOCK_M if has_wgmma_kernel(self.matrix, self.rows) else PORTABLE_BLOCK_M
@@ -55,14 +65,27 @@ class Tiles:
 def grouped_linear(x: Tensor, weights: ExpertWeights, gate: Activation | None, tiles: Tiles, first: bool) -> Tensor:
     """Only the first after dispatch must wait for the list. The second reads its weights ahead."""
     matrix, bias, rows = weights.matrix, weights.bias, weights.rows
+    assert isinstance(matrix, QuantizedMatrix)
     if tiles.portable:
         return portable_quantized_linear(x, matrix, bias, gate, rows, tiles.block_m, tiles.entries)
     out = empty_result(x, rows, gate)
     grouping = int(gate or 0), weights.count, tiles.entries, first
     if matrix.format is QuantFormat.PLAIN:
-        tiling = choose_grouped_tiling(tiles.block_m, tiles.expected, rows, matrix.inputs)
+        widths = SMALL_M_BLOCK_N if tiles.block_m <= SMALL_M else GROUPED_BLOCK_N
+        tiling = choose_grouped_tiling(tiles.block_m, tiles.expected, rows, matrix.inputs, widths)
         kernels().grouped_linear(out, x, matrix.qweight, bias, *grouping, *tiling[:4])
     else:
         block_n = wgmma_block_n(tiles.block_m, tiles.expected, rows)
         kernels().quantized_wgmma_linear(out, x, *matrix.arguments, bias, *grouping, None, tiles.block_m, block_n)
     return apply_unfused(out, gate)
+
+
+def grouped_fp8_linear(x: Tensor, weights: ExpertWeights, tiles: Tiles, first: bool, dtype: torch.dtype) -> Tensor:
+    """x is quantized."""
+    matrix, out = weights.matrix, x.new_empty(len(x), weights.rows, dtype=dtype)
+    assert isinstance(matrix, Fp8Matrix)
+    tiling = choose_grouped_tiling(tiles.block_m, tiles.expected, weights.rows, matrix.inputs // 2, GROUPED_FP8_BLOCK_N)
+    kernels().grouped_linear_fp8(
+        out, x, matrix.qweight, matrix.scales, weights.bias, weights.count, tiles.entries, first, *tiling[:4]
+    )
+    return out

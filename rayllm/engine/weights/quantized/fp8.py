@@ -8,12 +8,12 @@ from torch import Tensor
 
 from rayllm.engine.ops.elementwise.fp8 import DYNAMIC, FP8, row_scales, to_fp8
 from rayllm.engine.ops.gemm.dequantize import QUANT_BLOCK_K, QuantFormat, QuantizedMatrix, pack_qweight
-from rayllm.engine.ops.gemm.fp8_linear import multiplies_in_fp8
+from rayllm.engine.ops.gemm.fp8_linear import RATIO_ROWS, Fp8Matrix, multiplies_in_fp8
 from rayllm.engine.rounding import ceil_div
 from rayllm.engine.weights.copier import Copier
 from rayllm.engine.weights.inventory import Inventory
 from rayllm.engine.weights.quantized.sliced import SlicedWeight
-from rayllm.engine.weights.weight import Fp8Weight, QuantizedWeight, Weight
+from rayllm.engine.weights.weight import Fp8Weight, LazyWeight, QuantizedWeight, Weight
 
 
 @dataclass(frozen=True)
@@ -33,13 +33,10 @@ class Fp8Slice(SlicedWeight):
         return selected
 
     def concatenate(self, pieces: Sequence["Fp8Slice"], copier: Copier) -> Weight:
-        outputs = sum(len(piece.outputs) for piece in pieces)
-        native = multiplies_in_fp8(outputs, len(self.inputs), copier.device, copier.dtype)
-        if self.input_scale is None or not native:
+        if not stays_in_fp8(pieces, copier):
             return QuantizedWeight(self.pack(pieces, copier))
-        matrix, scales = read(pieces, copier)
         input_scale = max(piece.input_scale or DYNAMIC for piece in pieces)
-        return Fp8Weight(matrix, scales.flatten(), input_scale, copier.dtype)
+        return Fp8Weight(Fp8Matrix.of(*read(pieces, copier)), input_scale, copier.dtype)
 
     def pack(self, pieces: Sequence["Fp8Slice"], copier: Copier) -> QuantizedMatrix:
         matrix, scales = read(pieces, copier)
@@ -47,6 +44,18 @@ class Fp8Slice(SlicedWeight):
         return QuantizedMatrix(
             QuantFormat.FLOATS, len(self.inputs), pack_qweight(matrix.view(torch.uint8), 8), scales_zeros
         )
+
+
+def stays_in_fp8(pieces: Sequence[LazyWeight], copier: Copier, matrices: int = 1) -> bool:
+    """Whether they are multiplied in FP8, as so many matrices. Otherwise a GEMM widens them."""
+    own = [piece for piece in pieces if isinstance(piece, Fp8Slice) and piece.input_scale is not None]
+    if len(own) < len(pieces):
+        return False
+    runs = [piece.outputs for piece in own if piece.has_blocks]
+    if any(run.step > 1 or (run.start | len(run)) % RATIO_ROWS for run in runs):
+        return False
+    outputs = sum(len(piece.outputs) for piece in own) // matrices
+    return multiplies_in_fp8(outputs, len(own[0].inputs), copier.device, copier.dtype)
 
 
 def read(pieces: Sequence[Fp8Slice], copier: Copier) -> tuple[Tensor, Tensor]:
@@ -85,7 +94,7 @@ def stored_fp8(
         spellings = (f"{name}.{key}" for key in ("input_scale", "act_scale", "activation_scale"))
         input_scale = float(inventory.take_scales(inventory.spelling(*spellings)))
     inventory.excuse([f"{name}.input_scale_ub", f"{name}.input_scale"])
-    return Fp8Slice(name, range(outputs), range(inputs), matrix, scales, None if blocked else input_scale)
+    return Fp8Slice(name, range(outputs), range(inputs), matrix, scales, input_scale)
 
 
 def stacked_fp8(
@@ -98,4 +107,4 @@ def stacked_fp8(
     if transposed:
         matrices, blocks = matrices.mT, blocks.mT
     scales = blocks.float().repeat_interleave(QUANT_BLOCK_K, 1)
-    return [Fp8Slice(name, range(shape[0]), range(shape[1]), matrices[i], scales[i], None) for i in range(count)]
+    return [Fp8Slice(name, range(shape[0]), range(shape[1]), matrices[i], scales[i], DYNAMIC) for i in range(count)]
