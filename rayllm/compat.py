@@ -21,7 +21,6 @@ NEEDLESS = {
     **needless("requests are always ordered by priority, then by arrival", "", "scheduling_policy"),
     **needless("Ray is used when there are several ranks", "worker_use_ray", "distributed_executor_backend"),
     **needless("tensor_parallel_size splits the experts too", "enable_expert_parallel", "all2all_backend"),
-    **needless("the ranks always sum in one order", "disable_custom_all_reduce"),
     **needless(
         "tool calls and reasoning are read as the chat template writes them",
         "enable_auto_tool_choice enable_reasoning",

@@ -238,6 +238,8 @@ class EngineConfig(Settings):
     """The ranks that split each layer. They run on one node."""
     pipeline_parallel_size: int = Field(1, ge=1)
     """The stages that split the layers between them. They may run on different nodes."""
+    disable_custom_all_reduce: bool = False
+    """Whether the ranks sum small steps over NCCL too, and not over peer memory. The bits are the same."""
     max_parallel_loading_workers: int | None = Field(None, ge=1)
     """The limit on ranks that read weights at once. Default: all."""
     step_timeout_s: float = Field(120, ge=2)

@@ -1,5 +1,6 @@
-// RMSNorm and LayerNorm, fused with the residual and with FP8 quantization. A block keeps one row in
-// registers.
+// RMSNorm and LayerNorm, fused with the sum over ranks, the residual and FP8 quantization.
+// A block keeps one row in registers.
+#include "distributed/all_reduce.cuh"
 #include "elementwise/fp8.cuh"
 
 namespace {
@@ -12,10 +13,10 @@ struct Shape {
   float fp8_scale;  // negative if the result is not quantized; 0 for a scale of each row's own
 };
 
-template <class T>
+template <class T, bool SUMMED>
 __global__ void __launch_bounds__(1024)
     normalize_rows(void* out, const T* x, T* residual, const T* weight, const T* bias, Shape shape, float eps,
-                   bool centered, float weight_offset) {
+                   bool centered, float weight_offset, const __grid_constant__ AllReduce sum) {
   pdl_launch_dependents();
   int size = shape.size, token = blockIdx.x;
   auto each_piece = [&](auto body) {
@@ -31,6 +32,7 @@ __global__ void __launch_bounds__(1024)
     row[p] = Vec8<T>::load(x + token * shape.x_stride + at);
     if (residual) earlier[p] = Vec8<T>::load(residual + int64_t(token) * size + at);
   });
+  if constexpr (SUMMED) sum(row, each_piece);
   if (residual)
     each_piece([&](int p, int at) {
       for (int i = 0; i < 8; i++) row[p].set(i, row[p][i] + earlier[p][i]);
@@ -66,14 +68,15 @@ __global__ void __launch_bounds__(1024)
 
 // x and out are [tokens, size], and may be the same.
 void normalize(Tensor out, Tensor x, OptionalTensor residual, Tensor weight, OptionalTensor bias, double eps,
-               bool centered, double weight_offset, double fp8_scale) {
+               bool centered, double weight_offset, double fp8_scale, OptionalTensor peers) {
   int size = x.size(1);
   REQUIRE(size % 8 == 0 && size <= 1024 * 8 * PIECES) << "A norm has size " << size << ".";
   Shape shape = {size, x.stride(0), out.stride(0), float(fp8_scale)};
   Launch how = {.grid = x.size(0), .block = round_up(ceil_div(size, 8 * PIECES), 32), .pdl = true};
   with_half_type(x, [&]<class T>(T) {
-    launch(normalize_rows<T>, x, how, data(out), data<T>(x), data<T>(residual), data<T>(weight),
-           data<T>(bias), shape, eps, centered, weight_offset);
+    launch(peers ? normalize_rows<T, true> : normalize_rows<T, false>, x, how, data(out), data<T>(x),
+           data<T>(residual), data<T>(weight), data<T>(bias), shape, eps, centered, weight_offset,
+           {peers, x});
   });
 }
 

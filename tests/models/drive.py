@@ -28,6 +28,8 @@ DECODED = 3  # positions at the end of each sequence that go one at a time
 class ThreadGroup:
     """On a GPU the threads share one stream, so the order of their launches is the order of the work."""
 
+    custom = None
+
     def __init__(self, rank, posted, barrier):
         self.rank = rank
         self.size = len(posted)

@@ -1,7 +1,7 @@
 """The ways in which a layer joins its mixer and its feed-forward to the residual stream.
 
-The stream travels as a pair whose sum it is, `x` and `residual`, so that each addition happens
-inside the norm that follows it. A layer may overwrite both.
+The stream travels as a pair whose sum it is, `x` and `residual`, so that each addition, and each sum of `x`
+over the ranks, happens inside the norm that follows it. A layer may overwrite both.
 """
 
 from dataclasses import dataclass
@@ -15,11 +15,12 @@ from rayllm.engine.layers.encoder_attention import EncoderAttention
 from rayllm.engine.layers.feed_forward import FeedForward, MoE, SideMoE
 from rayllm.engine.layers.latent_attention import LatentAttention
 from rayllm.engine.layers.per_layer import PerLayerGate
+from rayllm.engine.layers.ranks import Partial
 from rayllm.engine.layers.recurrent import RecurrentMixer
 from rayllm.engine.ops.cache.batch import Batch
 from rayllm.engine.ops.elementwise.norm import Norm, normalize
 
-Stream = tuple[Tensor, Tensor]
+Stream = tuple[Partial, Tensor]
 Mixer = Attention | EncoderAttention | LatentAttention | RecurrentMixer
 Mlp = FeedForward | MoE
 
@@ -47,27 +48,30 @@ class SequentialLayer:
     per_layer: PerLayerGate | None = None
     stream_scale: float = 1.0
 
-    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: Any, wanted: Tensor | None) -> Stream:
+    def __call__(self, x: Partial, residual: Tensor, batch: Batch, cache: Any, wanted: Tensor | None) -> Stream:
         if self.mixer:
-            x = normalize(x, self.mixer_norm, residual) if self.mixer_norm else residual.add_(x)
-            x = self.mixer(x, batch, cache)
-        adapters, (x, residual) = narrow(wanted, batch, x, residual)
-        if self.mixer:
-            x = self.end_branch(self.mixer.out(x, adapters), self.mixer_out_norm)
+            normed = x.normalize(self.mixer_norm, residual) if self.mixer_norm else residual.add_(x.sum())
+            adapters, (mixed, residual) = narrow(wanted, batch, self.mixer(normed, batch, cache), residual)
+            x = self.end_branch(self.mixer.out.partial(mixed, adapters), self.mixer_out_norm)
+        else:
+            adapters, (term, residual) = narrow(wanted, batch, x.term, residual)
+            x = Partial(term, x.group)
         if self.mlp and self.mlp_norm:
-            x = self.mlp(normalize(x, self.mlp_norm, residual), adapters)
+            x = self.mlp(x.normalize(self.mlp_norm, residual), adapters)
             x, more = self.side_moe(x, residual, adapters) if self.side_moe else (x, None)
             x = self.end_branch(x, self.mlp_out_norm, more)
         if self.per_layer:
-            x = self.per_layer(residual.add_(x), batch, wanted, adapters)
+            x = Partial(self.per_layer(residual.add_(x.sum()), batch, wanted, adapters))
         if self.stream_scale != 1:
-            torch._foreach_mul_([x, residual], self.stream_scale)
+            torch._foreach_mul_([x.term, residual], self.stream_scale)
         return x, residual
 
-    def end_branch(self, x: Tensor, norm: Norm | None, addend: Tensor | None = None) -> Tensor:
+    def end_branch(self, x: Partial, norm: Norm | None, addend: Tensor | None = None) -> Partial:
         if norm:
-            x = normalize(x, norm, addend)
-        return x if self.branch_scale == 1 else x.mul_(self.branch_scale)
+            x = Partial(x.normalize(norm, addend))
+        if self.branch_scale != 1:
+            x.term.mul_(self.branch_scale)
+        return x
 
 
 @dataclass(frozen=True)
@@ -79,13 +83,12 @@ class ParallelLayer:
     mlp_norm: Norm | None  # None where both branches share one norm
     mlp: Mlp
 
-    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: Any, wanted: Tensor | None) -> Stream:
-        normed = normalize(x, self.mixer_norm, residual)
-        x = self.mixer(normed, batch, cache)
-        adapters, (x, normed, residual) = narrow(wanted, batch, x, normed, residual)
+    def __call__(self, x: Partial, residual: Tensor, batch: Batch, cache: Any, wanted: Tensor | None) -> Stream:
+        normed = x.normalize(self.mixer_norm, residual)
+        adapters, (mixed, normed, residual) = narrow(wanted, batch, self.mixer(normed, batch, cache), normed, residual)
         if self.mlp_norm:
             normed = normalize(residual, self.mlp_norm)
-        return self.mixer.out(x, adapters).add_(self.mlp(normed, adapters)), residual
+        return Partial(self.mixer.out(mixed, adapters).add_(self.mlp(normed, adapters).sum())), residual
 
 
 @dataclass(frozen=True)
@@ -97,10 +100,11 @@ class PostNormLayer:
     mlp_norm: Norm
     mlp: Mlp
 
-    def __call__(self, x: Tensor, residual: Tensor, batch: Batch, cache: Any, wanted: Tensor | None) -> Stream:
-        adapters, (mixed, x, residual) = narrow(wanted, batch, self.mixer(x, batch, cache), x, residual)
-        x = normalize(self.mixer.out(mixed, adapters), self.mixer_norm, x)
-        return normalize(self.mlp(x, adapters), self.mlp_norm, x), residual
+    def __call__(self, x: Partial, residual: Tensor, batch: Batch, cache: Any, wanted: Tensor | None) -> Stream:
+        stream = x.sum()
+        adapters, (mixed, stream, residual) = narrow(wanted, batch, self.mixer(stream, batch, cache), stream, residual)
+        stream = self.mixer.out.partial(mixed, adapters).normalize(self.mixer_norm, stream)
+        return Partial(self.mlp(stream, adapters).normalize(self.mlp_norm, stream)), residual
 
 
 Layer = SequentialLayer | ParallelLayer | PostNormLayer

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from rayllm.engine.layers.linear import Linear, Projection
-from rayllm.engine.layers.ranks import Group
+from rayllm.engine.layers.ranks import Group, Partial
 from rayllm.engine.ops.elementwise.activation import Activation, activate
 from rayllm.engine.ops.elementwise.norm import Norm, normalize
 from rayllm.engine.ops.moe.fused_moe import Experts, fused_moe
@@ -19,13 +19,13 @@ class FeedForward:
     gated: bool
     divisors: Tensor | None = None  # of the activation's outputs, which AWQ has multiplied into `down`
 
-    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Partial:
         fp8_scale = self.down.fp8_scale if self.divisors is None else None
         if self.gated and fp8_scale is None:
             x = self.up(x, adapters, self.activation)
         else:  # a row's FP8 scale needs all of the row, which no tile of the GEMM holds
             x = activate(self.up(x, adapters), self.activation, self.gated, fp8_scale)
-        return self.down(x if self.divisors is None else x.div_(self.divisors), adapters)
+        return self.down.partial(x if self.divisors is None else x.div_(self.divisors), adapters)
 
 
 @dataclass(frozen=True)
@@ -39,15 +39,20 @@ class MoE:
     gated_shared: bool = False
     latent: tuple[Projection, Projection] | None = None  # to the experts' narrower space, and back
 
-    def __call__(self, x: Tensor, adapters: Tensor | None, router_input: Tensor | None = None) -> Tensor:
+    def __call__(self, x: Tensor, adapters: Tensor | None, router_input: Tensor | None = None) -> Partial:
         logits = self.router(x if router_input is None else router_input, adapters)
         inputs = self.latent[0](x, adapters) if self.latent else x
-        out = self.summed_over.all_reduce(fused_moe(inputs, logits, self.experts))
+        out = Partial(fused_moe(inputs, logits, self.experts), self.summed_over)
         if self.latent:
-            out = self.latent[1](out, adapters)
-        if self.shared and self.gated_shared:
-            return out.addcmul_(self.shared(x, adapters), logits[:, self.experts.routing.experts, None].sigmoid())
-        return out.add_(self.shared(x, adapters)) if self.shared else out
+            out = Partial(self.latent[1](out.sum(), adapters))
+        if self.shared:
+            shared = self.shared(x, adapters)
+            term = shared.sum() if self.latent else shared.term  # else one sum over the ranks serves both
+            if self.gated_shared:
+                out.term.addcmul_(term, logits[:, self.experts.routing.experts, None].sigmoid())
+            else:
+                out.term.add_(term)
+        return out
 
 
 @dataclass(frozen=True)
@@ -59,7 +64,7 @@ class SideMoE:
     moe: MoE
     out_norms: tuple[Norm, Norm]  # of the dense result, and of the experts'
 
-    def __call__(self, dense: Tensor, stream: Tensor, adapters: Tensor | None) -> tuple[Tensor, Tensor]:
+    def __call__(self, dense: Partial, stream: Tensor, adapters: Tensor | None) -> tuple[Partial, Tensor]:
         """Gives two tensors whose sum is the result."""
         sparse = self.moe(normalize(stream, self.input_norm), adapters, normalize(stream, self.router_norm))
-        return normalize(dense, self.out_norms[0]), normalize(sparse, self.out_norms[1])
+        return Partial(dense.normalize(self.out_norms[0])), sparse.normalize(self.out_norms[1])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rayllm.engine.layers.ranks import ALONE, Group
+from rayllm.engine.layers.ranks import ALONE, Group, Partial
 from rayllm.engine.ops.elementwise.activation import Activation, activate
 from rayllm.engine.ops.gemm.lora import LoRAWeights, lora_linear
 from rayllm.engine.weights.weight import Fp8Weight, Weight
@@ -27,10 +27,13 @@ class Linear:
 
     def __call__(self, x: Tensor, adapters: Tensor | None, gate: Activation | None = None) -> Tensor:
         """With a gate, the outputs are [gate; up], and this gives f(gate) * up."""
+        return self.partial(x, adapters, gate).sum()
+
+    def partial(self, x: Tensor, adapters: Tensor | None, gate: Activation | None = None) -> Partial:
         if adapters is None or not self.lora:
-            return self.summed_over.all_reduce(self.weight.multiply(x, self.bias, gate))
+            return Partial(self.weight.multiply(x, self.bias, gate), self.summed_over)
         out = lora_linear(x, lambda x: self.weight.multiply(x, self.bias), self.lora, adapters, gate)
-        return self.summed_over.all_reduce(out)
+        return Partial(out, self.summed_over)
 
 
 @dataclass(frozen=True)

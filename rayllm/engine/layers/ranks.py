@@ -1,9 +1,12 @@
 """A worker's place among those that share one model."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
+
+from rayllm.engine.ops.distributed.custom_all_reduce import CustomAllReduce
+from rayllm.engine.ops.elementwise.norm import Norm, normalize
 
 
 class Group(Protocol):
@@ -11,6 +14,7 @@ class Group(Protocol):
 
     rank: int
     size: int
+    custom: CustomAllReduce | None
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """The sum of every rank's x. It may overwrite x."""
@@ -27,6 +31,7 @@ class Alone:
 
     rank = 0
     size = 1
+    custom: CustomAllReduce | None = None
 
     def all_reduce(self, x: Tensor) -> Tensor:
         return x
@@ -39,6 +44,22 @@ class Alone:
 
 
 ALONE = Alone()
+
+
+class Partial(NamedTuple):
+    """This rank's term of a sum over a group. The sum waits, so that a norm which follows can take it in its launch."""
+
+    term: Tensor
+    group: Group = ALONE
+
+    def sum(self) -> Tensor:
+        """Call this or `normalize` once: they may overwrite the term."""
+        return self.group.all_reduce(self.term)
+
+    def normalize(self, norm: Norm, residual: Tensor | None = None) -> Tensor:
+        if (custom := self.group.custom) and custom.takes(self.term):
+            return normalize(self.term, norm, residual, summed_by=custom)
+        return normalize(self.sum(), norm, residual)
 
 
 @dataclass(frozen=True)

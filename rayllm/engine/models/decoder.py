@@ -11,12 +11,13 @@ from rayllm.engine.layers.decoder_layer import Layer
 from rayllm.engine.layers.images import IMAGES
 from rayllm.engine.layers.per_layer import PerLayerEmbedding
 from rayllm.engine.layers.pooler import Pooler
+from rayllm.engine.layers.ranks import Partial
 from rayllm.engine.layers.vocabulary import Embedding, Head
 from rayllm.engine.models.lora.targets import LoRATargets
 from rayllm.engine.models.shard import Shard
 from rayllm.engine.models.vision_tower import VisionTower
 from rayllm.engine.ops.cache.batch import Batch
-from rayllm.engine.ops.elementwise.norm import Norm, normalize
+from rayllm.engine.ops.elementwise.norm import Norm
 
 
 @dataclass(frozen=True)
@@ -55,26 +56,29 @@ class Decoder:
             return self.forward(batch, caches, None, hidden, aux).index_select(0, wanted)
         if images := batch.shared.get(IMAGES):
             images.begin(batch)
-        x = self.embedding(batch) if self.embedding else hidden
-        assert x is not None, "a later stage needs the hidden states of the one before"
+        hidden = self.embedding(batch) if self.embedding else hidden
+        assert hidden is not None, "a later stage needs the hidden states of the one before"
         if images and self.embedding:
-            images.embed(x)
+            images.embed(hidden)
         if self.per_layer_embedding:
             self.per_layer_embedding(batch)
-        residual = torch.zeros_like(x)
+        x, residual = Partial(hidden), torch.zeros_like(hidden)
         for index, layer, cache in zip(self.shard.layers, self.layers, caches, strict=True):
-            if aux:
-                aux.keep_input(index, x, residual)
+            if aux and index in aux.layers:
+                x = Partial(x.sum())
+                aux.keep_input(index, x.term, residual)
             is_final = layer is self.layers[-1] and self.shard.ranks.is_last_stage
             x, residual = layer(x, residual, batch, cache, wanted if is_final else None)
             if images and not is_final:
-                images.add_after(index, x)
-        if aux:
-            aux.keep_input(self.shard.layers.stop, x, residual)
-        x = normalize(x, self.final_norm, residual) if self.final_norm else residual.add_(x)
+                x = Partial(x.sum())
+                images.add_after(index, x.term)
+        if aux and self.shard.layers.stop in aux.layers:
+            x = Partial(x.sum())
+            aux.keep_input(self.shard.layers.stop, x.term, residual)
+        hidden = x.normalize(self.final_norm, residual) if self.final_norm else residual.add_(x.sum())
         if aux and self.shard.ranks.is_last_stage:
-            aux.keep_output(x)
-        return x
+            aux.keep_output(hidden)
+        return hidden
 
     def logits(self, hidden: Tensor, adapters: Tensor | None = None) -> Tensor:
         """Gives [rows, vocab_size], whose rows may be further apart than they are long."""

@@ -7,7 +7,8 @@ import torch
 import zmq
 from torch import Tensor
 
-from rayllm.engine.ops.elementwise.ordered_sum import ordered_sum
+from rayllm.engine.ops.distributed.custom_all_reduce import CustomAllReduce
+from rayllm.engine.ops.distributed.ordered_sum import ordered_sum
 from rayllm.errors import SetupError
 from rayllm.sockets import connect, listen, new_socket
 
@@ -49,8 +50,9 @@ class Transport(Protocol):
 class TensorGroup:
     """A `layers.ranks.Group` whose sums do not depend on the length of the message."""
 
-    def __init__(self, transport: Transport) -> None:
+    def __init__(self, transport: Transport, custom: CustomAllReduce | None = None) -> None:
         self.transport = transport
+        self.custom = custom
         self.rank = transport.rank
         self.size = transport.size
         self.broadcast = transport.broadcast
@@ -58,6 +60,8 @@ class TensorGroup:
     def all_reduce(self, x: Tensor) -> Tensor:
         if not x.numel():
             return x
+        if self.custom and self.custom.takes(x):
+            return self.custom(x)
         if self.size == 2:  # two numbers have one sum
             self.transport.add(x)
             return x

@@ -75,12 +75,24 @@ class ModelRunner:
         hidden, aux, layers = None, self.aux, self.model.shard.layers
         if self.pipe and not self.model.embedding:
             hidden = torch.empty(token_count, self.model.hidden_size, dtype=self.dtype, device=self.device)
-            self.pipe.receive(hidden, self.pipe.rank - 1)
+            self.receive(hidden)
             if aux and aux.has_any_before(layers.start):
-                self.pipe.receive(aux.buffer[:token_count], self.pipe.rank - 1)
+                self.receive(aux.buffer[:token_count])
         hidden = self.model.forward(batch, self.cache.layers, wanted, hidden, aux)
         if self.pipe and not self.model.shard.ranks.is_last_stage:
-            self.pipe.send(hidden, self.pipe.rank + 1)
+            self.pipe.send(self.own_share(hidden), self.pipe.rank + 1)
             if aux and aux.has_any_before(layers.stop):
-                self.pipe.send(aux.buffer[:token_count], self.pipe.rank + 1)
+                self.pipe.send(self.own_share(aux.buffer[:token_count]), self.pipe.rank + 1)
         return hidden
+
+    def own_share(self, x: Tensor) -> Tensor:
+        """The ranks of a stage hold the same activations, so each sends a part over the link between stages."""
+        group = self.model.shard.ranks.tensor
+        return x.view(-1) if x.numel() % group.size else x.view(group.size, -1)[group.rank]
+
+    def receive(self, x: Tensor) -> None:
+        assert self.pipe
+        share = self.own_share(x)
+        self.pipe.receive(share, self.pipe.rank - 1)
+        if len(share) < x.numel():
+            x.view(-1).copy_(self.model.shard.ranks.tensor.all_gather(share))

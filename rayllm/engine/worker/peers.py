@@ -11,6 +11,7 @@ from rayllm.config import EngineConfig
 from rayllm.engine.layers.ranks import ALONE, Ranks
 from rayllm.engine.worker.collectives import Nccl, SocketMesh, Store, TensorGroup, Transport
 from rayllm.engine.worker.device import choose_device
+from rayllm.engine.worker.peer_memory import open_custom_all_reduce
 from rayllm.errors import SetupError
 
 
@@ -52,10 +53,10 @@ def meet_peers(store: Store, index: int, host: str, settings: EngineConfig) -> P
     """Every rank calls this. `host` is the address at which the others reach this one."""
     size, stages = settings.tensor_parallel_size, settings.pipeline_parallel_size
     stage, rank = divmod(index, size)
+    device = choose_device(settings)
+    on_gpu = device.type == "cuda"
 
     def connect(name: str, rank: int, size: int) -> Transport:
-        device = choose_device(settings)
-        on_gpu = device.type == "cuda"
         transport = Nccl(store, name, rank, size) if on_gpu else SocketMesh(store, name, rank, size, host)
         # A broken link shows only in a collective, so run one before minutes go into loading.
         ones = torch.ones(1, device=device)
@@ -64,7 +65,11 @@ def meet_peers(store: Store, index: int, host: str, settings: EngineConfig) -> P
             raise SetupError(f"A sum over {size} ranks came out wrong. On GPUs, try NCCL_P2P_DISABLE=1.")
         return transport
 
-    tensor = TensorGroup(connect(f"stage {stage}", rank, size)) if size > 1 else ALONE
+    def join_stage(name: str) -> TensorGroup:
+        transport, wants_custom = connect(name, rank, size), on_gpu and not settings.disable_custom_all_reduce
+        return TensorGroup(transport, open_custom_all_reduce(store, name, transport) if wants_custom else None)
+
+    tensor = join_stage(f"stage {stage}") if size > 1 else ALONE
     pipe = connect(f"pipe {rank}", stage, stages) if stages > 1 else None
     at_once = settings.max_parallel_loading_workers or settings.ranks
     return Peers(Ranks(tensor, stage, stages), pipe, store, index, settings.ranks, at_once)

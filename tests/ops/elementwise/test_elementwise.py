@@ -2,9 +2,9 @@
 
 import pytest
 
+from rayllm.engine.ops.distributed.ordered_sum import ordered_sum, ordered_sum_reference
 from rayllm.engine.ops.elementwise.activation import Activation, act_and_mul_reference, activate
 from rayllm.engine.ops.elementwise.norm import Norm, normalize, normalize_reference
-from rayllm.engine.ops.elementwise.ordered_sum import ordered_sum, ordered_sum_reference
 from tests.ops.compare import assert_rounded, noise
 
 pytestmark = pytest.mark.gpu

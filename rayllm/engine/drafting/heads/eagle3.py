@@ -13,7 +13,7 @@ from rayllm.engine.download import fetch
 from rayllm.engine.drafting.heads.model import DraftHead, normalize_each
 from rayllm.engine.drafting.model import own_settings
 from rayllm.engine.files import read_json
-from rayllm.engine.layers.decoder_layer import SequentialLayer, Stream
+from rayllm.engine.layers.decoder_layer import SequentialLayer
 from rayllm.engine.layers.linear import Linear
 from rayllm.engine.layers.vocabulary import Embedding
 from rayllm.engine.models.architecture import Architecture
@@ -47,7 +47,7 @@ class Eagle3Inputs:
             aux = normalize_each(aux.chunk(len(self.fc_norms), 1), self.fc_norms)
         return self.fc(aux, None)
 
-    def join(self, embeddings: Tensor, hidden: Tensor) -> Stream:
+    def join(self, embeddings: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         joined = normalize_each((embeddings, hidden), self.norms)
         return joined, hidden.copy_(joined[:, hidden.shape[1] :]) if self.norm_before_residual else hidden
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rayllm.engine.layers.attention import CACHE_ONLY
-from rayllm.engine.layers.decoder_layer import Layer, Mixer, Stream
+from rayllm.engine.layers.decoder_layer import Layer, Mixer
 from rayllm.engine.layers.vocabulary import Embedding, Head
 from rayllm.engine.models.shard import Shard
 from rayllm.engine.ops.cache.batch import Batch
@@ -22,7 +22,7 @@ class HeadInputs(Protocol):
     def project(self, aux: Tensor) -> Tensor:
         """From the target's hidden states to one like the head's own."""
 
-    def join(self, embeddings: Tensor, hidden: Tensor) -> Stream:
+    def join(self, embeddings: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         """Gives the first attention's input, and the residual stream. It may overwrite `hidden`."""
 
 
@@ -42,11 +42,11 @@ class DraftHead:
     token_ids: Tensor | None = None  # of a reduced vocabulary
 
     def forward(self, batch: Batch, caches: list[Any], hidden: Tensor, wanted: Tensor | None = None) -> Tensor:
-        x, residual = self.inputs.join(self.embedding.look_up(batch.token_ids), hidden)
-        x = self.attention.out(self.attention(x, batch, caches[0]), None)
+        joined, residual = self.inputs.join(self.embedding.look_up(batch.token_ids), hidden)
+        x = self.attention.out.partial(self.attention(joined, batch, caches[0]), None)
         for layer, cache in zip(self.layers, caches, strict=True):
             x, residual = layer(x, residual, batch, cache, wanted if layer is self.layers[-1] else None)
-        return normalize(x, self.final_norm, residual) if self.norm_output else residual.add_(x)
+        return x.normalize(self.final_norm, residual) if self.norm_output else residual.add_(x.sum())
 
     def fill_cache(self, batch: Batch, caches: list[Any], hidden: Tensor) -> Tensor:
         """Stores keys and values, and skips what only drafts need. Its result means nothing."""

@@ -12,7 +12,7 @@ from torch import Tensor
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint
 from rayllm.engine.drafting.heads.model import DraftHead, normalize_each
-from rayllm.engine.layers.decoder_layer import SequentialLayer, Stream
+from rayllm.engine.layers.decoder_layer import SequentialLayer
 from rayllm.engine.layers.linear import Linear
 from rayllm.engine.models.architecture import Architecture, MtpNames
 from rayllm.engine.models.builders.decoder import DecoderBuilder
@@ -31,7 +31,7 @@ class MtpInputs:
     def project(self, aux: Tensor) -> Tensor:
         return aux
 
-    def join(self, embeddings: Tensor, hidden: Tensor) -> Stream:
+    def join(self, embeddings: Tensor, hidden: Tensor) -> tuple[Tensor, Tensor]:
         residual = self.projection(normalize_each((embeddings, hidden), self.norms), None)
         return normalize(residual, self.attention_norm), residual
 

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rayllm.engine.ops.common.extension import kernels, uses_kernels
+from rayllm.engine.ops.distributed.custom_all_reduce import CustomAllReduce
 from rayllm.engine.ops.elementwise.fp8 import empty_rows, quantize
 
 
@@ -19,14 +20,23 @@ class Norm:
     fp8_scale: float | None = None  # if set, the result is quantized as `fp8.quantize` would
 
 
-def normalize(x: Tensor, norm: Norm, residual: Tensor | None = None, out: Tensor | None = None) -> Tensor:
-    """Normalizes x [tokens, size]. With a residual, adds x to it in place and normalizes the sum. `out` may be x."""
+def normalize(
+    x: Tensor,
+    norm: Norm,
+    residual: Tensor | None = None,
+    out: Tensor | None = None,
+    summed_by: CustomAllReduce | None = None,
+) -> Tensor:
+    """Normalizes x [tokens, size]. With a residual, adds x to it in place and normalizes the sum. `out` may be x.
+
+    With `summed_by`, which must take x, x is first summed over the ranks.
+    """
     if not uses_kernels(x):
         normed = quantize(normalize_reference(x if residual is None else residual.add_(x), norm), norm.fp8_scale)
         return normed if out is None else out.copy_(normed)
     out = empty_rows(x, x.shape[1], norm.fp8_scale) if out is None else out
     style = norm.eps, norm.centered, norm.weight_offset, -1.0 if norm.fp8_scale is None else norm.fp8_scale
-    kernels().normalize(out, x, residual, norm.weight, norm.bias, *style)
+    kernels().normalize(out, x, residual, norm.weight, norm.bias, *style, summed_by and summed_by.peers)
     return out
 
 
