@@ -1,6 +1,13 @@
 # DeepSeek-V3 in FP8 on the eight 141 GB GPUs of one node. Every GPU caches the whole latent.
 http_options: {host: 127.0.0.1, port: 8000}
 logging_config: {enable_access_log: false}
+controller_options:  # Ray's HAProxy mode. docs/scaling.md explains each line.
+  runtime_env:
+    env_vars:
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+      RAY_SERVE_HAPROXY_BALANCE_ALGORITHM: "leastconn\n no option splice-request"
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "30"
 applications:
   - name: llm
     route_prefix: /

@@ -1,6 +1,13 @@
 # Qwen3.5 27B on one 80 GB GPU. Qwen/Qwen3.5-35B-A3B-FP8 fits there too.
 http_options: {host: 127.0.0.1, port: 8000}
 logging_config: {enable_access_log: false}
+controller_options:  # Ray's HAProxy mode. docs/scaling.md explains each line.
+  runtime_env:
+    env_vars:
+      RAY_SERVE_ENABLE_HA_PROXY: "1"
+      RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+      RAY_SERVE_HAPROXY_BALANCE_ALGORITHM: "leastconn\n no option splice-request"
+      RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "30"
 applications:
   - name: llm
     route_prefix: /
