@@ -1,4 +1,4 @@
-"""Two ingresses before two replicas, in HAProxy mode."""
+"""Two ingresses, on two nodes, before two replicas, in HAProxy mode."""
 
 import asyncio
 import json
@@ -24,7 +24,9 @@ ENDLESS = 90_000
 def deployed(shared_site, tmp_path_factory):
     limits = {"max_ongoing_requests": 12, "max_queued_requests": 8, "step_timeout_s": 4}
     with shared_site.cleaning_up():
-        shared_site.deploy(write_model(tmp_path_factory.mktemp("model")) | limits | {"autoscaling": TWO}, ingress=TWO)
+        model = write_model(tmp_path_factory.mktemp("model")) | limits | {"autoscaling": TWO}
+        shared_site.deploy(model, ingress=TWO, ingress_resources={"rank": 1})  # each node has one of `rank`
+        assert len({actor["Address"]["NodeID"] for actor in shared_site.actors("Ingress")}) == 2
         yield shared_site
 
 
