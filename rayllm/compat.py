@@ -62,7 +62,7 @@ RENAMED = {
     "autoscaling_config": "`autoscaling`",
     "num_replicas": "`autoscaling`, with min_replicas and max_replicas",
     "placement_group_config": "`resources`, for each rank",
-    "lora_config": "`adapters`, with `engine.max_loras`",
+    "lora_config": "`adapters_dir` (dynamic_lora_loading_path) or `adapters`, with `engine.max_loras`",
     # vLLM
     "served_model_name": "the model's `name`",
     "data_parallel_size": "replicas: `autoscaling` in a config, or `rayllm batch --replicas`",

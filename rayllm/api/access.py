@@ -36,7 +36,7 @@ class RequireKey:
         offered = token.strip() if scheme.lower() == b"bearer" else context.headers.get(b"x-api-key", b"")
         context.caller = self.keys.find(offered) if offered else None
         if context.caller is None:
-            return NO_KEY
+            return NO_KEY if self.keys.are_required else None
         return OUT_OF_SCOPE if context.caller.scope == "metrics" and path not in METRICS_PATHS else None
 
 

@@ -7,7 +7,7 @@ from fastapi.middleware.cors import CORSMiddleware
 from fastapi.routing import APIRoute
 
 from rayllm import __version__
-from rayllm.api import errors, operations, pooling, vllm
+from rayllm.api import admin, errors, operations, pooling, vllm
 from rayllm.api.access import RequireKey
 from rayllm.api.anthropic import messages
 from rayllm.api.keys import Keys
@@ -28,7 +28,8 @@ def create_app(
     app = FastAPI(title="rayllm", version=__version__, docs_url=None, redoc_url=None)
     app.state.catalog = Catalog(models, log_prompts)
     app.state.metrics = metrics
-    routers = [module.router for module in (completions, chat, responses, listing, messages, pooling, vllm, operations)]
+    modules = completions, chat, responses, listing, messages, pooling, vllm, operations, admin
+    routers = [module.router for module in modules]
     for router in routers:
         app.include_router(router)
     for kind in (*errors.EXPECTED, Exception):

@@ -19,12 +19,14 @@ HASH_PREFIX = "sha256:"
 HASH_PATTERN = r"^sha256:[0-9a-f]{64}$"
 REREAD_S = 1.0
 
+Scope = Literal["all", "metrics", "admin"]  # "all" is all but the routes that change a model
+
 
 @dataclass(frozen=True)
 class Caller:
     name: str  # for metrics and logs
     cache_salt: str | None  # keeps its prefix cache apart from the others'
-    scope: Literal["all", "metrics"] = "all"
+    scope: Scope = "all"
 
 
 class KeyEntry(BaseModel):
@@ -32,7 +34,7 @@ class KeyEntry(BaseModel):
 
     name: str = Field(pattern=r"^[\w.@-]{1,100}$")
     key: str = Field(pattern=r"^\S+$")
-    scope: Literal["all", "metrics"] = "all"
+    scope: Scope = "all"
 
 
 def hash_key(key: str) -> str:
@@ -41,10 +43,19 @@ def hash_key(key: str) -> str:
 
 
 class Keys:
-    def __init__(self, keys: Sequence[str] = (), file: str | None = None, share_prefix_cache: bool = False) -> None:
+    def __init__(
+        self,
+        keys: Sequence[str] = (),
+        file: str | None = None,
+        share_prefix_cache: bool = False,
+        admin_keys: Sequence[str] = (),
+    ) -> None:
+        self.are_required = bool(keys or file or not admin_keys)  # admin keys alone guard only their own routes
         self.share_prefix_cache = share_prefix_cache
         hashes = enumerate(map(hash_key, keys), 1)
         self.fixed = {digest: Caller(f"key-{number}", self.salt(digest)) for number, digest in hashes}
+        for number, digest in enumerate(map(hash_key, admin_keys), 1):
+            self.fixed[digest] = Caller(f"admin-{number}", self.salt(digest), "admin")
         self.file = Path(file).expanduser() if file else None
         self.from_file: dict[str, Caller] = {}
         self.content: bytes | None = None
@@ -82,7 +93,7 @@ class Keys:
         except (yaml.YAMLError, ValidationError) as error:
             raise SetupError(
                 f"api_keys_file {self.file} must be a YAML list of {{name: NAME, key: KEY}}, with an optional "
-                f"`scope: metrics`{place_of(error)}."
+                f"`scope` of metrics or admin{place_of(error)}."
             ) from None
         self.content = content
         self.from_file = {hash_key(one.key): Caller(one.name, self.salt(one.name), one.scope) for one in entries}

@@ -7,8 +7,9 @@ from typing import Annotated, Literal, Protocol
 import fastapi
 
 from rayllm.api.context import RequestContext, request_context
+from rayllm.api.control_state import Control
 from rayllm.api.metrics import ModelMetrics
-from rayllm.engine.adapters import open_adapter
+from rayllm.engine.adapters import open_adapter, open_adapter_in
 from rayllm.engine.inputs.processor import InputProcessor
 from rayllm.engine.request import Delta, Request
 from rayllm.engine.step import Adapter
@@ -56,6 +57,8 @@ class Target:
     logs_prompts: bool
     priority: int = 0
     context: RequestContext = field(default_factory=RequestContext)
+    adapter_path: str | None = None  # of one that was loaded at run time
+    adapters_dir: str | None = None  # if the name is MODEL:FOLDER
 
     @property
     def input_processor(self) -> InputProcessor:
@@ -67,14 +70,19 @@ class Target:
         return repr((caller.cache_salt, requested)) if caller and caller.cache_salt else requested
 
     def open_adapter(self) -> Adapter | None:
-        path = self.model.adapters.get(self.name)
-        return open_adapter(self.name, path, self.input_processor.download_dir) if path else None
+        download_dir = self.input_processor.download_dir
+        if self.adapters_dir:
+            return open_adapter_in(self.adapters_dir, self.name.rpartition(":")[2], self.name, download_dir)
+        path = self.adapter_path or self.model.adapters.get(self.name)
+        return open_adapter(self.name, path, download_dir) if path else None
 
 
 class Catalog:
     def __init__(self, models: Sequence[Model], log_prompts: bool) -> None:
         self.models = models
         self.aliases: dict[str, str] = {}  # more names for the targets
+        self.controls: dict[str, Control] = {}  # by model
+        self.adapters_dirs: dict[str, str] = {}  # by model
         self.targets = {
             name: Target(name, model, log_prompts) for model in models for name in (model.name, *model.adapters)
         }
@@ -82,10 +90,27 @@ class Catalog:
     def find(self, name: str | None, priority: int = 0, tasks: Sequence[str] = ("generate",)) -> Target:
         """A request that names no model gets the first that is made for one of the tasks."""
         able = (one.name for task in tasks for one in self.models if one.input_processor.checkpoint.task == task)
-        if target := self.targets.get(self.aliases.get(name or "", name) or next(able, self.models[0].name)):
+        name = self.aliases.get(name or "", name) or next(able, self.models[0].name)
+        if target := self.targets.get(name) or self.find_adapter(name):
             return replace(target, priority=priority, context=request_context())
         served = ", ".join(map(repr, self.targets))
         raise UnknownModelError(f"The model {name!r:.200} does not exist. Served here: {served}.", "model")
+
+    def find_adapter(self, name: str) -> Target | None:
+        """One that the config does not list."""
+        for model, control in self.controls.items():
+            if path := control.state.adapters.get(name):
+                return replace(self.targets[model], name=name, adapter_path=path)
+        model = name.rpartition(":")[0]
+        model = self.aliases.get(model, model)
+        directory = self.adapters_dirs.get(model)
+        return replace(self.targets[model], name=name, adapters_dir=directory) if directory else None
+
+    @property
+    def names(self) -> list[str]:
+        """All but those of the folders in an `adapters_dir`."""
+        loaded = (name for control in self.controls.values() for name in control.state.adapters)
+        return [*dict.fromkeys((*self.targets, *self.aliases, *loaded))]
 
     def switch_to(self, model: Model) -> None:
         """Has another version of a model take the names that it serves too."""

@@ -112,6 +112,7 @@ class PoolingReply(Reply):
         pooled = [delta.pooled or b"" for delta in await self.whole()]
         usage = {"prompt_tokens": self.prompt_tokens, "total_tokens": self.prompt_tokens}
         head = {"id": self.id, "object": "list", "created": int(time.time()), "model": self.target.name}
+        head["weight_version"] = self.weight_version
 
         def render() -> Response:
             return JsonResponse(head | {key: [*map(encoded, shape(self.task.results(pooled)))], "usage": usage})

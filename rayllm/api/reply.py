@@ -8,10 +8,11 @@ from msgspec import msgpack
 
 from rayllm.api.accounting import ReplyAccount
 from rayllm.api.model import Target
+from rayllm.engine.control import FIRST_VERSION
 from rayllm.engine.params import SamplingParams
-from rayllm.engine.request import Delta, Request
+from rayllm.engine.request import INTERRUPTED, Delta, Request
 from rayllm.engine.step import TokenLogprobs
-from rayllm.errors import RequestError
+from rayllm.errors import EngineError, RequestError
 from rayllm.validation import require
 
 MAX_PARAMETER_BYTES = 16 << 20
@@ -48,6 +49,8 @@ class Reply:
         self.prompt_logprobs: dict[str, list[TokenLogprobs]] = {}  # by request
         self.begun: set[int] = set()  # choices
         self.echoes_prompt = False
+        self.reports_abort = False  # whether the dialect has a way to say that a reply was aborted
+        self.weight_version = FIRST_VERSION  # known from the first delta on
         self.is_slow_to_shape = False  # whether the latest batch is too much work for the event loop
 
     @property
@@ -80,6 +83,10 @@ class Reply:
     def take_in(self, batch: list[Delta]) -> None:
         before, prompt_items = self.completion_tokens, 0
         for delta in batch:
+            if delta.error == INTERRUPTED or (
+                delta.finish_reason == "abort" and not (delta.error or self.reports_abort)
+            ):
+                raise EngineError(INTERRUPTED)
             if delta.error:
                 raise RequestError(delta.error)
             delta.index += self.first_index[delta.request_id]
@@ -93,6 +100,7 @@ class Reply:
     def begin_choice(self, delta: Delta) -> int:
         """Gives a choice's first delta the prompt's logprobs, which travel only once. Returns the items to shape."""
         self.begun.add(delta.index)
+        self.weight_version = delta.weight_version
         # A resumed request reports again, and counts its own reply as prompt.
         self.cached_by_request.setdefault(delta.request_id, delta.cached_tokens)
         if delta.prompt_logprobs is not None:

@@ -81,7 +81,7 @@ class Reader:
         scanner = self.scanner
         scanner.feed(text)
         if finish_reason:
-            self.reached_limit = finish_reason == "length"
+            self.reached_limit = finish_reason in ("length", "abort")
             # The limit has cut a call within its markup, and that is of no use to anyone.
             in_markup = self.in_call or TAG.match(scanner.held.lstrip())
             if self.reached_limit and in_markup and scanner.holds_part_of_a_marker():

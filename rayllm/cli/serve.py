@@ -25,6 +25,7 @@ def serve(
     ] = None,
     replicas: Annotated[int | None, Option("--data-parallel-size", "-dp", "--replicas", min=1)] = None,
     lora_modules: Annotated[list[str] | None, Option(metavar="NAME=PATH", help="Adapters. One or more.")] = None,
+    adapters_dir: Annotated[str | None, Option(help="A folder or URI of adapters, asked for as MODEL:FOLDER.")] = None,
     host: Annotated[str | None, Option(help="The address to listen on.", show_default="127.0.0.1")] = None,
     port: Annotated[int | None, Option(show_default="8000")] = None,
     root_path: Annotated[str | None, Option(help="The prefix that a reverse proxy in front strips.")] = None,
@@ -32,6 +33,7 @@ def serve(
     api_key: Annotated[list[str] | None, Option(help="One or more. Other users can see a command line.")] = None,
     api_keys_env: Annotated[str | None, Option(help="An environment variable that holds the API keys.")] = None,
     api_keys_file: Annotated[str | None, Option(help="A YAML file of named API keys, which is reread.")] = None,
+    admin_keys_env: Annotated[str | None, Option(help="A variable with the keys that may change a model.")] = None,
     allow_anonymous: Annotated[bool, Option("--allow-anonymous", help="Listen beyond loopback with no key.")] = False,
     ssl_certfile: Annotated[str | None, Option(help="With --ssl-keyfile, serves HTTPS.")] = None,
     ssl_keyfile: str | None = None,
@@ -48,10 +50,13 @@ def serve(
         aliases=names and names[1:],
         engine=engine,
         adapters=read_adapters(lora_modules),
+        adapters_dir=adapters_dir,
         autoscaling=replicas and {"min_replicas": replicas, "max_replicas": replicas},
     )
     args = given(api_keys=[*map(hash_key, api_key or ())], api_keys_env=api_keys_env, api_keys_file=api_keys_file)
-    args |= given(allow_anonymous=allow_anonymous, cors_origins=read_origins(allowed_origins))
+    args |= given(
+        admin_keys_env=admin_keys_env, allow_anonymous=allow_anonymous, cors_origins=read_origins(allowed_origins)
+    )
     if Path(source).is_file() or source.endswith((".yaml", ".yml")):
         if entry or args:
             raise SetupError("With a config file, the model's settings go in the file, not in flags.")

@@ -30,7 +30,8 @@ COMMON: dict[str, Any] = {
     "health_check_period_s": 1,  # Serve replaces a dead replica only once a check has found it
     "graceful_shutdown_wait_loop_s": 0.5,
 }
-HTTP_KEYS = {"api_keys", "api_keys_env", "api_keys_file", "allow_anonymous", "share_prefix_cache", "cors_origins"}
+HTTP_KEYS = {"api_keys", "api_keys_env", "api_keys_file", "admin_keys_env"}
+HTTP_KEYS |= {"allow_anonymous", "share_prefix_cache", "cors_origins"}
 SURGE_PERCENT = 25
 
 

@@ -10,7 +10,7 @@ from pydantic import Field, NonNegativeFloat, PositiveFloat, PositiveInt, field_
 from ray.serve.config import AutoscalingConfig
 
 from rayllm.api.keys import HASH_PATTERN, Keys
-from rayllm.config import EngineConfig, Settings
+from rayllm.config import EngineConfig, MaybePath, Settings
 from rayllm.errors import SetupError
 
 MODEL_PREFIX = "Model-"  # of the name of a model's deployment
@@ -91,6 +91,8 @@ class ModelSettings(Settings):
     """How many replicas there are. Default: one."""
     adapters: dict[str, str] = Field(default_factory=dict)
     """LoRA adapters: the name that clients ask for, and its folder or hub name. Any turn `enable_lora` on."""
+    adapters_dir: MaybePath | None = Field(default=None, min_length=1)
+    """A folder or URI of adapters. A client that asks for `NAME:sql` gets its folder `sql`. Turns `enable_lora` on."""
     max_ongoing_requests: PositiveInt | None = None
     """Most requests in one replica. Default: `max_num_seqs`, or 1,024 on a GPU and 64 on a CPU."""
     max_queued_requests: PositiveInt = 1024
@@ -111,7 +113,8 @@ class ModelSettings(Settings):
     def fill_in_engine(cls, values: Any) -> Any:
         if not (isinstance(values, dict) and isinstance(engine := values.get("engine", {}), dict)):
             return values
-        implied = {"enable_lora": bool(values.get("adapters")), "step_timeout_s": values.get("step_timeout_s")}
+        has_adapters = bool(values.get("adapters") or values.get("adapters_dir"))
+        implied = {"enable_lora": has_adapters, "step_timeout_s": values.get("step_timeout_s")}
         return values | {"engine": {key: value for key, value in implied.items() if value} | engine}
 
     @property
@@ -122,6 +125,11 @@ class ModelSettings(Settings):
     def deployment_name(self) -> str:
         """Serve puts it in the names of files and actors."""
         return MODEL_PREFIX + re.sub(r"[^\w.-]", "-", self.served_name).strip("-")[-100:]
+
+    @property
+    def control_key(self) -> str:
+        """Updated weights and loaded adapters outlast a redeploy, unless it names another checkpoint."""
+        return f"{self.served_name} ({self.model} at {self.engine.revision})"
 
     @property
     def version(self) -> str:
@@ -140,6 +148,8 @@ class AppSettings(Settings):
     """An environment variable of the ingress that holds more keys, with commas between them."""
     api_keys_file: str | None = None
     """A file of named keys on each ingress's node. It is reread, so keys change with no restart."""
+    admin_keys_env: str | None = None
+    """The same as `api_keys_env`, for the keys that may change a model. To any other, those routes are 404."""
     allow_anonymous: bool = False
     """Whether to listen beyond loopback with no key."""
     share_prefix_cache: bool = False
@@ -196,13 +206,19 @@ class AppSettings(Settings):
         return bool(self.api_keys or self.api_keys_env or self.api_keys_file)
 
     def read_keys(self) -> Keys | None:
-        more = os.environ.get(self.api_keys_env, "").replace(",", " ").split() if self.api_keys_env else []
-        if self.api_keys_env and not more:
+        keys, admin_keys = self.api_keys + self.keys_in("api_keys_env"), self.keys_in("admin_keys_env")
+        is_open = not (self.has_keys or admin_keys)
+        return None if is_open else Keys(keys, self.api_keys_file, self.share_prefix_cache, admin_keys)
+
+    def keys_in(self, setting: str) -> list[str]:
+        variable = getattr(self, setting)
+        keys = os.environ.get(variable, "").replace(",", " ").split() if variable else []
+        if variable and not keys:
             raise SetupError(
-                f"api_keys_env names {self.api_keys_env}, which is empty or not set on the ingress's node. "
+                f"{setting} names {variable}, which is empty or not set on the ingress's node. "
                 "Set it there before Ray starts."
             )
-        return Keys(self.api_keys + more, self.api_keys_file, self.share_prefix_cache) if self.has_keys else None
+        return keys
 
     def check_exposure(self, host: str | None) -> None:
         if host is not None and not (self.has_keys or self.allow_anonymous or is_loopback(host)):

@@ -1,15 +1,20 @@
 """Names a LoRA adapter by its content, so that a cache never confuses two. No torch."""
 
 import hashlib
+import logging
+import re
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
-from rayllm.engine.download import fetch
+from rayllm.engine.download import fetch, is_uri
 from rayllm.engine.files import refuse_lfs_pointer
 from rayllm.engine.step import Adapter
-from rayllm.errors import RequestError, SetupError
+from rayllm.errors import EngineError, RequestError, SetupError, UnknownModelError
 
+logger = logging.getLogger("rayllm")
+
+FOLDER_NAME = re.compile(r"\w[\w.-]{0,127}", re.ASCII)  # no separator, no `..`, and no escape of a URI's
 FILES = ["adapter_config.json", "adapter_model.safetensors"]
 
 
@@ -28,6 +33,22 @@ def open_adapter(name: str, path: str | Path, download_dir: str | None = None) -
         return Adapter(name, str(Path(path).absolute() if Path(path).is_dir() else path), digest_of(folder))
     except (SetupError, OSError) as error:
         raise RequestError(f"The adapter {name!r} cannot be read: {error}", "lora_request") from None
+
+
+def open_adapter_in(adapters_dir: str, folder: str, name: str, download_dir: str | None = None) -> Adapter:
+    """`folder` comes from a client, who can neither leave the directory nor learn where it is."""
+    unknown = UnknownModelError(f"The adapter {name!r:.200} does not exist.", "model")
+    is_local = not is_uri(adapters_dir)
+    path = f"{Path(adapters_dir).absolute() if is_local else adapters_dir.rstrip('/')}/{folder}"
+    if not FOLDER_NAME.fullmatch(folder) or (is_local and not Path(path).is_dir()):
+        raise unknown
+    try:
+        return Adapter(name, path, digest_of(locate(path, download_dir)))
+    except (SetupError, OSError) as error:
+        if isinstance(error.__cause__ or error, FileNotFoundError | NotADirectoryError):
+            raise unknown from None
+        logger.error("The adapter %r cannot be read: %s", name, error)
+        raise EngineError(f"The adapter {name!r} cannot be read. The server's log has the cause.") from None
 
 
 @cache

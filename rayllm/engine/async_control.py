@@ -1,8 +1,8 @@
 """Controls an engine while requests keep coming, so that none sees two versions of the weights. No torch."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Collection, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any, Literal, Protocol, get_args
 
 from rayllm.engine.control import EngineStatus, check_level
@@ -32,6 +32,7 @@ class AsyncControl:
         self.engine = engine
         self.is_paused = False
         self.lock = asyncio.Lock()
+        self.holds = 0
         self.is_open = asyncio.Event()
         self.is_open.set()
 
@@ -42,15 +43,23 @@ class AsyncControl:
         if problem := self.engine.status.problem:
             raise EngineError(problem)
 
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        """Within this, no request is admitted."""
+        self.holds += 1
+        self.is_open.clear()
+        try:
+            yield
+        finally:
+            self.holds -= 1
+            if not (self.holds or self.is_paused or self.engine.status.asleep):
+                self.is_open.set()
+
     @asynccontextmanager
     async def closed(self) -> AsyncIterator[None]:
         async with self.lock:
-            self.is_open.clear()
-            try:
+            with self.held():
                 yield
-            finally:
-                if not (self.is_paused or self.engine.status.asleep):
-                    self.is_open.set()
 
     async def settle(self, mode: PauseMode) -> None:
         """Deals with the requests that are in the engine. Those that it cannot step would never end."""

@@ -74,6 +74,16 @@ def fingerprint(checkpoint: Checkpoint, settings: EngineConfig, tokenizer_folder
         remote_version(settings),
         [hash_file(version) for version in weight_files(checkpoint, settings) + vocabulary],
     ]
+    return digest_of(facts)
+
+
+def weights_digest(checkpoint: Checkpoint, settings: EngineConfig) -> int:
+    """Of the weights alone."""
+    hashes = [hash_file(version) for version in weight_files(checkpoint, settings)]
+    return digest_of([commit_of(checkpoint.name, checkpoint.folder), hashes])
+
+
+def digest_of(facts: object) -> int:
     return int.from_bytes(hashlib.sha256(json.encode(facts, order="sorted")).digest()[:7])
 
 

@@ -7,10 +7,12 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from rayllm.engine.control import FIRST_VERSION
 from rayllm.engine.params import SamplingParams
 from rayllm.engine.step import Adapter, MediaItem, TokenLogprobs
 
 FinishReason = Literal["stop", "length", "abort"]
+INTERRUPTED = "The request was aborted by a pause, a sleep or an update of the weights. Send it again."
 
 
 class Progress(Struct):
@@ -55,6 +57,7 @@ class Delta(Struct, array_like=True, gc=False):
     reasoning_tokens: int = 0  # how many more of the choice's tokens are known to be its thought
     decode_s: float = 0.0  # from the request's first token to this delta, which holds on any node's clock
     pooled: bytes | None = None  # float32: an embedding, or a classifier's logits
+    weight_version: str = FIRST_VERSION  # a replica fills it in
 
     def extend(self, later: "Delta") -> None:
         """Takes in the next delta of the same choice."""

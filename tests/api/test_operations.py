@@ -75,7 +75,7 @@ class Server:
             transport = httpx.ASGITransport(self.app, raise_app_exceptions=False)
             async with httpx.AsyncClient(transport=transport, base_url="http://localhost") as http:
                 given = dict(headers) | ({"Authorization": f"Bearer {key}"} if key else {})
-                return await http.request("POST" if body else "GET", path, json=body, headers=given)
+                return await http.request("GET" if body is None else "POST", path, json=body, headers=given)
 
         return asyncio.run(main())
 

@@ -24,3 +24,12 @@ def test_compose(site):
 def test_ray_data(site, capsys):
     runpy.run_path(str(ROOT / "examples/ray_data.py"), run_name="__main__")
     assert "The capital of Japan is Tokyo" in capsys.readouterr().out
+
+
+def test_rl(site, monkeypatch):
+    """The second rollout is on-policy only if the engine has the trainer's new weights."""
+    monkeypatch.setattr("sys.argv", ["rl.py", "2"])
+    result = runpy.run_path(str(ROOT / "examples/rl.py"), run_name="__main__")
+    for actor in "trainer", "rollout":
+        result["ray"].kill(result[actor])
+    assert result["output"].weight_version == "1" and result["mean"] > 0 and result["gap"] < 0.01

@@ -15,8 +15,9 @@ import pytest
 from huggingface_hub import constants
 from moto.server import ThreadedMotoServer
 
-from rayllm import LLM, LoRARequest, RequestError, SamplingParams, SetupError
+from rayllm import LLM, LoRARequest, RequestError, SamplingParams, SetupError, UnknownModelError
 from rayllm.engine import storage
+from rayllm.engine.adapters import FILES, digest_of, open_adapter_in
 from rayllm.engine.download import fetch
 from tests.checkpoints import CHAT_TEMPLATE, edit_config
 from tests.servers import free_port
@@ -208,6 +209,17 @@ def modelscope(folder, monkeypatch):
     with serving(answer) as url:
         monkeypatch.setenv("MODELSCOPE_ENDPOINT", url)
         yield lambda: None
+
+
+def test_an_adapters_dir_in_a_bucket(tmp_path, monkeypatch):
+    (remote := tmp_path / "remote").mkdir()
+    for name in FILES:
+        (remote / name).write_text(name)
+    with s3(remote, monkeypatch) as publish:
+        publish()
+        assert open_adapter_in("s3://org/", "tiny", "m:tiny", str(tmp_path)).digest == digest_of(remote)
+        with pytest.raises(UnknownModelError, match="'m:tin' does not exist"):
+            open_adapter_in("s3://org", "tin", "m:tin", str(tmp_path))
 
 
 @pytest.mark.parametrize("stand_in", [s3, gs, modelscope])

@@ -63,6 +63,7 @@ class MessageEvents:
 
     def message(self, content: list[Json]) -> Json:
         head = {"id": self.reply.id, "type": "message", "role": "assistant", "model": self.reply.target.name}
+        head["weight_version"] = self.reply.weight_version
         return head | {"content": content, "stop_reason": None, "stop_sequence": None, "usage": self.usage()}
 
     def usage(self) -> Json:

@@ -1,5 +1,6 @@
 """`/v1/models`."""
 
+import asyncio
 import time
 
 from fastapi import APIRouter, Response
@@ -15,13 +16,16 @@ router = APIRouter()
 
 @router.get("/v1/models")
 async def list_models(models: Models) -> Response:
-    cards = [card(models.find(name)) | {"id": name} for name in (*models.targets, *models.aliases)]
+    cards = [card(models.find(name)) | {"id": name} for name in models.names]
     return JsonResponse({"object": "list", "data": cards})
 
 
 @router.get("/v1/models/{name:path}")
 async def get_model(name: str, models: Models) -> Response:
-    return JsonResponse(card(models.find(name)))
+    target = models.find(name)
+    if target.adapters_dir:  # only this tells whether the folder exists
+        await asyncio.to_thread(target.open_adapter)
+    return JsonResponse(card(target))
 
 
 def card(target: Target) -> Json:

@@ -67,6 +67,7 @@ class ResponseEvents:
         return self.head | {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
+            "weight_version": reply.weight_version,
             "output": [*map(self.item, count(), blocks, statuses)],
             "usage": {
                 "input_tokens": reply.prompt_tokens,

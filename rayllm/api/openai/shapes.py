@@ -60,16 +60,20 @@ def usage(reply: Reply) -> Json:
 
 
 async def whole_response(reply: Reply, head: Json, shape: ShapeChoice) -> Response:
+    reply.reports_abort = True
     deltas = await reply.whole()
     # Many logprobs take long to spell, and many choices to search for calls.
     choices = await asyncio.to_thread(list, (encoded(shape(delta)) for delta in deltas))
-    return JsonResponse(head | {"choices": choices, "usage": usage(reply)})
+    return JsonResponse(head | {"choices": choices, "usage": usage(reply), "weight_version": reply.weight_version})
 
 
 def streamed_response(reply: Reply, head: Json, shape: ShapeChoice, options: StreamOptions) -> Response:
+    reply.reports_abort = True
+
     async def events() -> AsyncGenerator[bytes, None]:
         async with aclosing(reply.deltas()) as batches:
             async for batch in batches:
+                head["weight_version"] = reply.weight_version
                 counts = {"usage": usage(reply)} if options.continuous_usage_stats else {}
                 chunks = (event({**head, "choices": [shape(delta)], **counts}) for delta in batch)
                 yield await asyncio.to_thread(b"".join, chunks) if reply.is_slow_to_shape else b"".join(chunks)

@@ -1,11 +1,13 @@
 """One actor for each application. It adds up the counts of all ingresses and replicas, and polls Serve for them.
 
-It is detached, so counters outlast any ingress and any redeploy. No request passes through it.
+It is detached, so counters outlast any ingress and any redeploy. It also passes on an admin's changes. No request
+passes through it.
 """
 
 import asyncio
 import logging
 import time
+from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +16,7 @@ import ray
 from rayllm import __version__
 from rayllm.api.metrics import ModelLoad, Snapshot, Totals
 from rayllm.deployments import INGRESS
+from rayllm.deployments.cluster.control_board import ControlBoard
 from rayllm.deployments.cluster.status import DeploymentStatus, find_shortages, find_url, read_status, serve_details
 from rayllm.engine.core import Stats
 
@@ -100,6 +103,7 @@ class Monitor:
         self.reports = Reports()
         self.statuses: dict[str, DeploymentStatus] = {}
         self.shortages: dict[str, str] = {}
+        self.boards: dict[str, ControlBoard] = defaultdict(ControlBoard)  # by `ModelSettings.control_key`
         self.is_running = False
         self.poll()
         self.task = asyncio.get_event_loop().create_task(self.watch())
@@ -113,6 +117,10 @@ class Monitor:
         """Takes the asker's latest counts, and the deployment of each of its models."""
         self.reports.add(report)
         return Snapshot(self.reports.totals, {model: self.reports.load(name) for model, name in deployments.items()})
+
+    async def control(self, key: str, method: str, *arguments: Any) -> Any:
+        """Calls a method of a model's `ControlBoard`. A change is never left half made, even if its caller goes."""
+        return await asyncio.shield(getattr(self.boards[key], method)(*arguments))
 
     async def watch(self) -> None:
         """Ends this actor when its application has been deleted, or Serve has been shut down."""

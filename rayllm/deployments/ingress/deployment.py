@@ -1,5 +1,6 @@
 """The deployment in front of the models. It keeps no state of its own, and stays up while a model has no replica."""
 
+import asyncio
 import gc
 import sys
 import time
@@ -14,6 +15,7 @@ from rayllm.api.app import create_app
 from rayllm.deployments.cluster.proxy import is_haproxy_mode
 from rayllm.deployments.cluster.status import http_host, serve_details
 from rayllm.deployments.ingress.admission import Admission
+from rayllm.deployments.ingress.control import RemoteControl
 from rayllm.deployments.ingress.pacing import Pacer
 from rayllm.deployments.ingress.receiver import Receiver
 from rayllm.deployments.ingress.remote_model import Link
@@ -39,9 +41,15 @@ class Frontend:
             link = Link(generate, admission, metrics.of(name), self.receiver, pacer, model.queue_timeout_s)
             models.append(await link.model(model))
         await metrics.connect()
-        self.tasks = [self.receiver.task, metrics.task]
+        controls = {
+            one.name: RemoteControl(own, one.replicas) for one, own in zip(models, settings.models, strict=True)
+        }
+        await asyncio.gather(*(control.start() for control in controls.values()))
+        self.tasks = [self.receiver.task, metrics.task, *(control.task for control in controls.values())]
         self.api = create_app(models, metrics, keys, settings.cors_origins, settings.log_prompts)
-        self.api.state.catalog.aliases = settings.aliases
+        catalog = self.api.state.catalog
+        catalog.aliases, catalog.controls = settings.aliases, controls
+        catalog.adapters_dirs = {one.served_name: one.adapters_dir for one in settings.models if one.adapters_dir}
         gc.freeze()  # a full collection over transformers' objects would halt every stream
         gc.set_threshold(10_000)  # Python's 700 spends a tenth of the time on objects that only wait for a chunk
         sys.setswitchinterval(0.001)  # beside a busy thread, the event loop waits this long after each system call

@@ -169,7 +169,7 @@ class RemoteModel:
         """A replica of another version got the call. Returns if it should be sent again as it is."""
         adapter = call.requests[0].adapter
         model = await self.link.model(running)
-        if adapter is None or adapter.name in model.adapters:
+        if adapter is None or adapter.name in model.adapters or adapter.name not in self.adapters:  # or not configured
             raise ModelChangedError(model)
         if not self.link.admission.view.status.is_updating:
             raise UnknownModelError(f"The replicas of {self.name} do not serve the adapter {adapter.name!r}.", "model")

@@ -3,16 +3,19 @@
 import asyncio
 import gc
 import logging
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import ray
 
+from rayllm.deployments.cluster.follower import Follower
 from rayllm.deployments.executor.core_client import EngineCoreClient
 from rayllm.deployments.executor.placement import Placement
 from rayllm.deployments.executor.worker_actor import WorkerActor
 from rayllm.deployments.executor.worker_group import WorkerGroup
 from rayllm.deployments.messages import GenerateCall
+from rayllm.deployments.replica.control import ReplicaControl
 from rayllm.deployments.replica.reporting import log_throughput, report_to_monitor
 from rayllm.deployments.replica.sender import Sender
 from rayllm.deployments.settings import ModelSettings
@@ -40,16 +43,19 @@ class ModelReplica:
         workers = WorkerGroup(model, placement, group, self.worker_class)
         starting = asyncio.get_running_loop().run_in_executor(None, EngineCoreClient, workers)
         tokenizer = load_tokenizer(model, engine)
-        identified = checkpoint, engine, tokenizer.folder if tokenizer else None
-        await asyncio.to_thread(fingerprint, *identified)  # hashes what is here already, while the workers start
+        identify = partial(fingerprint, checkpoint, engine, tokenizer.folder if tokenizer else None)
+        await asyncio.to_thread(identify)  # hashes what is here already, while the workers start
         self.core = await starting
         if files not in (None, weight_files(checkpoint, engine)):
             raise SetupError(f"The weights in {model} changed while they were loading.")
         output_processor = OutputProcessor(self.core, checkpoint, tokenizer)
-        self.sender = Sender(output_processor, self.core.flush, await asyncio.to_thread(fingerprint, *identified))
+        self.sender = Sender(output_processor, self.core.flush, await asyncio.to_thread(identify))
+        self.control = ReplicaControl(self.core, self.sender, engine, identify)
+        follower = Follower(settings.control_key, self.control.apply)
+        await follower.start()
         reporters = [report_to_monitor] if engine.disable_log_stats else [report_to_monitor, log_throughput]
         self.tasks = [asyncio.create_task(report(settings.served_name, self.core.stats)) for report in reporters]
-        self.tasks.append(asyncio.create_task(self.live_with_engine()))
+        self.tasks += [follower.task, asyncio.create_task(self.live_with_engine())]
         gc.freeze()
 
     def __del__(self) -> None:
@@ -69,6 +75,7 @@ class ModelReplica:
         """If the call was made for another version of the model, gives this one's settings and runs nothing."""
         if call.fingerprint is None and call.version != self.version:
             return self.settings
+        await self.control.admit()
         if call.fingerprint not in (None, self.sender.fingerprint) or not all(map(self.can_run, call.requests)):
             raise EngineError("The model's weights or settings changed during the request. Send it again.")
         await self.sender.answer(call)

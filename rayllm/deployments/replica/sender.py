@@ -11,6 +11,7 @@ import zmq.asyncio
 from msgspec import msgpack
 
 from rayllm.deployments.messages import GenerateCall, StreamFrame
+from rayllm.engine.control import FIRST_VERSION
 from rayllm.engine.outputs.processor import OutputProcessor
 from rayllm.engine.request import Delta, SequenceUpdate
 from rayllm.sockets import Address, connect, new_socket
@@ -66,6 +67,7 @@ class Sender:
         self.output_processor = output_processor
         self.flush_core = flush_core
         self.fingerprint = fingerprint
+        self.weight_version = FIRST_VERSION
         self.calls: dict[str, ActiveCall] = {}  # by request id
         self.connections: dict[Address, IngressConnection] = {}
 
@@ -87,10 +89,16 @@ class Sender:
             self.end(active)
 
     def deliver(self, updates: list[SequenceUpdate]) -> None:
-        deltas = self.output_processor.process(updates)
+        self.send(self.output_processor.process(updates))
+
+    def interrupt(self) -> None:
+        self.send(self.output_processor.interrupt())
+
+    def send(self, deltas: list[Delta]) -> None:
         self.flush_core()  # stop strings abort sequences, and beams add them
         ending = {delta.request_id: delta for delta in deltas if delta.request_id not in self.output_processor.requests}
         for delta in deltas:
+            delta.weight_version = self.weight_version
             active = self.calls[delta.request_id]
             if ending.get(delta.request_id) is delta:
                 active.unfinished.remove(delta.request_id)

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from rayllm.engine.inputs.tokenizer import Tokenizer
 from rayllm.engine.outputs.choice import Choice
-from rayllm.engine.request import Delta, Request, SequenceRequest, SequenceUpdate
+from rayllm.engine.request import INTERRUPTED, Delta, Request, SequenceRequest, SequenceUpdate
 from rayllm.engine.step import MediaItem, TokenLogprobs
 
 Member = TypeVar("Member")
@@ -102,7 +102,7 @@ class SequenceGroup(ABC, Generic[Member]):
 
     def interrupt(self) -> list[Delta]:
         """Ends it early. Unless its kind has a use for a part, that is a failure."""
-        return self.fail("The request was aborted by a pause, a sleep or an update of the weights. Send it again.")
+        return self.fail(INTERRUPTED)
 
     def note_prompt(self, update: SequenceUpdate) -> None:
         """Keeps the counts of the first sequence to run: later ones find the prompt cached by their sibling."""

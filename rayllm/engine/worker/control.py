@@ -18,7 +18,7 @@ from rayllm.engine.worker.state import WorkerState
 from rayllm.engine.worker.weight_transfer import SharedWeights, WeightBroadcast, wait_for_writers
 from rayllm.errors import SetupError
 
-Weights = str | dict[str, Tensor] | SharedWeights | WeightBroadcast
+Weights = str | dict[str, Tensor] | SharedWeights | WeightBroadcast | None  # None for those that it started with
 
 
 class WorkerControl:
@@ -31,7 +31,9 @@ class WorkerControl:
 
     def open_weights(self, weights: Weights) -> None:
         self.origin = checkpoint, settings = self.checkpoint, self.state.settings
-        if isinstance(weights, str):
+        if weights is None:
+            self.source = open_source(checkpoint, settings, self.state.device)
+        elif isinstance(weights, str):
             settings = settings.for_other_weights()
             self.origin = checkpoint, settings = open_checkpoint(weights, settings), settings
             check_same_architecture(self.checkpoint, checkpoint)
