@@ -269,6 +269,8 @@ class EngineConfig(Settings):
 
     enable_lora: bool = False
     """Whether requests may name an adapter."""
+    enable_expert_lora: bool = False
+    """Whether adapters may change experts and their routers. Each of `max_loras` then has room for every expert."""
     max_loras: int = Field(8, ge=1, le=256)
     """Adapters on the device at once. More wait in host memory."""
     max_cpu_loras: int = Field(32, ge=0)

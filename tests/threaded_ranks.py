@@ -42,6 +42,10 @@ class ThreadedRanks:
         wait(calls)
         return [call.result()[0] for call in calls]
 
+    def load_adapter(self, adapter):
+        for worker in self.workers:
+            worker.load_adapter(adapter)
+
     def load_image(self, item):
         for worker in self.workers:
             worker.load_image(item)

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from transformers import AutoModelForSequenceClassification
 from typer.testing import CliRunner
 
 from rayllm import LLM, SamplingParams, SetupError
@@ -11,6 +12,7 @@ from rayllm.batch.runner import BatchRunner
 from rayllm.cli import app
 from rayllm.llm_engine import LLMEngine
 from tests.checkpoints import make_checkpoint
+from tests.pooling.models import save_model
 
 HELLO = [{"role": "user", "content": "Hello"}]
 FORCED = {"logit_bias": {64: 100}}  # "a"
@@ -63,6 +65,23 @@ def test_every_route(run):
         assert (result["custom_id"], result["error"], result["response"]["status_code"]) == (url, None, 200)
         assert '"aaa"' in json.dumps(result["response"]["body"])
     assert "6/6" in run.output and "6 results, of which 0 are errors" in run.output
+
+
+def test_the_routes_that_pool(tmp_path):
+    ranker = tmp_path / "ranker"
+    save_model(ranker, "bert", AutoModelForSequenceClassification, num_labels=1)
+    save_model(embedder := tmp_path / "embedder", "bert")
+    pair = {"query": "a", "documents": ["b", "c"]}
+    for model, url, body, key in [
+        (embedder, "/v1/embeddings", {"input": ["b", "c"]}, "data"),
+        (ranker, "/v1/rerank", pair, "results"),
+        (ranker, "/score", {"queries": "a", "documents": ["b", "c"]}, "data"),
+        (ranker, "/classify", {"input": ["b", "c"]}, "data"),
+    ]:
+        (tmp_path / "in").write_text(request(url, url, **body))
+        output = tmp_path / url.replace("/", "-")
+        CliRunner().invoke(app, ["batch", str(model), "-i", str(tmp_path / "in"), "-o", str(output), "--device=cpu"])
+        assert len(json.loads(output.read_text())["response"]["body"][key]) == 2
 
 
 def test_a_bad_line_gets_an_error_line(run, monkeypatch):

@@ -8,6 +8,7 @@ from rayllm.engine.layers.linear import Linear, Projection
 from rayllm.engine.layers.ranks import Group, Partial
 from rayllm.engine.ops.elementwise.activation import Activation, activate
 from rayllm.engine.ops.elementwise.norm import Norm, normalize
+from rayllm.engine.ops.moe.adapted_moe import ExpertLoRA, adapted_moe
 from rayllm.engine.ops.moe.fused_moe import Experts, fused_moe
 
 
@@ -38,11 +39,15 @@ class MoE:
     shared: FeedForward | None = None  # an expert that every token uses, unless it is among `experts`
     gated_shared: bool = False
     latent: tuple[Projection, Projection] | None = None  # to the experts' narrower space, and back
+    lora: ExpertLoRA | None = None
 
     def __call__(self, x: Tensor, adapters: Tensor | None, router_input: Tensor | None = None) -> Partial:
         logits = self.router(x if router_input is None else router_input, adapters)
         inputs = self.latent[0](x, adapters) if self.latent else x
-        out = Partial(fused_moe(inputs, logits, self.experts), self.summed_over)
+        if adapters is None or not self.lora:
+            out = Partial(fused_moe(inputs, logits, self.experts), self.summed_over)
+        else:
+            out = Partial(adapted_moe(inputs, logits, self.experts, self.lora, adapters), self.summed_over)
         if self.latent:
             out = Partial(self.latent[1](out.sum(), adapters))
         if self.shared:

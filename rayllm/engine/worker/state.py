@@ -110,7 +110,7 @@ class WorkerState:
         slots = peers.least("slots", self.count_slots())
         rope_switch = model.shard.model.rope_switch
         self.slots = Slots(slots, layout, device, rope_switch)
-        self.adapters = AdapterStore(model.lora_targets, settings)
+        self.adapters = AdapterStore(model.lora_targets, model.shard.model, settings)
         self.sampler = Sampler(self.slots.tables, checkpoint.vocab_size, grammars)
         own_places = len(model.shard.cache_shapes(peers.ranks.stage))
         self.runners: list[ModelRunner] = []

@@ -48,7 +48,7 @@ def test_ranks_stages_adapters_drafts_and_swap_together(site, tiny, tmp_path):
         llm.update_weights(make_checkpoint(tmp_path / "other", seed=1), "other")
         llm.wake_up()
         assert tokens(llm, requests) != expected and llm.generate("a")[0].weight_version == "other"
-        weights = load_file(tiny / "model.safetensors")
+        weights = load_file(f"{tiny}/model.safetensors")
         with pytest.raises(SetupError, match="embed_tokens"):  # which only the followers need
             llm.update_weights(weights | {"model.embed_tokens.weight": weights["lm_head.weight"][1:]})
         llm.update_weights(weights)

@@ -10,8 +10,11 @@ from rayllm.engine.layers.feed_forward import MoE, SideMoE
 from rayllm.engine.layers.linear import Linear
 from rayllm.engine.models.builders.feed_forward import feed_forward, select_neurons, stored_mlp
 from rayllm.engine.models.builders.weight_loader import StoredLinear, WeightLoader, whole
+from rayllm.engine.models.lora.experts import expert_module, router_module
+from rayllm.engine.models.lora.targets import ModuleSlice
 from rayllm.engine.models.specs import ExpertStyle
 from rayllm.engine.ops.gemm.fp8_linear import Fp8Matrix
+from rayllm.engine.ops.moe.adapted_moe import ExpertLoRA
 from rayllm.engine.ops.moe.fused_moe import Experts
 from rayllm.engine.ops.moe.grouped_gemm import ExpertWeights
 from rayllm.engine.ops.moe.route import Routing
@@ -74,7 +77,30 @@ def build_moe(loader: WeightLoader, prefix: str, style: ExpertStyle) -> MoE:
         inward = loader.replicated(f"{block}fc1_latent_proj", sizes[0], sizes[1], model.mlp_bias)
         latent = inward, loader.replicated(f"{block}fc2_latent_proj", sizes[1], sizes[0], model.mlp_bias)
     routed = Experts(routing, up, down, model.activation, model.gated)
-    return MoE(build_router(loader, block, style), routed, loader.shard.ranks.tensor, shared, gated_shared, latent)
+    moe = MoE(build_router(loader, block, style), routed, loader.shard.ranks.tensor, shared, gated_shared, latent)
+    settings = loader.lora_targets.settings
+    return with_lora(moe, loader, prefix, style) if settings.enable_lora and settings.enable_expert_lora else moe
+
+
+def with_lora(moe: MoE, loader: WeightLoader, prefix: str, style: ExpertStyle) -> MoE:
+    model, neurons, targets = loader.shard.model, loader.shard.share(style.size), loader.lora_targets
+    size, inputs = style.size, style.latent_size or model.hidden_size
+    ups = [
+        [
+            ModuleSlice(expert_module(prefix, expert, role), (size, inputs), neurons, range(inputs))
+            for role in (("gate", "up") if model.gated else ("up",))
+        ]
+        for expert in range(style.count)
+    ]
+    downs = [
+        [ModuleSlice(expert_module(prefix, expert, "down"), (inputs, size), range(inputs), neurons)]
+        for expert in range(style.count)
+    ]
+    assert isinstance(moe.router.weight, Dense)
+    outputs, hidden = moe.router.weight.matrix.shape
+    router = ModuleSlice(router_module(prefix), (style.count, hidden), range(outputs), range(hidden))
+    lora = ExpertLoRA(targets.add_group(ups), targets.add_group(downs))
+    return replace(moe, router=replace(moe.router, lora=targets.add([router])), lora=lora)
 
 
 def stack_experts(loader: WeightLoader, projections: list[list[StoredLinear]], count: int) -> list[ExpertWeights]:

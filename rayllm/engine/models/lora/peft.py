@@ -16,21 +16,39 @@ from rayllm.errors import SetupError
 TENSOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_(?:embedding_)?([AB])(?:\.weight)?")
 # Each is refused unless it is false or empty.
 OPTIONS = (
-    *("use_dora", "lora_bias", "modules_to_save", "target_parameters", "layer_replication"),
+    *("use_dora", "lora_bias", "modules_to_save", "layer_replication"),
     *("trainable_token_indices", "alora_invocation_tokens", "use_qalora", "use_bdlora", "arrow_config"),
 )
 ALTERS_BASE = re.compile("pissa|olora|corda|loftq|lora_ga")
 
 
 @dataclass(frozen=True)
-class LowRank:
-    """A module's change, up @ down."""
+class PeftModule:
+    """A module's change is scale * b @ a."""
 
-    down: Tensor  # [rank, inputs]
-    up: Tensor  # float32 [outputs, rank], scaled
+    path: str
+    a: Tensor  # [rank, inputs]
+    b: Tensor  # [outputs, rank]
+    config: dict[str, Any]
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.b), self.a.shape[1]
+
+    @property
+    def rank(self) -> int:
+        """The tensors tell it, so `rank_pattern` is not needed."""
+        return len(self.a)
+
+    @property
+    def scale(self) -> float:
+        patterns = (self.config.get("alpha_pattern") or {}).items()
+        alphas = [alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", self.path)]
+        alpha = checked([*alphas, self.config.get("lora_alpha", 8)][0], "lora_alpha", int | float, least=0)
+        return alpha / self.rank ** (0.5 if self.config.get("use_rslora") else 1)
 
 
-def read_peft(folder: Path) -> dict[str, LowRank]:
+def read_peft(folder: Path) -> dict[str, PeftModule]:
     """By the path of the module."""
     config = read_json(folder / "adapter_config.json")
     check_options(config)
@@ -58,12 +76,8 @@ def check_options(config: dict[str, Any]) -> None:
         raise SetupError(f"It sets `{refused[0]}` to {config[refused[0]]!r}, which rayllm does not implement.")
 
 
-def pair_up(path: str, pair: dict[str, Tensor], config: dict[str, Any]) -> LowRank:
-    down, up = pair.get("A"), pair.get("B")
-    if down is None or up is None or down.dim() != 2 or up.shape[1:] != down.shape[:1]:
+def pair_up(path: str, pair: dict[str, Tensor], config: dict[str, Any]) -> PeftModule:
+    a, b = pair.get("A"), pair.get("B")
+    if a is None or b is None or a.dim() != 2 or b.shape[1:] != a.shape[:1]:
         raise SetupError(f"Its lora_A and lora_B for {path} do not make a pair.")
-    patterns = (config.get("alpha_pattern") or {}).items()
-    alphas = [alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", path)]
-    alpha = checked([*alphas, config.get("lora_alpha", 8)][0], "lora_alpha", int | float, least=0)
-    # The tensors tell the rank, so `rank_pattern` is not needed.
-    return LowRank(down, up.float() * (alpha / len(down) ** (0.5 if config.get("use_rslora") else 1)))
+    return PeftModule(path, a, b, config)
