@@ -207,7 +207,8 @@ class LLMEngine:
 
     def prepare_update(self, weights: Any, version: str | int | None) -> tuple[Any, str | None]:
         """Gives them in a form that reaches every rank."""
-        from rayllm.engine.worker.weight_transfer import SharedWeights, WeightBroadcast, by_name
+        from rayllm.engine.worker.shared_weights import SharedWeights, by_name
+        from rayllm.engine.worker.weight_broadcast import WeightBroadcast
 
         if isinstance(weights, str | os.PathLike):
             folder = Path(weights).expanduser()

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import load_file
 
 from rayllm import LLM, EngineError, LoRARequest, SamplingParams, SetupError
-from rayllm.engine.worker import weight_transfer
+from rayllm.engine.worker import weight_broadcast
 from rayllm.engine.worker.control import WorkerControl
 from rayllm.rl import SharedWeights, WeightSender
 from tests.checkpoints import edit_config, make_checkpoint, make_model
@@ -109,13 +109,13 @@ def test_a_quantized_checkpoint(tmp_path, name):
 def test_ranks_and_stages_each_hold_one_layer_of_a_broadcast(tmp_path, monkeypatch):
     settings = CASES["qwen3_moe"] | {"num_hidden_layers": 4}
     first, second = (make_checkpoint(tmp_path / str(seed), "qwen3_moe", seed, **settings) for seed in (1, 2))
-    get, held = weight_transfer.Received.get, set()
+    get, held = weight_broadcast.Received.get, set()
 
     def counting(self, *arguments):
         held.add(len({name.split(".")[2] for name in self.held if ".layers." in name}))
         return get(self, *arguments)
 
-    monkeypatch.setattr(weight_transfer.Received, "get", counting)
+    monkeypatch.setattr(weight_broadcast.Received, "get", counting)
     with LLM(first, device="cpu", **SMALL) as llm, LLM(second, device="cpu", **SMALL) as expected:
         split_into_ranks(llm), split_into_ranks(expected)
         before = answers(llm)

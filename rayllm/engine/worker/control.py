@@ -14,8 +14,9 @@ from rayllm.engine.weights.copier import Copier, DryCopier
 from rayllm.engine.weights.formats import open_source
 from rayllm.engine.weights.source import Source, Tensors
 from rayllm.engine.worker.peers import Peers
+from rayllm.engine.worker.shared_weights import SharedWeights, wait_for_writers
 from rayllm.engine.worker.state import WorkerState
-from rayllm.engine.worker.weight_transfer import SharedWeights, WeightBroadcast, wait_for_writers
+from rayllm.engine.worker.weight_broadcast import WeightBroadcast
 from rayllm.errors import SetupError
 
 Weights = str | dict[str, Tensor] | SharedWeights | WeightBroadcast | None  # None for those that it started with
