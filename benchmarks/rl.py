@@ -49,7 +49,9 @@ def main() -> None:
     tensors = trainer_tensors()
     before = free_gib()
     with tempfile.TemporaryDirectory() as folder:
-        llm = LLM(write_model(Path(folder), LLAMA_8B), load_format="dummy", quantization=quantization)
+        began, model = time.perf_counter(), write_model(Path(folder), LLAMA_8B)
+        llm = LLM(model, load_format="dummy", quantization=quantization, enable_sleep_mode=True)
+        print(f"{'start, with pinning':24} {time.perf_counter() - began:6.2f} s", flush=True)
 
     def tokens() -> list[int]:
         params = SamplingParams(max_tokens=32, seed=0, ignore_eos=True)

@@ -17,7 +17,6 @@ NEEDLESS = {
     **needless("no code from a checkpoint ever runs", "trust_remote_code", "code_revision model_impl"),
     **needless("the checkpoint's own files tell this", "", "tokenizer_mode config_format"),
     **needless("this is always on", "enable_chunked_prefill async_scheduling enable_prompt_tokens_details"),
-    **needless("sleeping needs no setting", "enable_sleep_mode"),
     **needless("requests are always ordered by priority, then by arrival", "", "scheduling_policy"),
     **needless("Ray is used when there are several ranks", "worker_use_ray", "distributed_executor_backend"),
     **needless("tensor_parallel_size splits the experts too", "enable_expert_parallel", "all2all_backend"),

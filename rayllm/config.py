@@ -217,6 +217,8 @@ class EngineConfig(Settings):
     """Whether requests share the blocks of a common prefix."""
     enforce_eager: bool = False
     """Whether to do without CUDA graphs."""
+    enable_sleep_mode: bool = False
+    """Whether to pin host memory for the weights at the start. If not, the first sleep of level 1 does, and is slow."""
     max_logprobs: int = Field(20, ge=-1)
     """The limit on alternatives that a request may ask for at each position. -1 allows the whole vocabulary."""
     skip_tokenizer_init: bool = False

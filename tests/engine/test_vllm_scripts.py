@@ -32,7 +32,11 @@ SEEDED = {"seed": 1, "max_tokens": 8, "ignore_eos": True}
 
 
 def test_needless_keywords_get_one_line_each(tiny, caplog):
-    needless = {"distributed_executor_backend": "ray", "compilation_config": {"level": 3}, "enable_sleep_mode": True}
+    needless = {
+        "distributed_executor_backend": "ray",
+        "compilation_config": {"level": 3},
+        "enable_chunked_prefill": True,
+    }
     others = {"dtype": torch.bfloat16, "max_model_len": -1, "hf_token": True, "served_model_name": "mine"}
     llm = LLM(**asdict(EngineArgs(model=tiny, max_cpu_loras=2, **needless, **others, **SMALL)))
     assert sorted(record.getMessage().split()[0] for record in caplog.records) == sorted(needless)

@@ -45,7 +45,7 @@ def graphs_of(llm):
 def test_a_rollout_equals_its_scoring_and_a_fresh_engines(models, quantization):
     with LLM(models[1], quantization=quantization, **SMALL) as llm:
         expected = roll_out(llm)
-    with LLM(models[0], quantization=quantization, **SMALL) as llm:
+    with LLM(models[0], quantization=quantization, enable_sleep_mode=True, **SMALL) as llm:
         graphs = graphs_of(llm)
         assert roll_out(llm) != expected
         llm.sleep()

@@ -25,7 +25,8 @@ class DeviceMemory:
         self.device = device
         self.is_gpu = device.type == "cuda"
         self.regions: dict[str, list[Region]] = {"weights": [], "kv_cache": []}
-        self.offloaded: list[tuple[Tensor, Tensor]] = []  # pieces of the weights, with their copies on the host
+        self.backups: list[tuple[Tensor, Tensor]] = []  # pieces of the weights, each with its place on the host
+        self.is_offloaded = False
 
     def adopt_weights(self, model: Decoder) -> None:
         """Moves its tensors into regions. Call this before anyone takes a view of one."""
@@ -63,25 +64,27 @@ class DeviceMemory:
         self.regions["kv_cache"] = [region := Region(nbytes, self.device)]
         return region.tensor()[:nbytes]
 
+    def pin_host_memory(self) -> None:
+        """Room for the weights. Pinning takes many times as long as copying, so it is done once."""
+        if self.backups or not self.is_gpu:
+            return
+        pieces = [piece for region in self.regions["weights"] for piece in region.tensor().split(PIECE_BYTES)]
+        with ThreadPoolExecutor(PINNING_THREADS, initializer=partial(torch.cuda.set_device, self.device)) as pool:
+            buffers = pool.map(lambda piece: torch.empty(len(piece), dtype=torch.uint8, pin_memory=True), pieces)
+            self.backups = [*zip(pieces, buffers, strict=True)]
+
     def sleep(self, keeps_weights: bool) -> None:
         if not self.is_gpu:
             return
-        if not keeps_weights:
-            self.offloaded = []
-        elif not self.offloaded and all(region in Region.mapped for region in self.regions["weights"]):
-            self.offload_weights()
+        if keeps_weights and not self.is_offloaded:
+            self.pin_host_memory()
+            for piece, backup in self.backups:
+                backup.copy_(piece, non_blocking=True)
+        self.is_offloaded = keeps_weights
         torch.cuda.synchronize(self.device)
         for region in (*self.regions["weights"], *self.regions["kv_cache"]):
             region.unmap()
         torch.cuda.empty_cache()
-
-    def offload_weights(self) -> None:
-        """Pinning takes longer than copying. torch keeps pinned memory, so only the first sleep pays for it."""
-        pieces = [piece for region in self.regions["weights"] for piece in region.tensor().split(PIECE_BYTES)]
-        with ThreadPoolExecutor(PINNING_THREADS, initializer=partial(torch.cuda.set_device, self.device)) as pool:
-            buffers = pool.map(lambda piece: torch.empty(len(piece), dtype=torch.uint8, pin_memory=True), pieces)
-            copies = [buffer.copy_(piece, non_blocking=True) for buffer, piece in zip(buffers, pieces, strict=True)]
-        self.offloaded = [*zip(pieces, copies, strict=True)]
 
     def wake_up(self, tag: str) -> None:
         if not self.is_gpu:
@@ -90,8 +93,8 @@ class DeviceMemory:
         torch.cuda.empty_cache()  # of a trainer in this process
         for region in self.regions[tag]:
             region.map()
-        if tag == "weights":
-            for piece, copy in self.offloaded:
-                piece.copy_(copy, non_blocking=True)
+        if tag == "weights" and self.is_offloaded:
+            for piece, backup in self.backups:
+                piece.copy_(backup, non_blocking=True)
             torch.cuda.synchronize(self.device)
-            self.offloaded = []
+            self.is_offloaded = False

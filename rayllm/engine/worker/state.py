@@ -105,6 +105,8 @@ class WorkerState:
         weight_bytes = gpu_bytes_held(device) - bytes_before
         self.memory = DeviceMemory(device)
         self.memory.adopt_weights(model)
+        if settings.enable_sleep_mode:
+            self.memory.pin_host_memory()
         self.layout = layout = plan_layout(model.shard, draft_shard, self.dtype, fp8, limits)
 
         slots = peers.least("slots", self.count_slots())
