@@ -143,10 +143,19 @@ struct QueryTile {
 
   // Turns a tile's scores into probabilities, laid out as the A operand of the GEMM with the values.
   DEVICE void online_softmax(float (&scores)[BLOCK_N / 2], uint32_t (&probs)[BLOCK_N / 16][4], int key) {
-    apply_mask(scores, key);
+    if (item.tokens * a.group > 8) return online_softmax<2>(scores, probs, key);
+    // A decoding item seldom has rows for the second half, and its one warp is all that a lone stream waits
+    // for.
+    memset(probs, 0, sizeof(probs));
+    online_softmax<1>(scores, probs, key);
+  }
+
+  template <int HALVES>
+  DEVICE void online_softmax(float (&scores)[BLOCK_N / 2], uint32_t (&probs)[BLOCK_N / 16][4], int key) {
+    apply_mask<HALVES>(scores, key);
     float scale = a.scale * LOG2_E;
 #pragma unroll
-    for (int h = 0; h < 2; h++) {
+    for (int h = 0; h < HALVES; h++) {
       float top = -INFINITY, added = 0;
 #pragma unroll
       for (int i = 2 * h; i < BLOCK_N / 2; i += 4) top = fmaxf(top, fmaxf(scores[i], scores[i + 1]));
@@ -168,6 +177,7 @@ struct QueryTile {
   }
 
   // The soft cap, ALiBi and the mask, on scores that are not scaled yet.
+  template <int HALVES>
   DEVICE void apply_mask(float (&scores)[BLOCK_N / 2], int key) const {
     if (a.soft_cap) {
       float inward = __fdividef(2 * LOG2_E * a.scale, a.soft_cap), cap = __fdividef(a.soft_cap, a.scale);
@@ -179,7 +189,7 @@ struct QueryTile {
         key + BLOCK_N <= item.position + 1 && key >= a.window.first_key(item.position + item.tokens - 1);
     if (all_seen && !a.alibi_slopes) return;
 #pragma unroll
-    for (int h = 0; h < 2; h++) {
+    for (int h = 0; h < HALVES; h++) {
       int position = item.position + token(h), behind = position - key - column(0);
       unsigned reach = position - a.window.first_key(position) + 1;
       if (a.alibi_slopes) {

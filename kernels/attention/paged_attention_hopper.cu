@@ -23,10 +23,6 @@ struct Layout : HeadDims<QK, V> {
       Q_IN_SMEM ? (SHARED_ROWS ? 1 : 2) * Q_BYTES : CONSUMER_THREADS * V / 2 * 4;
 };
 
-// The warpgroups take turns at the softmax, so that one has the tensor cores meanwhile.
-DEVICE void pingpong_wait(int warpgroup) { named_barrier_sync(1 + warpgroup, CONSUMER_THREADS); }
-DEVICE void pingpong_arrive(int warpgroup) { named_barrier_arrive(2 - warpgroup, CONSUMER_THREADS); }
-
 // 64 rows as [chunks of the head, rows, 64], swizzled. All THREADS that will read them call this.
 template <class T, int QK, int THREADS>
 DEVICE void stage_queries(const Attention& a, const WorkItem& item, int first_row, uint32_t to, int barrier) {
@@ -98,6 +94,7 @@ DEVICE void consume(const Attention& a, KVPipeline tiles) {
       wgmma_wait<0>();
       if (!L::LATENT) pipe.release(), pipe.next();
 
+      // The warpgroups take turns at the softmax, so that one has the tensor cores meanwhile.
       if (both) pingpong_wait(warpgroup);
       fence_registers(scores);
       if (has_rows) rows.online_softmax(scores, probs, key);

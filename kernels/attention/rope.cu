@@ -9,7 +9,7 @@
 
 namespace {
 
-constexpr int THREADS = 256;
+constexpr int THREADS = 128;
 
 // [tokens, heads, size]
 struct Heads {
@@ -84,12 +84,13 @@ DEVICE void store_row(void* row, int row_bytes, int index, Words words, int tail
 }
 
 template <class T, int N>
-__global__ void __launch_bounds__(THREADS) rope_and_cache_kernel(const __grid_constant__ Problem p) {
+__global__ void __launch_bounds__(THREADS, 7) rope_and_cache_kernel(const __grid_constant__ Problem p) {
   using Words = Piece<uint32_t, N / 2>;
   pdl_launch_dependents();
   int token = blockIdx.x, unit = threadIdx.x, units = p.pairs / N,
       head = blockIdx.y * blockDim.y + threadIdx.y;
   int slot = p.slots[token], position = p.positions[token], tail = p.tails[token];
+  int64_t rope_position = p.rope_positions[token];
   if (slot < 0) return pdl_wait();
   int queries = p.heads[0].count, keys = p.heads[1].count,
       kind = (head >= queries) + (head >= queries + keys);
@@ -106,7 +107,7 @@ __global__ void __launch_bounds__(THREADS) rope_and_cache_kernel(const __grid_co
   float query_scale = p.query_scales && !kind ? p.query_scales[position] : 1;
   Piece<float, N> cos, sin;
   if (rotates) {
-    const float* table = p.rope_table + int64_t(p.rope_positions[token]) * 2 * p.pairs;
+    const float* table = p.rope_table + rope_position * 2 * p.pairs;
     cos = cos.of(table, unit), sin = sin.of(table, units + unit);
   }
   Words words[2] = {}, weights[2] = {};

@@ -18,6 +18,10 @@ DEVICE void wgmma_wait() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
+// Two consumer warpgroups hand a turn back and forth.
+DEVICE void pingpong_wait(int warpgroup) { named_barrier_sync(1 + warpgroup, 256); }
+DEVICE void pingpong_arrive(int warpgroup) { named_barrier_arrive(2 - warpgroup, 256); }
+
 // Keeps the compiler from moving other uses of these registers across this point.
 template <int COUNT>
 DEVICE void fence_registers(float (&acc)[COUNT]) {

@@ -13,10 +13,16 @@ __global__ void dequantize_blocks(T* out, const __grid_constant__ Matrix matrix,
   Dequantizer dequantizer({matrix, matrix.qweight + row * matrix.row_bytes + index * Dequantizer::BYTES,
                            matrix.scales_zeros + row * matrix.scale_words + index * Dequantizer::SCALE_WORDS,
                            row, index});
+  auto pair = [&](int p) {
+    if constexpr (!requires { Dequantizer::OUTPUT_SCALE; }) return dequantizer.pair(p);
+    float2 two = unpack<T>(dequantizer.pair(p));
+    apply_output_scale<Dequantizer>(two.x), apply_output_scale<Dequantizer>(two.y);
+    return pack<T>(two.x, two.y);
+  };
 #pragma unroll
   for (int p = 0; p < 16; p += 2)
     store_fragments(out + row * inputs, index * QUANT_BLOCK_K + 8 * p,
-                    quad / matrix.blocks < rows ? inputs : 0, dequantizer.pair(p), dequantizer.pair(p + 1));
+                    quad / matrix.blocks < rows ? inputs : 0, pair(p), pair(p + 1));
 }
 
 void dequantize(Tensor out, int format, Tensor qweight, OptionalTensor scales_zeros, OptionalTensor per_row,

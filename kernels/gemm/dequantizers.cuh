@@ -114,18 +114,29 @@ struct Floats : PackedCodes<8> {
   }
 };
 
-// FP4 (e2m1) numbers, with a scale for every 128 / GROUPS inputs.
+// FP4 (e2m1) numbers, with a scale for every 128 / GROUPS inputs. These GEMMs are bound by the instructions
+// that dequantize, so the bits are arranged for the fewest: `FP4_BITS` in `ops/gemm/dequantize.py` says
+// where.
+//
+// Moved into T's fields, a number is too small by T's exponent bias. bf16 has the range to mend most of that
+// in the scale, and the last 2^32 in the accumulators, which saves a multiplication.
 template <class T, int GROUPS>
 struct Fp4 : PackedCodes<4> {
-  uint32_t scales[GROUPS];  // as T, in both halves
+  static constexpr bool IS_BF16 = std::is_same_v<T, bf16>;
+  static constexpr float OUTPUT_SCALE = IS_BF16 ? 0x1p32f : 1, SCALE_FACTOR = IS_BF16 ? 0x1p94f : 1;
+  uint32_t scales[GROUPS / 2];  // of every four groups, one word has the even ones and the next the odd
 
   using PackedCodes<4>::PackedCodes;
   DEVICE uint32_t pair(int p) const {
-    // The sign and the other three bits go into T's fields, and a multiplication mends the exponent's bias.
-    constexpr int SHIFT = std::is_same_v<T, bf16> ? 6 : 9;
-    constexpr uint32_t MEND = std::is_same_v<T, bf16> ? 0x7e807e80 : 0x74007400;
-    uint32_t bits = (shifted(p) << 12 & 0x80008000) | (shifted(p) << SHIFT & 0x00070007 << SHIFT);
-    return as_word(__hmul2(__hmul2(as_two<T>(bits), as_two<T>(MEND)), as_two<T>(scales[p * GROUPS / 16])));
+    constexpr int SIGN_AT[] = {15, 12, 14, 13}, MAGNITUDE_AT[] = {6, 3, 0, 9}, FIELD = IS_BF16 ? 6 : 9;
+    uint32_t word = words.at[p / 4];
+    int shift = FIELD - MAGNITUDE_AT[p % 4], group = p * GROUPS / 16;
+    auto values = as_two<T>((word << (15 - SIGN_AT[p % 4]) & 0x80008000) |
+                            ((shift < 0 ? word >> -shift : word << shift) & 0x00070007 << FIELD));
+    if (!IS_BF16) values = __hmul2(values, as_two<T>(0x74007400));
+    auto two = as_two<T>(scales[group / 4 * 2 + group % 2]);
+    auto scale = group & 2 ? two.y : two.x;
+    return as_word(__hmul2(values, {scale, scale}));
   }
 };
 
@@ -135,11 +146,11 @@ struct Mxfp4 : Fp4<T, 4> {
   static constexpr int SCALE_WORDS = 1;
 
   DEVICE Mxfp4(const Block& block) : Fp4<T, 4>(block) {
+    uint32_t exponents = *block.scales_zeros + (this->IS_BF16 ? 94 * 0x01010101 : 0);
 #pragma unroll
-    for (int i = 0; i < 4; i++) {
-      uint32_t twice = __byte_perm(*block.scales_zeros, 0, 0x4040 + 0x0101 * i) << 7;  // in bf16
-      this->scales[i] =
-          std::is_same_v<T, bf16> ? twice : pack<T>(unpack<bf16>(twice).x, unpack<bf16>(twice).x);
+    for (int i = 0; i < 2; i++) {
+      uint32_t two = (i ? exponents >> 1 : exponents << 7) & 0x7f807f80;  // in bf16
+      this->scales[i] = this->IS_BF16 ? two : pack<T>(unpack<bf16>(two).x, unpack<bf16>(two).y);
     }
   }
 };
@@ -150,12 +161,11 @@ struct Nvfp4 : Fp4<T, 8> {
   static constexpr int SCALE_WORDS = 2;
 
   DEVICE Nvfp4(const Block& block) : Fp4<T, 8>(block) {
-    float global = static_cast<const float*>(block.matrix.per_row)[block.row];
+    float global = static_cast<const float*>(block.matrix.per_row)[block.row] * this->SCALE_FACTOR;
 #pragma unroll
     for (int i = 0; i < 4; i++) {
       float2 two = from_fp8(block.scales_zeros[i / 2] >> i % 2 * 8);
-      this->scales[i / 2 * 4 + i % 2] = pack<T>(two.x * global, two.x * global);
-      this->scales[i / 2 * 4 + i % 2 + 2] = pack<T>(two.y * global, two.y * global);
+      this->scales[i] = pack<T>(two.x * global, two.y * global);
     }
   }
 };
@@ -195,6 +205,14 @@ struct Codebook {
     return pack<T>(sum.x * scale, sum.y * scale);
   }
 };
+
+// Multiplies by the power of two that a dequantizer has left out of its pairs, if any.
+template <class Dequantizer, class Sums>
+DEVICE void apply_output_scale(Sums& sums) {
+  if constexpr (std::is_array_v<Sums>)
+    for (auto& sum : sums) apply_output_scale<Dequantizer>(sum);
+  else if constexpr (requires { Dequantizer::OUTPUT_SCALE; }) sums *= Dequantizer::OUTPUT_SCALE;
+}
 
 // Calls `body` with a null pointer to the dequantizer. `format` is a `QuantFormat` of
 // `ops/gemm/dequantize.py`.

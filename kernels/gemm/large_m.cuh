@@ -152,43 +152,54 @@ DEVICE void split_k_mainloop(float (&acc)[BLOCK_N / 2], Pipeline& pipe, const Ge
   }
 }
 
-// The same for FP8 with a scale for each chunk. While one warpgroup rescales, the other has the tensor cores.
+// The same for FP8 with a scale for each chunk. The tensor cores wait for a warpgroup's rescaling, so all
+// else happens while they run, and two warpgroups take turns.
 template <int BLOCK_N, class Meanwhile>
 DEVICE void block_scaled_mainloop(float (&acc)[BLOCK_N / 2], Pipeline& pipe, const Gemm& p, Scales scales,
-                                  Tile tile, Meanwhile meanwhile) {
+                                  Tile tile, bool pingpong, Meanwhile meanwhile) {
   constexpr int GROUPS = BLOCK_N / RATIO_ROWS;
-  int row =
-      tile.expert * p.outputs + min(tile.output + int(threadIdx.x % 32 % GROUPS) * RATIO_ROWS, p.outputs - 1);
+  int lane = threadIdx.x % 32, warpgroup = warp_uniform(threadIdx.x / 128);
+  int row = tile.expert * p.outputs + min(tile.output + lane % GROUPS * RATIO_ROWS, p.outputs - 1);
   const float* ratios = scales.weights + row / RATIO_ROWS * scales.blocks;
-  for (int block = threadIdx.x % 32 / GROUPS * 8; block < scales.blocks; block += 32)
-    prefetch(ratios + block);
-  uint32_t first_x = warp_uniform(p.x_at(0) + threadIdx.x / 128 * 64 * 128),
+  for (int block = lane / GROUPS * 8; block < scales.blocks; block += 32) prefetch(ratios + block);
+  float own = __ldg(ratios);
+  uint32_t first_x = warp_uniform(p.x_at(0) + warpgroup * 64 * 128),
            first_weights = warp_uniform(p.weights_at(0));
-#pragma unroll 1
-  for (int block = 0; block < scales.blocks; pipe.next()) {
-    uint32_t x = first_x + pipe.stage * p.stage_bytes(),
-             weights = first_weights + pipe.stage * p.stage_bytes();
+  uint64_t a, b;
+  auto begin_stage = [&] {
+    a = smem_descriptor(first_x + pipe.stage * p.stage_bytes());
+    b = smem_descriptor(first_weights + pipe.stage * p.stage_bytes());
     pipe.wait_full();
+  };
+  begin_stage();
+  Pipeline behind = pipe;
 #pragma unroll 1
-    for (int end = min(block + p.k_chunks, scales.blocks); block < end; block++) {
-      float own = __ldg(ratios + block), of_groups[GROUPS];
-      uint64_t a = smem_descriptor(x), b = smem_descriptor(weights);
-      wgmma_fence();
+  for (int block = 0, chunk = 0; block < scales.blocks; block++) {
+    bool is_last = block + 1 == scales.blocks;
+    if (pingpong) pingpong_wait(warpgroup);
+    wgmma_fence();
 #pragma unroll
-      for (int k = 0; k < 4; k++) wgmma<fp8>(acc, a | 2 * k, b | 2 * k, block | k);
-      wgmma_commit();
-      meanwhile();
-      x += p.block_m * 128, weights += BLOCK_N * 128;
+    for (int k = 0; k < 4; k++) wgmma<fp8>(acc, a | 2 * k, b | 2 * k, block | k);
+    wgmma_commit();
+    if (pingpong) pingpong_arrive(warpgroup);
+    if (chunk == 0 && block > 0) behind.release(p.cluster);
+    meanwhile();
+    float of_groups[GROUPS];
 #pragma unroll
-      for (int i = 0; i < GROUPS; i++) of_groups[i] = GROUPS > 1 ? __shfl_sync(FULL_MASK, own, i) : own;
-      wgmma_wait<0>();
-      fence_registers(acc);
-      if (block + 1 == end) pipe.release(p.cluster);
-#pragma unroll
-      for (int i = 0; i < BLOCK_N / 2; i++) acc[i] = __fmul_rn(acc[i], of_groups[i / (RATIO_ROWS / 2)]);
-      fence_registers(acc);
+    for (int i = 0; i < GROUPS; i++) of_groups[i] = GROUPS > 1 ? __shfl_sync(FULL_MASK, own, i) : own;
+    own = __ldg(ratios + block + !is_last);
+    a += p.block_m * 8, b += BLOCK_N * 8;
+    if (++chunk == p.k_chunks || is_last) {
+      chunk = 0, behind = pipe, pipe.next();
+      if (!is_last) begin_stage();
     }
+    wgmma_wait<0>();
+    fence_registers(acc);
+#pragma unroll
+    for (int i = 0; i < BLOCK_N / 2; i++) acc[i] = __fmul_rn(acc[i], of_groups[i / (RATIO_ROWS / 2)]);
+    fence_registers(acc);
   }
+  behind.release(p.cluster);
 }
 
 enum class KLoop { PLAIN, SPLIT, BLOCK_SCALED };
@@ -205,19 +216,22 @@ __global__ void __launch_bounds__(2 * 128 + 32 * producer_warps(BLOCK_N), 1)
     float acc[BLOCK_N / 2];
     Epilogue<T, BLOCK_N, GATED> results = {p};
     auto store_earlier = [&] { return DEFERRED_EPILOGUE && results.store_next(); };
+    bool pingpong = LOOP == KLoop::BLOCK_SCALED && BLOCK_N >= 128 && p.block_m > 64;
+    if (pingpong && threadIdx.x >= 128) pingpong_arrive(1);
     for (int index = p.first_tile(), tiles = p.tiles(); index < tiles; index += p.tile_stride()) {
       Tile tile = p.tile(index);
       TileScales<BLOCK_N, LOOP == KLoop::BLOCK_SCALED> tile_scales;
       if constexpr (sizeof(In) == 1) pdl_wait(), tile_scales.read(scales, tile, p);
       if constexpr (LOOP == KLoop::SPLIT) split_k_mainloop<In, BLOCK_N>(acc, pipe, p);
       else if constexpr (LOOP == KLoop::BLOCK_SCALED)
-        block_scaled_mainloop<BLOCK_N>(acc, pipe, p, scales, tile, store_earlier);
+        block_scaled_mainloop<BLOCK_N>(acc, pipe, p, scales, tile, pingpong, store_earlier);
       else mainloop<In, BLOCK_N>(acc, p.steps, pipe, p, store_earlier);
       while (store_earlier()) continue;  // with a short K, some pieces are left
       if constexpr (sizeof(In) == 1) tile_scales.apply(acc);
       results.take(acc, tile);
       if (!DEFERRED_EPILOGUE || index + p.tile_stride() >= tiles) results.store_all();
     }
+    if (pingpong && threadIdx.x < 128) pingpong_wait(0);
   });
 }
 

@@ -149,6 +149,7 @@ DEVICE void consume(const BlockTile& own, char* memory, int steps) {
     }
   }
   auto out_row = [&](int i) { return static_cast<T*>(p.out) + int64_t(own.token(i)) * p.outputs; };
+  apply_output_scale<Dequantizer>(acc.acc);
   acc.store(out_row, own.tile.count, own.first_output(threadIdx.x / 32), p.outputs,
             expert_bias<T>(p.bias, own.tile.expert, p.parts * p.outputs), p.parts == 2, p.gate);
 }

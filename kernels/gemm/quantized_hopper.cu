@@ -171,6 +171,7 @@ __global__ void __launch_bounds__(MAX_WARPS * 32 + 32, 1)
   uint32_t room = p.acc_at();
   int first = p.first_output() + p.row(0, 0);
   consume(p, pipe, acc);
+  apply_output_scale<Dequantizer>(acc.acc);
   if (p.splits == 1 || reduce_splits(acc, room, split_k_barrier, p.split(), p.splits))
     acc.store([&](int token) { return out + token * p.outputs; }, p.tokens - p.first_token(), first,
               p.outputs, static_cast<const T*>(p.bias), p.parts == 2, p.gate);

@@ -132,6 +132,7 @@ DEVICE void mainloop(float (&acc)[TOKENS / 2], const Problem& p, Tile tile, Pipe
   wgmma_wait<0>();
   fence_registers(acc);
   behind.release();
+  apply_output_scale<Dequantizer>(acc);
 }
 
 template <class T, int TOKENS>

@@ -13,6 +13,7 @@ from rayllm.engine.rounding import ceil_div
 
 QUANT_BLOCK_K = 128
 FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
+FP4_BITS = (15, 6), (12, 3), (14, 0), (13, 9)  # where the four codes of 16 bits have their signs and their magnitudes
 
 
 class QuantFormat(IntEnum):
@@ -52,8 +53,25 @@ def pack_qweight(qweight: Tensor, bits: int) -> Tensor:
     return (fields << torch.arange(0, 8, bits, dtype=torch.uint8, device=qweight.device)).sum(2, dtype=torch.uint8)
 
 
+def pack_fp4(codes: Tensor) -> Tensor:
+    """Like `pack_qweight`, and then moves each code's bits to their places."""
+    halves = pack_qweight(codes, 4).view(torch.int16)
+    moved = torch.zeros_like(halves)
+    for index, (sign, magnitude) in enumerate(FP4_BITS):
+        moved |= (halves >> 4 * index + 3 & 1) << sign | (halves >> 4 * index & 7) << magnitude
+    return moved.view(torch.uint8)
+
+
+def unpack_fp4(matrix: QuantizedMatrix) -> Tensor:
+    moved = matrix.qweight.view(torch.int16)
+    halves = torch.zeros_like(moved)
+    for index, (sign, magnitude) in enumerate(FP4_BITS):
+        halves |= ((moved >> sign & 1) << 3 | moved >> magnitude & 7) << 4 * index
+    return unpack_qweight(replace(matrix, qweight=halves.view(torch.uint8)))
+
+
 def unpack_qweight(matrix: QuantizedMatrix) -> Tensor:
-    """The reverse, with the padding."""
+    """The reverse of `pack_qweight`, with the padding."""
     rows, blocks = len(matrix.qweight), ceil_div(matrix.inputs, QUANT_BLOCK_K)
     bits = matrix.qweight.shape[1] * 8 // QUANT_BLOCK_K // blocks
     shifts = torch.arange(0, 8, bits, dtype=torch.uint8, device=matrix.qweight.device)
@@ -85,7 +103,7 @@ def dequantize_reference(matrix: QuantizedMatrix, dtype: torch.dtype) -> Tensor:
                 unpack_qweight(matrix).view(FP8).float().view(rows, -1, QUANT_BLOCK_K) * scales_zeros[..., None]
             ).flatten(1)
         case QuantFormat.MXFP4 | QuantFormat.NVFP4 if scales_zeros is not None:
-            values = torch.tensor(FP4_VALUES, device=scales_zeros.device)[unpack_qweight(matrix).long()]
+            values = torch.tensor(FP4_VALUES, device=scales_zeros.device)[unpack_fp4(matrix).long()]
             scales = (
                 torch.exp2(scales_zeros.float() - 127) if per_row is None else scales_zeros.view(FP8).float() * per_row
             )

@@ -15,7 +15,7 @@ MIN_SPLIT_K = 512
 WGMMA_FORMATS = (QuantFormat.INTEGERS, QuantFormat.FLOATS, QuantFormat.MXFP4, QuantFormat.NVFP4)
 WGMMA_BLOCK_M = (16, 64, 128)
 # Past so many tokens it is faster to dequantize the whole matrix once, and run the 16-bit GEMM.
-MAX_WGMMA_TOKENS, MAX_MMA_TOKENS = 512, 64
+MAX_WGMMA_TOKENS, MAX_MMA_TOKENS = 768, 64
 
 
 def quantized_linear(x: Tensor, matrix: QuantizedMatrix, bias: Tensor | None, gate: Activation | None) -> Tensor:
@@ -68,7 +68,7 @@ def has_wgmma_kernel(matrix: QuantizedMatrix, rows: int) -> bool:
 def wgmma_block_n(block_m: int, m_tiles: int, rows: int) -> int:
     """A lone warpgroup leaves the tensor cores idle while it dequantizes, so it counts for more than its rows."""
     widths = (192, 128, 64) if block_m > 64 else (256, 192, 128, 64)
-    return min(widths, key=lambda block_n: waves(m_tiles, rows, block_n) * (block_n + 64))
+    return min(widths, key=lambda block_n: waves(m_tiles, rows, block_n) * (block_n + 32))
 
 
 def wgmma_quantized_linear(

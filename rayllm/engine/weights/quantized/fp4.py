@@ -8,12 +8,14 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from rayllm.engine.ops.elementwise.fp8 import FP8
-from rayllm.engine.ops.gemm.dequantize import QUANT_BLOCK_K, QuantFormat, QuantizedMatrix, pack_qweight
+from rayllm.engine.ops.gemm.dequantize import QUANT_BLOCK_K, QuantFormat, QuantizedMatrix, pack_fp4
 from rayllm.engine.weights.copier import Copier
 from rayllm.engine.weights.inventory import Inventory
 from rayllm.engine.weights.quantized.sliced import SlicedWeight
+from rayllm.errors import SetupError
 
 MX_GROUP, NV_GROUP = 32, 16
+MAX_EXPONENT = 127 + 32  # of MXFP4's scales, for `kernels/gemm/dequantizers.cuh`
 REPACKED_ROWS = 1 << 15  # at once, which bounds the scratch memory
 
 
@@ -41,9 +43,11 @@ class Fp4Slice(SlicedWeight):
         scales = read([piece.scales for piece in pieces], self.group_size)
         copier.wait(leaving=0)
         codes = (torch.stack([rows & 15, rows >> 4], 2).flatten(1) for rows in nibbles.split(REPACKED_ROWS))
-        qweight = torch.cat([pack_qweight(rows, 4) for rows in codes])
+        qweight = torch.cat([pack_fp4(rows) for rows in codes])
         scales = F.pad(scales, (0, -scales.shape[1] % (QUANT_BLOCK_K // self.group_size)))
         if self.global_scale is None:
+            if scales.max() > MAX_EXPONENT:
+                raise SetupError(f"{self.name} has a scale over 2^32, so its file is probably damaged.")
             return QuantizedMatrix(QuantFormat.MXFP4, len(self.inputs), qweight, scales)
         per_row = torch.cat([torch.full((len(piece.outputs), 1), piece.global_scale or 0.0) for piece in pieces])
         return QuantizedMatrix(QuantFormat.NVFP4, len(self.inputs), qweight, scales, per_row.to(copier.device))
