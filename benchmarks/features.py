@@ -10,11 +10,12 @@ from tempfile import TemporaryDirectory
 from typing import Any
 from unittest.mock import patch
 
-from benchmarks.offline import GREEDY, WORKLOADS, Workload, speed, warm_speed
+from benchmarks.offline import GREEDY, STREAMS, WORKLOADS, Workload, speed, warm_speed
 from benchmarks.shapes import (
     LLAMA_1B,
     LLAMA_8B,
     LLAMA_8B_EAGLE3,
+    QWEN3_4B,
     QWEN3_30B_A3B,
     write_adapter,
     write_config,
@@ -39,9 +40,9 @@ SCHEMA = {
     },
 }
 FORMATS = {
+    "FP8 in blocks": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "4 bits in groups of 128": {"quant_method": "gptq", "bits": 4, "group_size": 128},
     "8 bits in groups of 128": {"quant_method": "gptq", "bits": 8, "group_size": 128},
-    "FP8 in blocks": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "SqueezeLLM": {"quant_method": "squeezellm", "wbits": 4},
     "AQLM 1x16": {"quant_method": "aqlm", "num_codebooks": 1},
     "AQLM 2x8": {"quant_method": "aqlm", "num_codebooks": 2},
@@ -134,9 +135,8 @@ def gigabytes_of_weights(llm: LLM) -> float:
 
 def formats() -> None:
     def measure(label: str, config: dict[str, Any], **settings: Any) -> None:
-        with start(config, num_gpu_blocks_override=4096, max_num_seqs=128, **settings) as llm:
-            report(llm, f"{label}, {gigabytes_of_weights(llm):.2f} GB", "batch1", "batch32", "prefill")
-            print("  128 streams", warm_speed(llm, Workload([(16, 128)] * 128)))
+        with start(config, max_num_seqs=256, **settings) as llm:
+            report(llm, f"{label}, {gigabytes_of_weights(llm):.2f} GB", *(name for name in STREAMS if name != "agent"))
 
     measure("bf16", LLAMA_8B)
     measure("FP8", LLAMA_8B, quantization="fp8")
@@ -150,14 +150,15 @@ def fp8_cache() -> None:
 
 
 def experts() -> None:
-    with start(QWEN3_30B_A3B) as llm:
-        for streams in 1, 32, 256:
-            print(f"experts, {streams} streams", warm_speed(llm, Workload([(128, 256)] * streams, {})))
+    for label, keys in ("bf16", {}), ("FP8 in blocks", {"quantization_config": FORMATS["FP8 in blocks"]}):
+        with start(QWEN3_30B_A3B | keys, max_num_seqs=256) as llm:
+            report(llm, f"Qwen3-30B-A3B's shapes, {label}", *STREAMS)
 
 
 def small() -> None:
-    with start(LLAMA_1B) as llm:
-        report(llm, "Llama-3.2-1B's shapes", "batch1", "chat")
+    for label, config in ("Llama-3.2-1B", LLAMA_1B), ("Qwen3-4B", QWEN3_4B):
+        with start(config) as llm:
+            report(llm, f"{label}'s shapes", "batch1", "streams1")
 
 
 def context() -> None:

@@ -37,6 +37,16 @@ LLAMA_1B = LLAMA_8B | {
 }
 TINY = LLAMA_8B | {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 4}
 TINY |= {"num_key_value_heads": 2, "vocab_size": 512, "eos_token_id": 511, "max_position_embeddings": 2048}
+QWEN3_4B = LLAMA_8B | {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "num_hidden_layers": 36,
+    "hidden_size": 2560,
+    "intermediate_size": 9728,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "tie_word_embeddings": True,
+}
 QWEN3_30B_A3B = LLAMA_8B | {
     "architectures": ["Qwen3MoeForCausalLM"],
     "model_type": "qwen3_moe",
