@@ -232,7 +232,10 @@ def test_a_call_for_another_version_is_made_anew_but_one_for_a_new_adapter_waits
         with pytest.raises(ModelChangedError) as change:
             await anext(ask(model))
         assert change.value.model.input_processor.checkpoint.max_model_len == 50
-        refusals = [older] * 3
+        refusals = [older]
+        with pytest.raises(ModelChangedError):  # no new version would bring an adapter that is in no config
+            await read(model, Adapter("new", "", ""))
+        model.adapters, refusals = {"new": ""}, [older] * 3
         model.link.admission.latest = view(is_updating=True)
         assert (await read(model, Adapter("new", "", "")))[0] == WHOLE and not refusals
         refusals = [older]
