@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 from pathlib import Path
 
 from setuptools import Extension, setup
@@ -20,6 +21,7 @@ FLAGS = ["-std=c++20", "-O3", "-lineinfo", "--threads=2", "-Xcompiler=-fPIC,-fvi
 FLAGS += ["-Xfatbin=-compress-all", "-diag-suppress=2361"]  # narrowing, as when a size becomes a dim3
 HOPPER = ["-gencode=arch=compute_90a,code=sm_90a"]
 AMPERE = ["-gencode=arch=compute_80,code=[sm_80,compute_80]"]  # the PTX serves later GPUs
+BLACKWELL = ("sm_100", "sm_120")  # from the 8.0 code, which the driver would else compile at the first start
 AMPERE_ON_HOPPER = ["-gencode=arch=compute_80,code=sm_90"]
 
 
@@ -33,9 +35,20 @@ def with_headers(source: Path) -> list[Path]:
 
 
 class BuildKernels(build_ext):
-    user_options = [*build_ext.user_options, ("ampere-only", None, "make Hopper run the 8.0 code, for tests")]
-    boolean_options = [*build_ext.boolean_options, "ampere-only"]
-    ampere_only = False
+    user_options = [
+        *build_ext.user_options,
+        ("ampere-only", None, "make Hopper run the 8.0 code, for tests"),
+        ("no-blackwell", None, "leave out the code for Blackwell, which builds faster"),
+    ]
+    boolean_options = [*build_ext.boolean_options, "ampere-only", "no-blackwell"]
+    ampere_only = no_blackwell = False
+
+    @cached_property
+    def portable_targets(self) -> list[str]:
+        if self.ampere_only:
+            return AMPERE_ON_HOPPER
+        known = [] if self.no_blackwell else subprocess.check_output([NVCC, "--list-gpu-code"], text=True).split()
+        return [*AMPERE, *HOPPER, *(f"-gencode=arch=compute_80,code={code}" for code in BLACKWELL if code in known)]
 
     def get_ext_filename(self, fullname: str) -> str:
         # The library does not link to Python, so one file serves every version.
@@ -52,8 +65,7 @@ class BuildKernels(build_ext):
 
     def compile(self, source: Path, ffi: Path) -> Path:
         """Compiles one file, unless the same text was compiled before with the same flags."""
-        portable = AMPERE_ON_HOPPER if self.ampere_only else AMPERE + HOPPER
-        flags = FLAGS + (HOPPER if source.stem.endswith("_hopper") else portable)
+        flags = FLAGS + (HOPPER if source.stem.endswith("_hopper") else self.portable_targets)
         if source.name == "extension.cu":
             flags += [f"-DSOURCE_DIGEST=0x{digest(SOURCES)[:12]}"]
         key = digest(with_headers(source)) + " ".join(flags)

@@ -1,4 +1,4 @@
-"""The most that an H100 could make of each workload with Llama-3.1-8B in bf16: `python -m benchmarks.ceilings`."""
+"""The most that an H200 could make of each workload with Llama-3.1-8B in bf16: `python -m benchmarks.ceilings`."""
 
 import math
 
@@ -6,7 +6,7 @@ from benchmarks.offline import OFFLINE, Workload
 from benchmarks.shapes import LLAMA_8B, projections
 
 # From NVIDIA's data sheet, for the SXM card.
-BYTES_PER_S = 3.35e12
+BYTES_PER_S = 4.8e12
 FLOPS = 989e12
 
 
