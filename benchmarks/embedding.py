@@ -93,6 +93,7 @@ def main(scratch):
         start = time.perf_counter()
         vectors[label] = run()
         seconds[label] = min(seconds[label], time.perf_counter() - start)
+        print(f"{label}: {seconds[label]:.2f} s so far", flush=True)
     print(f"{args.model} on {DEVICE}: {len(texts)} texts, {tokens} tokens; the best of {args.passes} passes")
     for label, best in seconds.items():
         distance = np.abs(unit_rows(vectors[label]) - unit_rows(vectors["rayllm"])).max()

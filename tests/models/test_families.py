@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.checkpoints import VOCAB_SIZE, make_model
+from rayllm import LLM, SetupError
+from tests.checkpoints import VOCAB_SIZE, edit_config, make_checkpoint, make_model
 from tests.models.cases import CASES, FACTORS, LLAMA, SHORT, rope
 from tests.models.drive import assert_same_logits, logits_of, random_sequences, reference_logits
 
@@ -52,3 +53,10 @@ def test_rope_that_follows_the_length(tmp_path, kind):
     model.save_pretrained(tmp_path)
     sequences = random_sequences(VOCAB_SIZE, [32, 64])
     assert_same_logits(logits_of(tmp_path, sequences, max_model_len=64), reference_logits(model, sequences))
+
+
+def test_more_experts_for_a_token_than_its_groups_hold_are_refused(tmp_path):
+    folder = make_checkpoint(tmp_path, "deepseek_v3", **CASES["deepseek_v3"])
+    edit_config(folder, n_routed_experts=8, n_group=4, topk_group=1, num_experts_per_tok=3)
+    with pytest.raises(SetupError, match="num_experts_per_tok is 3, but a token has only 2"):
+        LLM(folder, load_format="dummy")

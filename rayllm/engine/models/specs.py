@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from enum import Enum, auto
 
 from rayllm.engine.models.positions import QueryScaling, Rope
+from rayllm.errors import SetupError
 
 
 class HeadNorm(Enum):
@@ -116,6 +117,12 @@ class ExpertStyle:
     bias: bool = False  # of the router and the experts
     interleaved: bool = False  # a gate and its `up` are neighbouring rows
     latent_size: int = 0  # the experts work in a space of this size, between two projections
+
+    def __post_init__(self) -> None:
+        if self.top_k > (allowed := self.count // self.groups * min(self.top_groups, self.groups)):
+            raise SetupError(
+                f"num_experts_per_tok is {self.top_k}, but a token has only {allowed} experts to choose from."
+            )
 
 
 MixerSpec = AttentionSpec | LatentAttentionSpec | RecurrentSpec

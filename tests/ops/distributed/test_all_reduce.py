@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from rayllm.engine.ops.distributed.custom_all_reduce import CustomAllReduce, inbox_bytes
-from rayllm.engine.ops.distributed.ordered_sum import ordered_sum
+from rayllm.engine.ops.distributed.ordered_sum import ordered_sum, ordered_sum_reference
 from rayllm.engine.ops.elementwise.norm import Norm, normalize
 from tests.ops.compare import noise
 
@@ -15,6 +15,11 @@ def make_ranks(count, patience_s):
     inboxes = torch.zeros(count, inbox_bytes(), dtype=torch.uint8, device="cuda")
     addresses = [inbox.data_ptr() for inbox in inboxes]
     return inboxes, [(CustomAllReduce(rank, addresses, patience_s), torch.cuda.Stream()) for rank in range(count)]
+
+
+def test_sum_in_order(dtype):
+    parts = noise(5, 7, 328, dtype=dtype)
+    assert ordered_sum(parts).equal(ordered_sum_reference(parts))
 
 
 @pytest.mark.parametrize(("count", "size"), [(2, 8192), (3, 328), (4, 4096)])

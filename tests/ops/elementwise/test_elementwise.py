@@ -2,7 +2,6 @@
 
 import pytest
 
-from rayllm.engine.ops.distributed.ordered_sum import ordered_sum, ordered_sum_reference
 from rayllm.engine.ops.elementwise.activation import Activation, act_and_mul_reference, activate
 from rayllm.engine.ops.elementwise.norm import Norm, normalize, normalize_reference
 from tests.ops.compare import assert_rounded, noise
@@ -29,8 +28,3 @@ def test_activation(dtype, activation, gated):
         activate(x, activation, gated),
         act_and_mul_reference(*(x.float().chunk(2, 1) if gated else (x.float(), None)), activation),
     )
-
-
-def test_sum_in_order(dtype):
-    parts = noise(5, 7, 328, dtype=dtype)
-    assert ordered_sum(parts).equal(ordered_sum_reference(parts))
