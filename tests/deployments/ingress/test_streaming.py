@@ -22,9 +22,11 @@ from rayllm.deployments.ingress.admission import Admission
 from rayllm.deployments.ingress.pacing import Inbox, Pacer
 from rayllm.deployments.ingress.receiver import Receiver
 from rayllm.deployments.messages import GenerateCall, StreamFrame
+from rayllm.deployments.replica.control import ReplicaControl
 from rayllm.deployments.replica.deployment import ModelReplica
 from rayllm.deployments.replica.sender import Sender
 from rayllm.deployments.settings import ModelSettings
+from rayllm.engine.control import EngineStatus
 from rayllm.engine.outputs.processor import OutputProcessor
 from rayllm.engine.params import Segments
 from rayllm.engine.request import Delta, Request, SequenceUpdate
@@ -307,6 +309,8 @@ def test_a_replica_resumes_on_the_same_weights_whatever_the_version(folder, vers
         replica = ModelReplica.__new__(ModelReplica)
         replica.sender, replica.version = scripted.sender, "own"
         replica.settings = ModelSettings(model="its settings")
+        core = SimpleNamespace(status=EngineStatus())
+        replica.control = ReplicaControl(core, replica.sender, replica.settings.engine, None)
         replica.checkpoint = SimpleNamespace(max_model_len=context)
         requests = model.input_processor.make_requests(PROMPTS, SamplingParams(max_tokens=LENGTH, detokenize=False))
         try:
