@@ -35,19 +35,17 @@ def with_headers(source: Path) -> list[Path]:
 
 
 class BuildKernels(build_ext):
-    user_options = [
-        *build_ext.user_options,
-        ("ampere-only", None, "make Hopper run the 8.0 code, for tests"),
-        ("no-blackwell", None, "leave out the code for Blackwell, which builds faster"),
-    ]
-    boolean_options = [*build_ext.boolean_options, "ampere-only", "no-blackwell"]
-    ampere_only = no_blackwell = False
+    user_options = [*build_ext.user_options, ("ampere-only", None, "make Hopper run the 8.0 code, for tests")]
+    boolean_options = [*build_ext.boolean_options, "ampere-only"]
+    ampere_only = False
 
     @cached_property
     def portable_targets(self) -> list[str]:
         if self.ampere_only:
             return AMPERE_ON_HOPPER
-        known = [] if self.no_blackwell else subprocess.check_output([NVCC, "--list-gpu-code"], text=True).split()
+        if os.environ.get("RAYLLM_NO_BLACKWELL"):
+            return AMPERE + HOPPER
+        known = subprocess.check_output([NVCC, "--list-gpu-code"], text=True).split()
         return [*AMPERE, *HOPPER, *(f"-gencode=arch=compute_80,code={code}" for code in BLACKWELL if code in known)]
 
     def get_ext_filename(self, fullname: str) -> str:

@@ -18,6 +18,7 @@ from rayllm.engine.progress import ProgressBar
 from rayllm.errors import SetupError
 
 PART_BYTES = 16 << 20
+S3_SILENCE_S = 60  # by default a request fails if nothing arrives for 3 s
 THREADS = 16  # one connection to a bucket gives well under a tenth of a node's bandwidth
 GCS_RETRY_S = 30  # its client's own limit is 15 minutes
 
@@ -100,9 +101,10 @@ class Bucket:
         if scheme == "gs":
             self.client = fs.GcsFileSystem(**gcs_options())
         elif endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
-            self.client = fs.S3FileSystem(endpoint_override=endpoint)
+            self.client = fs.S3FileSystem(endpoint_override=endpoint, request_timeout=S3_SILENCE_S)
         else:
-            self.client, _ = fs.FileSystem.from_uri(f"s3://{path.partition('/')[0]}")  # finds the bucket's region
+            region = fs.resolve_s3_region(path.partition("/")[0])
+            self.client = fs.S3FileSystem(region=region, request_timeout=S3_SILENCE_S)
 
     def list_files(self, wanted: Callable[[str], bool]) -> list[RemoteFile]:
         from pyarrow import fs

@@ -264,6 +264,15 @@ def test_refusals(tmp_path, changes, settings, message):
         load(folder, **settings)
 
 
+def test_an_mxfp4_scale_that_the_kernels_cannot_hold_is_refused(tmp_path):
+    weights = quantize(tmp_path, "mxfp4", num_hidden_layers=1)[0] / "model.safetensors"
+    tensors = load_file(weights)
+    tensors["model.layers.0.mlp.down_proj.weight_scale"][3, 1] = 255
+    save_file(tensors, weights)
+    with pytest.raises(SetupError, match="down_proj has a scale over"):
+        load(weights.parent)
+
+
 def test_a_split_that_cuts_a_group_is_refused(tmp_path):
     with pytest.raises(SetupError, match=r"tensor_parallel_size.*64 inputs.*groups of 128.*group_size"):
         logits_of(quantize(tmp_path, "gptq-4")[0], SEQUENCES, ranks=4)

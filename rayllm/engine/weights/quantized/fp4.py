@@ -47,7 +47,7 @@ class Fp4Slice(SlicedWeight):
         scales = F.pad(scales, (0, -scales.shape[1] % (QUANT_BLOCK_K // self.group_size)))
         if self.global_scale is None:
             if scales.max() > MAX_EXPONENT:
-                raise SetupError(f"{self.name} has a scale over 2^32, so its file is probably damaged.")
+                raise SetupError(f"{self.module} has a scale over 2^32, so its file is probably damaged.")
             return QuantizedMatrix(QuantFormat.MXFP4, len(self.inputs), qweight, scales)
         per_row = torch.cat([torch.full((len(piece.outputs), 1), piece.global_scale or 0.0) for piece in pieces])
         return QuantizedMatrix(QuantFormat.NVFP4, len(self.inputs), qweight, scales, per_row.to(copier.device))
