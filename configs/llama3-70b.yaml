@@ -6,6 +6,7 @@ controller_options:  # Ray's HAProxy mode. docs/scaling.md explains each line.
     env_vars:
       RAY_SERVE_ENABLE_HA_PROXY: "1"
       RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S: "3600"
+      RAY_SERVE_HAPROXY_RETRY_ON: "conn-failure empty-response"
       RAY_SERVE_HAPROXY_BALANCE_ALGORITHM: "leastconn\n no option splice-request"
       RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S: "30"
 applications:

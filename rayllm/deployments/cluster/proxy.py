@@ -15,6 +15,8 @@ HAPROXY = {
     HAPROXY_MODE: "1",
     # It reloads whenever an ingress comes or goes, and by default cuts the streams from before after two minutes.
     "RAY_SERVE_HAPROXY_HARD_STOP_AFTER_S": "3600",
+    # A dying ingress still takes requests for a moment. Another can answer any whose reply has not begun.
+    "RAY_SERVE_HAPROXY_RETRY_ON": "conn-failure empty-response",
     # While it may splice a request, it misses a hang-up until the reply begins. Ray has no setting for that line.
     "RAY_SERVE_HAPROXY_BALANCE_ALGORITHM": "leastconn\n no option splice-request",
     # The mode starts two proxies at once. On a small, busy machine Serve would give up on them after 15 s.
