@@ -5,6 +5,7 @@ stack, which kills the process, or keep it busy for minutes.
 """
 
 import json
+import os
 import re
 import resource
 import signal
@@ -60,6 +61,7 @@ def start_child() -> subprocess.Popen[str]:
 
 
 def answer_parent() -> None:
+    os.nice(10)  # where cores are few, the running streams come first
     from llguidance import LLMatcher, LLTokenizer, grammar_from
 
     tokenizer = LLTokenizer("byte")
