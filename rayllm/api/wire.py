@@ -33,7 +33,7 @@ NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
 
 # Ray's proxy takes whatever is sent and holds it for a client that does not read, so the total needs a bound.
 MAX_STREAM_BYTES = 256 << 20
-SEND_BYTES = 1 << 20
+SEND_BYTES = 1 << 18
 ENCODED_AT_ONCE = 128  # items of a list
 # JSON allows these in a string, but the line readers of httpx and requests split at them.
 LINE_BREAKS = {character.encode(): rb"\u%04x" % ord(character) for character in "\x85\u2028\u2029"}

@@ -21,6 +21,7 @@ from rayllm.errors import RequestError
 MASK_WAIT_S, MASK_WAIT_PER_ROW_S = 0.02, 0.0001
 SLOW_MASK_S = 0.01  # of CPU time; after such a mask, a step does not try for the next
 RELIEF_S = 0.004  # after this long the threads may all be in slow masks, and another joins them
+NICENESS = 10  # where cores are few, slow masks must not starve the step and the streams
 ROWS_PER_THREAD = 8
 MAX_THREADS = 16  # for one step; more would only queue for the GIL
 
@@ -101,7 +102,7 @@ class MaskJob:
 class Grammars:
     def __init__(self, vocabulary: Callable[[], LLTokenizer]) -> None:
         self.vocabulary = vocabulary
-        self.threads = ThreadPoolExecutor(64, "masks")  # they start as needed, and a slow mask keeps one
+        self.threads = ThreadPoolExecutor(64, "masks", os.nice, (NICENESS,))  # a slow mask keeps one
         self.max_threads = max(1, min(len(os.sched_getaffinity(0)) - 1, MAX_THREADS))
 
     def compile(self, grammar: str) -> GrammarMatcher:
