@@ -94,8 +94,8 @@ def test_as_people_save_them(tmp_path, saved):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("          name:", "\tname:", "line 18, column 1.*not tabs"),
-        ("name: llm", "name:\N{NO-BREAK SPACE}llm", "line 13.*no-break spaces"),
+        ("          name:", "\tname:", "line 19, column 1.*not tabs"),
+        ("name: llm", "name:\N{NO-BREAK SPACE}llm", "line 14.*no-break spaces"),
         ("max_replicas", "max_replica", r"models\[0\].autoscaling.max_replica. Did you mean max_replicas"),
         (
             "max_model_len",
@@ -104,7 +104,7 @@ def test_as_people_save_them(tmp_path, saved):
         ),
         ("http_options", "http_option", "Did you mean http_options"),
         ("route_prefix", "routeprefix", r"applications\[0\].routeprefix"),
-        ("          name: llama3", "          name: a\n          name: b", "line 19.*'name' is repeated"),
+        ("          name: llama3", "          name: a\n          name: b", "line 20.*'name' is repeated"),
         (
             "      models:",
             "      models:\n        - {model: other, name: llama3}",
