@@ -2,14 +2,16 @@
 
 import glob
 import os
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from datetime import timedelta
 from fnmatch import fnmatch
+from functools import cache
 from hashlib import sha256
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, BinaryIO, Protocol
 
 from filelock import FileLock, Timeout
 from huggingface_hub.constants import HF_HOME
@@ -23,6 +25,8 @@ THREADS = 16  # one connection to a bucket gives well under a tenth of a node's 
 GCS_RETRY_S = 30  # its client's own limit is 15 minutes
 
 Progress = Callable[[int], object]  # takes a number of new bytes
+
+clients_lock = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -95,51 +99,73 @@ class Bucket:
     """Credentials come from wherever the cloud's own tools find them."""
 
     def __init__(self, scheme: str, path: str) -> None:
-        from pyarrow import fs
-
         self.path = path
-        if scheme == "gs":
-            self.client = fs.GcsFileSystem(**gcs_options())
-        elif endpoint := os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL"):
-            self.client = fs.S3FileSystem(endpoint_override=endpoint, request_timeout=S3_SILENCE_S)
-        else:
-            region = fs.resolve_s3_region(path.partition("/")[0])
-            self.client = fs.S3FileSystem(region=region, request_timeout=S3_SILENCE_S)
+        with clients_lock:
+            if scheme == "gs":
+                self.client = gcs_client(os.environ.get("STORAGE_EMULATOR_HOST"))  # as Google's clients heed it
+            else:
+                endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
+                self.client = s3_client(path.partition("/")[0], endpoint)
 
     def list_files(self, wanted: Callable[[str], bool]) -> list[RemoteFile]:
         from pyarrow import fs
 
-        entries = self.client.get_file_info(fs.FileSelector(self.path))
+        entries = self.client.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
+        if not entries:
+            raise FileNotFoundError("there is nothing under that path")
         return [self.describe(entry.base_name) for entry in entries if entry.is_file and wanted(entry.base_name)]
 
     def describe(self, name: str) -> RemoteFile:
-        with self.client.open_input_file(f"{self.path}/{name}") as source:
+        with self.client.open_input_stream(f"{self.path}/{name}", compression=None) as source:
             metadata = source.metadata()
-            return RemoteFile(name, source.size(), (metadata.get("ETag") or metadata["generation"]).decode())
+        size, version = ("Content-Length", "ETag") if "ETag" in metadata else ("size", "generation")
+        return RemoteFile(name, int(metadata[size]), metadata[version].decode())
 
     def download(self, file: RemoteFile, target: Path, progress: Progress) -> None:
-        with self.client.open_input_file(f"{self.path}/{file.name}") as source, target.open("wb") as out:
-
-            def copy(start: int) -> int:
-                return os.pwrite(out.fileno(), source.read_at(min(PART_BYTES, file.size - start), start), start)
-
-            written = 0
-            with ThreadPoolExecutor(THREADS) as threads:
-                for size in threads.map(copy, range(0, file.size, PART_BYTES)):
-                    written += size
-                    progress(size)
+        copy = self.copy_ranges if file.size > THREADS * PART_BYTES else self.copy_stream
+        written = 0
+        with target.open("wb") as out:
+            for size in copy(file, out):
+                written += size
+                progress(size)
         if self.describe(file.name) != file:
             raise OSError(f"{file.name} changed during its download")
         if written != file.size:
             raise OSError(f"only {written} of the {file.size} bytes of {file.name} could be written")
 
+    def copy_stream(self, file: RemoteFile, out: BinaryIO) -> Iterator[int]:
+        """For adapters, which come while streams run: to open Google's file for ranges, pyarrow holds the GIL."""
+        with self.client.open_input_stream(f"{self.path}/{file.name}", compression=None) as source:
+            while part := source.read_buffer(PART_BYTES):
+                yield out.write(part)
 
-def gcs_options() -> dict[str, Any]:
+    def copy_ranges(self, file: RemoteFile, out: BinaryIO) -> Iterator[int]:
+        with self.client.open_input_file(f"{self.path}/{file.name}") as source, ThreadPoolExecutor(THREADS) as threads:
+
+            def copy(start: int) -> int:
+                return os.pwrite(out.fileno(), source.read_at(min(PART_BYTES, file.size - start), start), start)
+
+            yield from threads.map(copy, range(0, file.size, PART_BYTES))
+
+
+@cache
+def s3_client(bucket: str, endpoint: str | None) -> Any:
+    """Shared, since making one holds the GIL until every request to S3 in the process has its answer."""
+    from pyarrow import fs
+
+    where = {"endpoint_override": endpoint} if endpoint else {"region": fs.resolve_s3_region(bucket)}
+    return fs.S3FileSystem(**where, request_timeout=S3_SILENCE_S)
+
+
+@cache
+def gcs_client(emulator: str | None) -> Any:
+    from pyarrow import fs
+
     options: dict[str, Any] = {"retry_time_limit": timedelta(seconds=GCS_RETRY_S)}
-    if emulator := os.environ.get("STORAGE_EMULATOR_HOST"):  # as Google's clients heed it
+    if emulator:
         scheme, _, host = emulator.rpartition("://")
         options |= {"anonymous": True, "scheme": scheme or "http", "endpoint_override": host}
-    return options
+    return fs.GcsFileSystem(**options)
 
 
 class ModelScope:

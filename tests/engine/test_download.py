@@ -4,8 +4,10 @@ import json
 import multiprocessing
 import os
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import partial
 from hashlib import sha256
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -27,8 +29,11 @@ SMALL = {"device": "cpu", "num_gpu_blocks_override": 16}
 
 
 @contextmanager
-def serving(answer):
-    """`answer(path, query, headers)` gives a status, more headers, and bytes or JSON."""
+def serving(answer, in_process=False):
+    """`answer(path, query, headers)` gives a status, more headers, and bytes or JSON.
+
+    In this process, it can answer only a client that lets go of the GIL while it waits.
+    """
 
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
@@ -48,14 +53,13 @@ def serving(answer):
             pass
 
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        # Not in a thread: pyarrow holds the GIL while it opens an object of Google's.
-        process = multiprocessing.get_context("fork").Process(target=server.serve_forever)
-        process.start()
+        kind = threading.Thread if in_process else multiprocessing.get_context("fork").Process
+        (runner := kind(target=server.serve_forever, args=[0.01])).start()
         try:
             yield f"http://127.0.0.1:{server.server_port}"
         finally:
-            process.kill()
-            process.join()
+            server.shutdown() if in_process else runner.kill()
+            runner.join()
 
 
 def tokens(llm, **options):
@@ -141,17 +145,21 @@ def read_all(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-@contextmanager
-def s3(folder, monkeypatch):
-    """Each stand-in serves the folder as org/tiny, and gives a function to call after the folder has changed."""
-    server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
-    server.start()
+def use_s3_at(url, monkeypatch):
     for name in "AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY":
         monkeypatch.setenv(name, "made-up")
     monkeypatch.setenv("AWS_EC2_METADATA_DISABLED", "true")
     monkeypatch.setenv("AWS_DEFAULT_REGION", "us-east-1")
     monkeypatch.delenv("AWS_ENDPOINT_URL_S3", raising=False)
-    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("AWS_ENDPOINT_URL", url)
+
+
+@contextmanager
+def s3(folder, monkeypatch):
+    """Each stand-in serves the folder as org/tiny, and gives a function to call after the folder has changed."""
+    server = ThreadedMotoServer("127.0.0.1", port := free_port(), verbose=False)
+    server.start()
+    use_s3_at(f"http://127.0.0.1:{port}", monkeypatch)
     bucket = boto3.resource("s3", endpoint_url=f"http://127.0.0.1:{port}").create_bucket(Bucket="org")
 
     def publish():
@@ -166,7 +174,7 @@ def s3(folder, monkeypatch):
 
 
 @contextmanager
-def gs(folder, monkeypatch):
+def gs(folder, monkeypatch, in_process=False):
     """The part of Google's JSON API that reads."""
 
     def describe(key, data):
@@ -186,7 +194,7 @@ def gs(folder, monkeypatch):
         first, _, last = headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")
         return 206, {}, objects[key][int(first) : int(last) + 1 if last else None]
 
-    with serving(answer) as url:
+    with serving(answer, in_process) as url:
         monkeypatch.setenv("STORAGE_EMULATOR_HOST", url)
         yield lambda: None
 
@@ -211,15 +219,40 @@ def modelscope(folder, monkeypatch):
         yield lambda: None
 
 
-def test_an_adapters_dir_in_a_bucket(tmp_path, monkeypatch):
+def test_a_slow_request_to_s3_holds_up_no_other(tmp_path, monkeypatch):
+    asked, answered = threading.Event(), threading.Event()
+
+    def answer(path, query, headers):
+        if query["prefix"] == "slow/":
+            asked.set()
+            answered.wait()
+        return (
+            200,
+            {},
+            b"<ListBucketResult><Contents><Key>%ba</Key></Contents></ListBucketResult>" % query["prefix"].encode(),
+        )
+
+    with serving(answer, in_process=True) as url, ThreadPoolExecutor() as threads:
+        use_s3_at(url, monkeypatch)
+        monkeypatch.setattr(storage, "S3_SILENCE_S", 5)
+        slow = threads.submit(fetch, "s3://org/slow", [], None, str(tmp_path))
+        try:
+            assert asked.wait(60) and fetch("s3://org/quick", [], None, str(tmp_path)) and not slow.done()
+        finally:
+            answered.set()
+        assert slow.result().is_dir()
+
+
+@pytest.mark.parametrize(("scheme", "stand_in"), [("s3", s3), ("gs", partial(gs, in_process=True))])
+def test_an_adapter_from_a_bucket_comes_without_holding_the_gil(scheme, stand_in, tmp_path, monkeypatch):
     (remote := tmp_path / "remote").mkdir()
     for name in FILES:
         (remote / name).write_text(name)
-    with s3(remote, monkeypatch) as publish:
+    with stand_in(remote, monkeypatch) as publish:
         publish()
-        assert open_adapter_in("s3://org/", "tiny", "m:tiny", str(tmp_path)).digest == digest_of(remote)
+        assert open_adapter_in(f"{scheme}://org/", "tiny", "m:tiny", str(tmp_path)).digest == digest_of(remote)
         with pytest.raises(UnknownModelError, match="'m:tin' does not exist"):
-            open_adapter_in("s3://org", "tin", "m:tin", str(tmp_path))
+            open_adapter_in(f"{scheme}://org", "tin", "m:tin", str(tmp_path))
 
 
 @pytest.mark.parametrize("stand_in", [s3, gs, modelscope])
@@ -227,6 +260,8 @@ def test_a_model_in_storage(stand_in, tiny, cpu_llm, tmp_path, monkeypatch):
     uri, downloads = f"{stand_in.__name__}://org/tiny", []
     monkeypatch.setenv("HOME", str(tmp_path))
     monkeypatch.setattr(storage, "PART_BYTES", 400_000)
+    monkeypatch.setattr(storage, "THREADS", 2)  # so that the weights come in ranges
+    assert (tiny / "model.safetensors").stat().st_size > 800_000
     for kind in storage.Bucket, storage.ModelScope:
 
         def download(self, file, *rest, original=kind.download):
