@@ -1,14 +1,17 @@
 """The transport between ranks on CPUs, with threads for ranks."""
 
+import pickle
 import sys
 from concurrent.futures import Future, ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
 import zmq
 
 from rayllm import SetupError
-from rayllm.engine.worker.collectives import SocketMesh, TensorGroup, load_nccl
+from rayllm.engine.worker import collectives
+from rayllm.engine.worker.collectives import Nccl, SocketMesh, TensorGroup, load_nccl
 from rayllm.sockets import Address, connect, new_socket
 
 
@@ -55,6 +58,13 @@ def test_a_peer_without_the_key_is_dropped_unheard(has_a_key):
             stranger.send(b"1234", zmq.DONTWAIT)
         assert dropped.poll(30_000) and not mesh.incoming[1].poll(0)
         stranger.disable_monitor()
+
+
+def test_the_id_that_another_rank_gives_for_nccl_is_not_unpickled(monkeypatch):
+    nccl = SimpleNamespace(NcclCommunicator=lambda size, unique_id, rank: unique_id)
+    monkeypatch.setattr(collectives, "load_nccl", lambda: nccl)
+    (store := Store()).set("group", sent := pickle.dumps("unpickled"))
+    assert Nccl(store, "group", 1, 2).communicator == sent
 
 
 def test_a_missing_nccl_says_how_to_install_it(monkeypatch):

@@ -1,5 +1,6 @@
 import json
 import re
+import sys
 import threading
 import weakref
 from functools import partial
@@ -176,6 +177,20 @@ def test_no_matcher_outlives_its_sequence_and_few_are_compiled_ahead(cpu_llm, mo
     assert [output.outputs[1].text for output in cpu_llm.generate(["a"] * 6, params)] == ["aa"] * 6
     assert len(peaks) == 12 and max(peaks) <= 3
     assert not any(one.base or one.cursor for one in alive) and queue.total_bytes == 0
+
+
+def test_nothing_keeps_a_compiled_grammar_after_its_request(cpu_llm, monkeypatch):
+    compiled = []
+
+    def compile_grammar(*arguments, original=grammars.LLMatcher, **options):
+        compiled.append(matcher := original(*arguments, **options))
+        return matcher
+
+    monkeypatch.setattr(grammars, "LLMatcher", compile_grammar)
+    cpu_llm.generate("a", SamplingParams(max_tokens=2, guided_regex="kept{9}"))
+    compiled.append(object())  # which only the list holds; llguidance's objects take no weak reference
+    held, unheld = map(sys.getrefcount, compiled)
+    assert held == unheld
 
 
 def test_few_large_grammars_are_remembered():

@@ -7,6 +7,7 @@ from contextlib import suppress
 import pytest
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from rayllm import SetupError
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import open_checkpoint
 from rayllm.engine.models.config import Config
@@ -57,6 +58,12 @@ def test_no_key_is_ignored(tmp_path, monkeypatch, name):
 
 def test_an_ignored_key_would_be_found(tmp_path, monkeypatch):
     assert [*ignored_keys(tmp_path, make_model("llama", **LLAMA), monkeypatch, "rms_norm_eps")] == ["rms_norm_eps"]
+
+
+def test_a_family_that_can_only_be_causal_refuses_is_causal_by_name(tmp_path):
+    AutoConfig.for_model("gemma2", is_causal=False).save_pretrained(tmp_path)
+    with pytest.raises(SetupError, match="is_causal"):
+        describe(open_checkpoint(str(tmp_path), EngineConfig()))
 
 
 @pytest.mark.parametrize("name", ["qwen2", "cohere2"])

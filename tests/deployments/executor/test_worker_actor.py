@@ -1,4 +1,4 @@
-"""How a rank chooses its GPU. Ray's context is played, and so is CUDA."""
+"""How a rank chooses its GPU, and what it does before it serves. Ray's context is played, and so is CUDA."""
 
 import os
 from types import SimpleNamespace
@@ -10,6 +10,7 @@ import torch
 from rayllm.config import EngineConfig
 from rayllm.deployments.executor.worker_actor import WorkerActor
 from rayllm.deployments.executor.worker_group import gpus_on
+from rayllm.engine.inputs.vocabulary import Vocabulary
 
 
 @pytest.mark.parametrize(
@@ -33,3 +34,15 @@ def test_rank_1_sees_the_gpus_of_its_node_and_takes_its_own(monkeypatch, places,
     actor.init_device(torch.get_num_threads(), gpus_on(node, places))
     actor.init_distributed(driver=None)
     assert (os.environ["CUDA_VISIBLE_DEVICES"], chosen, "NCCL_HOSTID" in os.environ) == (visible, [device], is_shared)
+
+
+def test_the_driver_indexes_its_vocabulary_before_the_first_grammar(tiny, monkeypatch):
+    context = SimpleNamespace(get_node_id=lambda: "a", get_accelerator_ids=lambda: {"GPU": []})
+    built = []
+    monkeypatch.setattr(ray, "get_runtime_context", lambda: context)
+    monkeypatch.setattr(ray.util, "get_node_ip_address", lambda: "127.0.0.1")
+    monkeypatch.setattr(Vocabulary, "build", lambda self: built.append(self))
+    actor = WorkerActor(0, EngineConfig(device="cpu", max_model_len=32, num_gpu_blocks_override=4))
+    actor.init_distributed(driver=None)
+    actor.load_model(tiny)
+    assert built
