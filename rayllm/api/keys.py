@@ -1,6 +1,7 @@
 """API keys: from the config, from the environment, and from a file that is reread. Only their hashes are kept."""
 
 import logging
+import re
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,11 +13,12 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from rayllm.errors import SetupError
+from rayllm.strict_yaml import TextLoader
 
 logger = logging.getLogger("ray.serve.rayllm")
 
 HASH_PREFIX = "sha256:"
-HASH_PATTERN = r"^sha256:[0-9a-f]{64}$"
+HASH_PATTERN = r"^sha256:[0-9a-fA-F]{64}$"
 REREAD_S = 1.0
 
 Scope = Literal["all", "metrics", "admin"]  # "all" is all but the routes that change a model
@@ -33,13 +35,19 @@ class KeyEntry(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     name: str = Field(pattern=r"^[\w.@-]{1,100}$")
-    key: str = Field(pattern=r"^\S+$")
+    key: str = Field(pattern=r"^[!-~]+$")  # what a header carries unchanged
     scope: Scope = "all"
 
 
 def hash_key(key: str) -> str:
     """Takes a key, or the hash of one."""
-    return key if key.startswith(HASH_PREFIX) else HASH_PREFIX + sha256(key.encode()).hexdigest()
+    if not key:
+        raise SetupError("An API key is empty. Is the variable that should hold it set?")
+    if not key.startswith(HASH_PREFIX):
+        return HASH_PREFIX + sha256(key.encode()).hexdigest()
+    if not re.fullmatch(HASH_PATTERN, key):
+        raise SetupError(f"An API key that begins with {HASH_PREFIX} must go on with just 64 hexadecimal digits.")
+    return key.lower()
 
 
 class Keys:
@@ -87,7 +95,9 @@ class Keys:
         try:
             if (content := self.file.read_bytes()) == self.content:
                 return
-            entries = TypeAdapter(list[KeyEntry]).validate_python(yaml.load(content, yaml.BaseLoader))
+            listed = yaml.load(content, TextLoader)
+            # A file of comments revokes every key. An empty one may be about to be written.
+            entries = TypeAdapter(list[KeyEntry]).validate_python([] if listed is None and content else listed)
         except OSError as error:
             raise SetupError(f"api_keys_file cannot be read on the ingress's node: {error}.") from None
         except (yaml.YAMLError, ValidationError) as error:
@@ -95,8 +105,19 @@ class Keys:
                 f"api_keys_file {self.file} must be a YAML list of {{name: NAME, key: KEY}}, with an optional "
                 f"`scope` of metrics or admin{place_of(error)}."
             ) from None
-        self.content = content
-        self.from_file = {hash_key(one.key): Caller(one.name, self.salt(one.name), one.scope) for one in entries}
+        self.from_file, self.content = self.callers_of(entries), content
+
+    def callers_of(self, entries: list[KeyEntry]) -> dict[str, Caller]:
+        callers: dict[str, Caller] = {}
+        for number, entry in enumerate(entries, 1):
+            caller, place = Caller(entry.name, self.salt(entry.name), entry.scope), f"Entry {number} of {self.file}"
+            try:
+                earlier = callers.setdefault(hash_key(entry.key), caller)
+            except SetupError as error:
+                raise SetupError(f"{place}: {error}") from None
+            if earlier != caller:
+                raise SetupError(f"{place} repeats the key of {earlier.name}, with another name or scope.")
+        return callers
 
     def salt(self, identity: str) -> str | None:
         return None if self.share_prefix_cache else identity
@@ -104,6 +125,7 @@ class Keys:
 
 def place_of(error: Exception) -> str:
     if isinstance(error, ValidationError) and (path := error.errors()[0]["loc"]):
-        return f"; see entry {int(path[0]) + 1}"
+        field = f"the {path[1]} of " if path[1:] and path[1] in KeyEntry.model_fields else ""
+        return f"; see {field}entry {int(path[0]) + 1}"
     mark = getattr(error, "problem_mark", None)
     return f"; see line {mark.line + 1}" if mark else ""

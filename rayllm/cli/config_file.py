@@ -6,6 +6,7 @@ from typing import Any
 import yaml
 
 from rayllm.errors import SetupError
+from rayllm.strict_yaml import SafeLoader
 
 BAD_BLANKS = {
     "\t": "Indent with spaces, not tabs.",
@@ -13,19 +14,9 @@ BAD_BLANKS = {
 }
 
 
-class Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key in (key for key, _ in node.value if isinstance(key, yaml.ScalarNode)):  # PyYAML refuses the others
-            if key.value in seen:
-                raise yaml.MarkedYAMLError(problem=f"the key {key.value!r} is repeated", problem_mark=key.start_mark)
-            seen.add(key.value)
-        return super().construct_mapping(node, deep)
-
-
 def read_config(path: Path) -> dict[str, Any]:
     try:
-        config = yaml.load(path.read_bytes(), Loader)
+        config = yaml.load(path.read_bytes(), SafeLoader)
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""

@@ -141,6 +141,40 @@ def test_a_key_rotates_with_no_restart_and_usage_is_by_its_name(processor, key_f
     )
 
 
+def test_commenting_out_the_last_key_revokes_it(key_file):
+    found = Keys(file=str(key_file))
+    key_file.write_text("# - {name: search, key: first}\n")
+    assert found.find(b"first") is None
+
+
+def test_a_hash_in_capitals_as_windows_prints_it(key_file):
+    key_file.write_text(
+        f"- name: a\r\n  key: sha256:{hash_key('007')[7:].upper()}\r\n- {{name: b, key: 010}}", "utf-16"
+    )
+    assert [Keys(file=str(key_file)).find(key).name for key in (b"007", b"010")] == ["a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("- name: a\n  key: secret\n  name: b\n  key: secret2", "see line 3"),
+        ("- {name: a, key: secret}\n- {name: b, key: secret, scope: admin}", "Entry 2 .* repeats the key of a"),
+        ("- {name: a, key: 'sha256:secret'}", "Entry 1 .* 64 hexadecimal digits"),
+        ("- {name: a, key: “secret”}", "see the key of entry 1"),
+        ("- {name: a, key: k, secret: null}", "see entry 1"),
+    ],
+)
+def test_a_key_that_would_be_lost_or_never_match_is_refused(key_file, text, message):
+    key_file.write_text(text)
+    with pytest.raises(SetupError, match=f"^(?!.*secret).*{message}"):
+        Keys(file=str(key_file))
+
+
+def test_an_empty_key_is_refused():
+    with pytest.raises(SetupError, match="API key is empty"):
+        hash_key("")
+
+
 def test_a_key_file_that_is_not_there_stops_the_start(tmp_path):
     with pytest.raises(SetupError, match="api_keys_file cannot be read"):
         Keys(file=str(tmp_path / "absent"))
