@@ -9,6 +9,7 @@ from typing import Any
 
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
 
 from rayllm.api.context import request_context
 from rayllm.api.wire import JsonResponse
@@ -16,6 +17,7 @@ from rayllm.errors import EngineError, OverloadedError, RequestError, UnknownMod
 
 logger = logging.getLogger("ray.serve.rayllm")
 
+HANG_UP = 499  # nginx's status
 OPENAI_TYPES = {
     401: "authentication_error",
     403: "permission_error",
@@ -37,7 +39,7 @@ class Fault:
     headers: dict[str, str] = field(default_factory=dict)
 
 
-EXPECTED = (RequestValidationError, RequestError, OverloadedError, EngineError, HTTPException)
+EXPECTED = (RequestValidationError, RequestError, OverloadedError, EngineError, HTTPException, ClientDisconnect)
 
 
 @contextmanager
@@ -71,6 +73,8 @@ def fault_of(error: Exception) -> Fault:
             return Fault(503, str(error), code="model_unavailable")
         case HTTPException():
             return Fault(error.status_code, error.detail, headers=dict(error.headers or {}))
+        case ClientDisconnect():
+            return Fault(HANG_UP, "The client hung up before its body had arrived.")
     logger.error("A request failed", exc_info=error)
     return Fault(500, "The server failed. Its log has the cause.")
 

@@ -9,7 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from rayllm.api.access import route_path
 from rayllm.api.context import RequestContext, current
-from rayllm.api.errors import describe, error_response
+from rayllm.api.errors import HANG_UP, describe, error_response
 from rayllm.api.metrics import Metrics
 from rayllm.api.model import Catalog, ModelChangedError
 from rayllm.errors import EngineError
@@ -17,7 +17,6 @@ from rayllm.errors import EngineError
 logger = logging.getLogger("ray.serve.rayllm")
 
 CONTEXT = "rayllm.context"  # its key in the ASGI scope
-HANG_UP = 499
 MAX_RESTARTS = 16
 
 

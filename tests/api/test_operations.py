@@ -255,6 +255,17 @@ def test_a_request_stops_when_its_client_or_proxy_goes(server, loss):
     assert server.samples("request_finished_total") == {("abort",): 1}
 
 
+def test_a_hang_up_during_the_upload_is_no_failure_of_the_server(server, log):
+    messages = [{"type": "http.request", "body": b"{", "more_body": True}]
+
+    async def receive():
+        return messages.pop() if messages else {"type": "http.disconnect"}
+
+    scope = {"type": "http", "method": "POST", "path": "/v1/completions", "query_string": b"", "headers": []}
+    asyncio.run(server.app(scope, receive, asyncio.Queue().put))
+    assert server.samples("http_requests_total") == {("/v1/completions", "499"): 1} and "Traceback" not in log.text
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("path", ROUTES)
 def test_a_request_is_made_anew_for_the_model_that_now_runs(server, processor_of, path, stream):
