@@ -1,20 +1,22 @@
 """The ASGI application: every dialect's routes, over one catalog of models."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from functools import partial
 
-from fastapi import FastAPI, Request, Response
+from fastapi import FastAPI, HTTPException, Request, Response
 from fastapi.middleware.cors import CORSMiddleware
 from fastapi.routing import APIRoute
 
 from rayllm import __version__
 from rayllm.api import admin, errors, operations, pooling, vllm
-from rayllm.api.access import RequireKey
+from rayllm.api.access import RequireKey, route_path
 from rayllm.api.anthropic import messages
 from rayllm.api.keys import Keys
 from rayllm.api.metrics import Metrics
 from rayllm.api.middleware import RecordRequests, SuperviseRequests
 from rayllm.api.model import Catalog, Model
 from rayllm.api.openai import chat, completions, listing, responses
+from rayllm.config import closest
 
 
 def create_app(
@@ -29,9 +31,10 @@ def create_app(
     app.state.catalog = Catalog(models, log_prompts)
     app.state.metrics = metrics
     modules = completions, chat, responses, listing, messages, pooling, vllm, operations, admin
-    routers = [module.router for module in modules]
-    for router in routers:
-        app.include_router(router)
+    for module in modules:
+        app.include_router(module.router)
+    routes = [route for module in modules for route in module.router.routes if isinstance(route, APIRoute)]
+    app.add_exception_handler(404, partial(no_route, {route.path for route in routes if route.include_in_schema}))
     for kind in (*errors.EXPECTED, Exception):
         app.add_exception_handler(kind, handle_error)
     # From the innermost out. CORS comes before the key, since a browser asks without one.
@@ -40,9 +43,16 @@ def create_app(
         app.add_middleware(RequireKey, keys=keys, open_paths={"/health", *operations.PAGE_FILES})
     if cors_origins:
         app.add_middleware(CORSMiddleware, allow_origins=cors_origins, allow_methods=["*"], allow_headers=["*"])
-    paths = {route.path for router in routers for route in router.routes if isinstance(route, APIRoute)}
-    app.add_middleware(RecordRequests, metrics=metrics, paths=paths)
+    app.add_middleware(RecordRequests, metrics=metrics, paths={route.path for route in routes})
     return app
+
+
+async def no_route(public: Collection[str], request: Request, error: Exception) -> Response:
+    """The usual cause is a base URL with one `/v1` too few or too many."""
+    path = route_path(request.scope)[:100]
+    near = closest(path, public)
+    message = f"There is no route {path}." + (f" Did you mean {near}?" if near else "")
+    return await handle_error(request, HTTPException(404, message))
 
 
 async def handle_error(request: Request, error: Exception) -> Response:

@@ -266,6 +266,15 @@ def test_a_hang_up_during_the_upload_is_no_failure_of_the_server(server, log):
     assert server.samples("http_requests_total") == {("/v1/completions", "499"): 1} and "Traceback" not in log.text
 
 
+@pytest.mark.parametrize(
+    ("path", "hint"),
+    [("/chat/completions", "/v1/chat/completions"), ("/v1/v1/messages", "/v1/messages"), ("/v1/pause", None)],
+)
+def test_a_wrong_base_url_gets_a_hint(server, path, hint):
+    expected = f"There is no route {path}." + (f" Did you mean {hint}?" if hint else "")
+    assert (response := server.call(path, {})).status_code == 404 and response.json()["error"]["message"] == expected
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("path", ROUTES)
 def test_a_request_is_made_anew_for_the_model_that_now_runs(server, processor_of, path, stream):

@@ -92,7 +92,7 @@ def test_a_bad_line_gets_an_error_line(run, monkeypatch):
         ("[1]", None, "Expected `object`"),
         ('{"custom_id": 7, "url": "/v1/completions"}', 7, "missing required field `body`"),
         (request("long", prompt="a" * 1000), None, "over the limit"),
-        (request("route", "/v1/nothing"), "route", "Not Found"),
+        (request("route", "/v1/nothing"), "route", "no route /v1/nothing"),
         (request("model", prompt="a", model="gpt-4o"), "model", "'gpt-4o' does not exist"),
         (request("field", prompt="a", temperature=-1), "field", "temperature must be"),
         (request("fine", prompt="a"), "fine", None),
