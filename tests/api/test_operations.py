@@ -276,6 +276,14 @@ def test_a_wrong_base_url_gets_a_hint(server, path, hint):
 
 
 @pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", ["/v1/completions", "/v1/chat/completions"])
+def test_token_ids_include_the_prompts_once(server, path, stream):
+    text = server.call(path, ROUTES[path] | {"return_token_ids": True, "stream": stream}).text
+    (found,) = re.findall(r'"prompt_token_ids":(\[.*?\])', text)
+    assert json.loads(found) == server.model.requests[0].prompt_token_ids
+
+
+@pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("path", ROUTES)
 def test_a_request_is_made_anew_for_the_model_that_now_runs(server, processor_of, path, stream):
     newer = Model(processor_of(max_model_len=40, chat_template="{{ 'a' }}"), server.model.metrics)

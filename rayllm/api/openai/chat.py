@@ -57,9 +57,13 @@ async def create_chat_completion(body: ChatBody, models: Models) -> Response:
         shaped["finish_reason"] = reply.finish_reason(delta)
         return shaped | {"delta" if body.stream else "message": message}
 
+    head = envelope("chat.completion.chunk" if body.stream else "chat.completion", reply)
+    if body.return_token_ids:  # a trainer needs exactly what the template made
+        head["prompt_token_ids"] = reply.requests[0].prompt_token_ids
+        reply.echoes_prompt = True
     if body.stream:
-        return streamed_response(reply, envelope("chat.completion.chunk", reply), shape, body.stream_options)
-    return await whole_response(reply, envelope("chat.completion", reply), shape)
+        return streamed_response(reply, head, shape, body.stream_options)
+    return await whole_response(reply, head, shape)
 
 
 def prepare(body: ChatBody, target: Target) -> ChatReply:

@@ -54,13 +54,15 @@ class Shaper:
         self.reply = reply
         self.body = body
         self.formatter = LogprobFormatter(reply.target.input_processor.tokenizer, body.return_tokens_as_token_ids)
-        self.echoed: dict[int, int] = {}  # by choice: the length of the prompt's text
+        self.echoed: dict[int, int] = {}  # by each choice that has begun: the length of its echo
 
     def __call__(self, delta: Delta) -> Json:
         text, tokens = delta.text, delta.token_ids
         logprobs: list[TokenLogprobs | None] = [*(delta.logprobs or ())]
         offsets: list[int] = []
-        if self.body.echo and delta.index not in self.echoed:
+        is_first = delta.index not in self.echoed
+        self.echoed.setdefault(delta.index, 0)
+        if self.body.echo and is_first:
             prompt = self.reply.prompt_of(delta)
             tokenizer = self.formatter.tokenizer
             echo, offsets = decode_with_offsets(tokenizer, prompt) if tokenizer else ("", [0] * len(prompt))
@@ -69,8 +71,10 @@ class Shaper:
             logprobs = [None, *(delta.prompt_logprobs or ()), *logprobs]
             self.echoed[delta.index] = len(echo)
         shaped = choice(delta, self.body, self.formatter) | {"text": text}
+        if self.body.return_token_ids and is_first:
+            shaped["prompt_token_ids"] = self.reply.prompt_of(delta)
         if delta.offsets is not None:
-            offsets += [self.echoed.get(delta.index, 0) + offset for offset in delta.offsets]
+            offsets += [self.echoed[delta.index] + offset for offset in delta.offsets]
             shaped["logprobs"] = self.formatter.for_completion(tokens, logprobs, offsets)
         return shaped
 
@@ -79,7 +83,7 @@ class Shaper:
 async def create_completion(body: CompletionBody, models: Models) -> Response:
     target = models.find(body.model, body.priority)
     reply = await prepare_in_thread(prepare, body, target, constrained=body.may_constrain)
-    reply.echoes_prompt = body.echo
+    reply.echoes_prompt = body.echo or body.return_token_ids
     head = envelope("text_completion", reply)
     shape = Shaper(reply, body)
     if body.stream:

@@ -77,6 +77,7 @@ def streamed_response(reply: Reply, head: Json, shape: ShapeChoice, options: Str
                 counts = {"usage": usage(reply)} if options.continuous_usage_stats else {}
                 chunks = (event({**head, "choices": [shape(delta)], **counts}) for delta in batch)
                 yield await asyncio.to_thread(b"".join, chunks) if reply.is_slow_to_shape else b"".join(chunks)
+                head.pop("prompt_token_ids", None)  # only the first chunks have them
         totals = event(head | {"choices": [], "usage": usage(reply)}) if options.include_usage else b""
         yield totals + DONE
 
