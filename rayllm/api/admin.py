@@ -136,7 +136,7 @@ async def load_adapter(body: LoadBody, models: Models) -> Response:
     locate.cache_clear()  # a bucket may have new files under an old path
     target = replace(models.find(model.name), name=name, adapter_path=body.lora_path)
     with known_as(lora_request="lora_path"):
-        trial = await asyncio.to_thread(make_trial, target)
+        trial = make_trial(await target.open())
     # Only an engine can tell whether it fits the model, and none should be started or waited for to ask.
     if "RUNNING" in model.replicas() and not (control.state.pause_mode or control.state.asleep):
         await trial.whole()

@@ -1,7 +1,10 @@
 """What the API needs of a model, wherever it runs."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Annotated, Literal, Protocol
 
 import fastapi
@@ -16,6 +19,8 @@ from rayllm.engine.step import Adapter
 from rayllm.errors import UnknownModelError
 
 Health = Literal["ok", "starting", "failed"]
+
+adapter_threads = ThreadPoolExecutor(64, "adapter")  # a download must not hold a thread that other requests need
 
 
 class Model(Protocol):
@@ -59,6 +64,7 @@ class Target:
     context: RequestContext = field(default_factory=RequestContext)
     adapter_path: str | None = None  # of one that was loaded at run time
     adapters_dir: str | None = None  # if the name is MODEL:FOLDER
+    adapter: Adapter | None = None  # once it is open
 
     @property
     def input_processor(self) -> InputProcessor:
@@ -69,12 +75,16 @@ class Target:
         caller = self.context.caller
         return repr((caller.cache_salt, requested)) if caller and caller.cache_salt else requested
 
-    def open_adapter(self) -> Adapter | None:
-        download_dir = self.input_processor.download_dir
+    async def open(self) -> "Target":
+        """Fetches and hashes the adapter, if it names one."""
         if self.adapters_dir:
-            return open_adapter_in(self.adapters_dir, self.name.rpartition(":")[2], self.name, download_dir)
-        path = self.adapter_path or self.model.adapters.get(self.name)
-        return open_adapter(self.name, path, download_dir) if path else None
+            opener = partial(open_adapter_in, self.adapters_dir, self.name.rpartition(":")[2], self.name)
+        elif path := self.adapter_path or self.model.adapters.get(self.name):
+            opener = partial(open_adapter, self.name, path)
+        else:
+            return self
+        opening = adapter_threads.submit(opener, self.input_processor.download_dir)
+        return replace(self, adapter=await asyncio.wrap_future(opening))
 
 
 class Catalog:

@@ -121,7 +121,7 @@ class PoolingReply(Reply):
 
 
 async def prepare(models: Catalog, body: PoolingBody, id_prefix: str, kind: type[Task], *inputs: Any) -> PoolingReply:
-    target = models.find(body.model, body.priority, kind.models)
+    target = await models.find(body.model, body.priority, kind.models).open()
     task = kind(target.input_processor, body.params(), *inputs)
     return await asyncio.to_thread(PoolingReply, target, id_prefix, task, body.cache_salt)
 

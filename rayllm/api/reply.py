@@ -28,11 +28,12 @@ class Reply:
     def __init__(
         self, target: Target, id_prefix: str, prompts: list[list[int]], params: SamplingParams, stream: bool
     ) -> None:
+        assert target.adapter or target.name == target.model.name, "the route must open its target"
         self.id = id_prefix + token_hex(12)
         self.target = target
         self.stream = stream
         numbered = {f"{self.id}-{number}": prompt for number, prompt in enumerate(prompts)}
-        self.requests = target.input_processor.make_requests(numbered, params, target.open_adapter())
+        self.requests = target.input_processor.make_requests(numbered, params, target.adapter)
         check_size(self.requests)
         alternatives = self.requests[0].params.logprobs
         self.logprobs_per_token = 0 if alternatives is None else alternatives + 1

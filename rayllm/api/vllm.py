@@ -95,7 +95,7 @@ def tokenizer_info(models: Models, model: str | None = None) -> Response:
 @router.post("/generate")
 async def generate(body: GenerateBody, models: Models) -> Response:
     """Each text begins with the prompt. A stream is lines of JSON, each with all the text so far."""
-    target = models.find(body.model, body.priority)
+    target = await models.find(body.model, body.priority).open()
 
     def prepare() -> Reply:
         fits = len(body.prompt) * (body.n or 1) <= MAX_ECHOED_CHARACTERS

@@ -1,10 +1,15 @@
 """The admin routes and `adapters_dir`, over a scripted model. `deployments/test_control.py` has real replicas."""
 
+import asyncio
+import threading
+
+import httpx
 import pytest
 
 from rayllm.api.control_state import ControlState
 from rayllm.api.keys import Keys
 from rayllm.engine.request import INTERRUPTED, Delta
+from rayllm.engine.step import Adapter
 from tests.api.test_operations import ROUTES, Server, processor, processor_of  # noqa: F401
 
 CHANGES = {
@@ -132,6 +137,32 @@ def test_a_name_reaches_only_into_the_adapters_dir(serve, tmp_path):
         assert response.status_code == 404 and "adapters" not in response.json()["error"]["message"].replace(folder, "")
     assert not server.model.requests
     assert [server.call(f"/v1/models/m:{name}").status_code for name in ("sql", "absent")] == [200, 404]
+
+
+@pytest.mark.parametrize("path", ROUTES)
+def test_every_route_uses_the_adapter_that_it_is_asked_for(serve, monkeypatch, path):
+    server, adapter = serve(None), Adapter("m:sql", "s3://bucket/sql", "digest")
+    server.catalog.adapters_dirs = {"m": "s3://bucket"}
+    monkeypatch.setattr("rayllm.api.model.open_adapter_in", lambda *_: adapter)
+    assert server.call(path, ROUTES[path] | {"model": "m:sql"}).is_success
+    assert [request.adapter for request in server.model.requests] == [adapter]
+
+
+def test_adapters_that_download_hold_up_no_other_request(serve, monkeypatch):
+    server, downloaded = serve(None), threading.Event()
+    server.catalog.adapters_dirs = {"m": "s3://bucket"}
+    adapter = Adapter("m:sql", "s3://bucket/sql", "digest")
+    monkeypatch.setattr("rayllm.api.model.open_adapter_in", lambda *_: downloaded.wait() and adapter)
+
+    async def main():
+        async with httpx.AsyncClient(transport=httpx.ASGITransport(server.app), base_url="http://localhost") as http:
+            bodies = [{"model": model, "prompt": "a"} for model in ["m:sql"] * 40 + ["m"]]
+            calls = [asyncio.create_task(http.post("/v1/completions", json=body)) for body in bodies]
+            done, _ = await asyncio.wait(calls, timeout=30, return_when=asyncio.FIRST_COMPLETED)
+            downloaded.set()
+            assert done == {calls[-1]} and all(one.is_success for one in await asyncio.gather(*calls))
+
+    asyncio.run(main())
 
 
 @pytest.mark.parametrize("path", ROUTES)

@@ -31,7 +31,7 @@ async def count_tokens(body: CountBody, models: Models) -> Response:
 
 @router.post("/v1/messages")
 async def create_message(body: MessagesBody, models: Models) -> Response:
-    target = models.find(body.model, body.priority)
+    target = await models.find(body.model, body.priority).open()
     await download(body.images(), target.input_processor)
     reply = await prepare_in_thread(prepare, body, target, constrained=body.may_constrain)
     shapes = MessageEvents(reply)

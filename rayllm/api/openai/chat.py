@@ -39,7 +39,7 @@ class ChatBody(ChatFields, OpenAIBody):
 
 @router.post("/v1/chat/completions")
 async def create_chat_completion(body: ChatBody, models: Models) -> Response:
-    target = models.find(body.model, body.priority)
+    target = await models.find(body.model, body.priority).open()
     await download(body.images(), target.input_processor)
     reply = await prepare_in_thread(prepare, body, target, constrained=body.may_constrain)
     formatter = LogprobFormatter(reply.target.input_processor.tokenizer, body.return_tokens_as_token_ids)

@@ -81,7 +81,7 @@ class Shaper:
 
 @router.post("/v1/completions")
 async def create_completion(body: CompletionBody, models: Models) -> Response:
-    target = models.find(body.model, body.priority)
+    target = await models.find(body.model, body.priority).open()
     reply = await prepare_in_thread(prepare, body, target, constrained=body.may_constrain)
     reply.echoes_prompt = body.echo or body.return_token_ids
     head = envelope("text_completion", reply)

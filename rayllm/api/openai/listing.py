@@ -1,6 +1,5 @@
 """`/v1/models`."""
 
-import asyncio
 import time
 
 from fastapi import APIRouter, Response
@@ -24,7 +23,7 @@ async def list_models(models: Models) -> Response:
 async def get_model(name: str, models: Models) -> Response:
     target = models.find(name)
     if target.adapters_dir:  # only this tells whether the folder exists
-        await asyncio.to_thread(target.open_adapter)
+        await target.open()
     return JsonResponse(card(target))
 
 

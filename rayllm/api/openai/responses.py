@@ -30,7 +30,7 @@ router = APIRouter(route_class=JsonRoute)
 
 @router.post("/v1/responses")
 async def create_response(body: ResponsesBody, models: Models) -> Response:
-    target = models.find(body.model, body.priority)
+    target = await models.find(body.model, body.priority).open()
     await download(body.images(), target.input_processor)
     reply = await prepare_in_thread(prepare, body, target, constrained=body.may_constrain)
     shapes = ResponseEvents(reply, body)
