@@ -147,19 +147,15 @@ class Messages(Fields):
         return [image for message in self.messages for image in images_in(message.content)]
 
     def conversation(self, template_source: str | None = None) -> Conversation:
-        choice, allowed = self.tool_choice, None
+        choice, allowed, is_named = self.tool_choice, None, False
         if not isinstance(choice, str):
-            entries = choice.allowed_tools.tools if choice.allowed_tools else [choice]
-            allowed = [tool.name for entry in entries if (tool := entry.tool())]
-        is_named = not isinstance(choice, str) and not choice.allowed_tools
+            is_named = choice.allowed_tools is None
+            among = choice.allowed_tools or AllowedTools(mode="required", tools=[choice])
+            choice, allowed = among.mode, [tool.name for entry in among.tools if (tool := entry.tool())]
         return Conversation(
             messages=[message.for_template() for message in self.messages],
             tools=[*filter(None, map(ToolEntry.tool, self.tools))],
-            tool_choice=choice
-            if isinstance(choice, str)
-            else choice.allowed_tools.mode
-            if choice.allowed_tools
-            else "required",
+            tool_choice=choice,
             allowed_tools=allowed,
             parallel_calls=self.parallel_tool_calls and not is_named,
             effort=self.reasoning_effort,

@@ -27,7 +27,7 @@ class ChatFields(Messages):
         require(not extra.get("chat_template"), "chat_template", "is for the operator to set, in the engine's settings")
         require(not extra.get("functions"), "functions", "is obsolete: send tools")
         require(extra.get("modalities", ["text"]) == ["text"], "modalities", "can only be text")
-        return super().conversation()
+        return super().conversation(template_source)
 
 
 class ChatBody(ChatFields, OpenAIBody):
