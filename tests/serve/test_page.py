@@ -252,6 +252,8 @@ def test_the_token_limit_and_bad_settings_are_told(tab, server):
     finish(tab, server, "Hello", "Once upon", "length")
     expect(tab.locator(".assistant small")).to_contain_text("Cut off at the token limit")
     assert server.requests[0]["temperature"] == 3
+    finish(tab, server, "Go on", "a time", "abort")
+    expect(tab.locator(".assistant small").last).to_have_text("Cut off. The model was paused.")
     set_to("Top-p", "2")
     say(tab, "Again")
     expect(tab.locator("#failure")).to_contain_text("Top-p: ")

@@ -99,6 +99,7 @@ async function stream({ turn, element, controller }, body) {
     if (follows) messages.scrollTop = messages.scrollHeight;
   }
   if (!finishReason) throw new Error("The connection to the server was lost.");
+  if (finishReason === "abort") throw new Error("The model was paused.");
   turn.isCut = finishReason === "length";
   turn.note = turn.isCut ? `Cut off at the token limit. ${counts}` : counts;
 }
