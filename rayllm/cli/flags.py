@@ -129,7 +129,7 @@ class EngineCommand(TyperCommand):
 
 
 def normalize(args: list[str], takes_value: dict[str, bool]) -> Iterator[str]:
-    rest, unknown, has_model = args[::-1], [], "--model" in args
+    rest, unknown, has_model = args[::-1], [], any(word.partition("=")[0] == "--model" for word in args)
     while rest:
         word = rest.pop()
         if not word.startswith("-") or word == "--":

@@ -59,6 +59,7 @@ def test_a_recipe(serve):
 
 def test_the_model_may_come_last_or_as_a_flag(serve):
     assert model_of(serve("--served-model-name mine org/model --max-model-len auto")[0]).model == "org/model"
+    assert model_of(serve("--served-model-name mine ours --model=org/model")[0]).aliases == ["ours"]
     config, _ = serve("--api-key one two --model org/model")
     assert config["applications"][0]["args"] == {
         "api_keys": [hash_key("one"), hash_key("two")],
