@@ -14,7 +14,7 @@ from rayllm.errors import SetupError
 
 MAX_LINE_BYTES = MAX_BODY_BYTES_WITH_IMAGES + (1 << 16)
 RESULT_ID = re.compile(rb'\{"id":"batch_req_(\d+)_([0-9a-f]{16})"')
-SUCCESS = b'"error":null}\n'  # how the line of a result ends
+SUCCESS = b'"error":null}'  # how the line of a result ends
 
 
 class Line(NamedTuple):
@@ -72,6 +72,7 @@ class BatchFiles:
         self.output = output
         self.done = Done()  # before this run
         self.num_results = self.num_failed = self.num_lines = 0
+        self.first_error: str | None = None
         try:
             fcntl.flock(output, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
@@ -117,4 +118,7 @@ class BatchFiles:
 
     def count(self, result: bytes) -> None:
         self.num_results += 1
-        self.num_failed += not result.endswith(SUCCESS)
+        if not result.rstrip().endswith(SUCCESS):
+            self.num_failed += 1
+            message = result.rpartition(b'"message":')[2].rstrip(b"}\r\n")
+            self.first_error = self.first_error or message[:500].decode(errors="replace")

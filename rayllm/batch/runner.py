@@ -15,6 +15,7 @@ from rayllm.api.wire import decode, json_line
 from rayllm.batch.files import MAX_LINE_BYTES, Line, result_id
 from rayllm.batch.local_model import LocalModel
 from rayllm.config import DEFAULT_MAX_NUM_SEQS
+from rayllm.engine.outputs.parallel_sampling import choice_seed
 from rayllm.errors import EngineError
 from rayllm.llm_engine import LLMEngine
 
@@ -25,6 +26,11 @@ class BatchModel:
     names: list[str]  # that a body's `model` may give
     engine: dict[str, Any]
     adapters: dict[str, str]
+
+    @property
+    def identity(self) -> str:
+        """A run may go on under other settings, such as a smaller batch, but not with other weights."""
+        return repr((self.model, self.engine.get("revision"), sorted(self.adapters.items())))
 
 
 class BatchRequest(msgspec.Struct):
@@ -62,12 +68,14 @@ class BatchRunner:
 
     async def answer(self, line: Line) -> bytes:
         """Raises if the engine has stopped: that is no verdict on the line, which a later run must try again."""
-        result: dict[str, Any] = {"id": result_id(line, self.spec.model), "custom_id": None, "response": None}
+        result: dict[str, Any] = {"id": result_id(line, self.spec.identity), "custom_id": None, "response": None}
         try:
             request = read_request(line, result)
         except (ValueError, RecursionError) as error:
             message = f"Line {line.number} must be a JSON object with custom_id, url and body: {error}"
             return json_line(result | {"error": {"code": "invalid_request", "message": message}})
+        if (seed := self.engine.settings.seed) is not None and request.body.get("seed") is None:
+            request.body["seed"] = choice_seed(seed, line.number)  # the same in any order, on any replica
         status, body = await self.call(request)
         if self.model.failure:
             raise EngineError(self.model.failure)

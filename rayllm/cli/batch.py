@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
+from rayllm.cli.check import check_adapters
 from rayllm.cli.flags import read_adapters, read_engine_flags, with_engine_flags
 from rayllm.errors import EngineError, SetupError
 
@@ -41,9 +42,11 @@ def batch(
     spec = BatchModel(absolute(model), names or [model], read_engine_flags(flags), adapters)
     if not input_file.is_file():
         raise SetupError(f"There is no file {input_file.absolute()}. A pipe will not do, since it is read twice.")
+    if not output_file.parent.is_dir():
+        raise SetupError(f"There is no folder {output_file.parent.absolute()} for the output.")
     try:
         with output_file.open("a+b") as output:
-            files = BatchFiles(input_file, output, spec.model)
+            files = BatchFiles(input_file, output, spec.identity)
             with tqdm(total=files.num_lines, initial=files.num_results, desc="Answering", unit="request") as progress:
 
                 def record(result: bytes) -> None:
@@ -56,6 +59,8 @@ def batch(
     except (EngineError, OSError) as error:
         raise SetupError(f"{error}\nThe same command goes on from the results in {output_file}.") from error
     print(f"{output_file} has {files.num_results} results, of which {files.num_failed} are errors.", file=sys.stderr)
+    if files.first_error:
+        print(f"The first error: {files.first_error}\nTo try a line again, delete its result.", file=sys.stderr)
 
 
 def absolute(name: str) -> str:
@@ -68,6 +73,7 @@ def run(spec: "BatchModel", files: "BatchFiles", replicas: int | None, record: C
     from rayllm.config import EngineConfig
     from rayllm.engine.checkpoint import open_checkpoint
 
+    check_adapters(spec.adapters, spec.engine.get("download_dir"))  # or each of their lines would get an error
     if replicas:
         from rayllm.deployments.batch import run_on_ray
 

@@ -100,7 +100,30 @@ def test_a_bad_line_gets_an_error_line(run, monkeypatch):
     for (_, custom_id, message), result in zip(cases, run([line for line, *_ in cases]), strict=True):
         assert result["custom_id"] == custom_id
         assert message in result["error"]["message"] if message else result["error"] is None
-    assert "8 results, of which 7 are errors" in run.output
+    assert "8 results, of which 7 are errors" in run.output and 'The first error: "Line 1 must' in run.output
+
+
+def test_a_line_whose_result_was_deleted_is_tried_again(run, tmp_path):
+    run([request("wrong", prompt="a", model="other"), *numbered(2)])
+    kept = [line for line in (tmp_path / "out").read_text().splitlines() if '"wrong"' not in line]
+    (tmp_path / "out").write_bytes("".join(f"{line}\r\n" for line in kept).encode())
+    assert len(run([request("right", prompt="a"), *numbered(2)])) == 3 and "of which 0 are errors" in run.output
+
+
+def test_a_seed_gives_each_line_its_own_sample_wherever_the_run_began(run, tmp_path):
+    lines = [request(str(n), prompt="a", max_tokens=8, ignore_eos=True) for n in range(4)]
+    run(lines[:2], "--seed=0")
+    resumed = texts(run(lines, "--seed=0"))
+    (tmp_path / "out").unlink()
+    assert resumed == texts(run(lines, "--seed=0")) and len({text for _, text in resumed}) == 4
+
+
+def test_an_adapter_that_is_missing_or_another_stops_the_run(run, tmp_path):
+    with pytest.raises(SetupError, match="The adapter 'sql' cannot be read"):
+        run(numbered(1), "--lora-modules", f"sql={tmp_path}")
+    run(numbered(1))
+    with pytest.raises(SetupError, match="holds something other than"):
+        run(numbered(2), "--lora-modules", f"sql={tmp_path}")
 
 
 def test_a_file_as_windows_saves_it(run):
