@@ -9,6 +9,7 @@ from rayllm.chat.lark import Lark, literal
 from rayllm.chat.markers import KEY, SLOTS, SPACE, edges, exactly, padding
 from rayllm.chat.parts import Json
 from rayllm.chat.schemas import branches
+from rayllm.chat.string_formats import FORMAT_PATTERNS
 from rayllm.chat.tools import Tool
 from rayllm.engine.inputs.schema import enforceable_schema
 
@@ -77,12 +78,14 @@ class ValueGrammar:
         lark = self.lark
         if "enum" in schema:
             return lark.spell(close.rstrip(), f"({'|'.join(map(literal, schema['enum']))})", fill=fill)
-        if schema.keys().isdisjoint(STRING_LIMITS - {"format"}):
+        if schema.keys().isdisjoint(STRING_LIMITS):
             return lark.until(close, fill)
         limits = [f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/"]
         if pattern := schema.get("pattern"):
             start, end = ("" if anchored else "(?s:.*)" for anchored in (pattern[0] == "^", pattern[-1] == "$"))
             limits.append(f"/{regex_to_lark(f'{start}(?:{pattern}){end}', 'dw')}/")
+        if formatted := FORMAT_PATTERNS.get(str(schema.get("format"))):
+            limits.append(f"/{regex_to_lark(formatted, 'dw')}/")
         if not lark.first_token(close):
             limits.append("~" + lark.spell(close.strip(), "(?s:.*)", "(?s:.*)", fill))
         first, *rest = lark.split(close.rstrip())

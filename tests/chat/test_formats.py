@@ -10,6 +10,7 @@ from rayllm import RequestError
 from rayllm.chat.markers import pieces
 from rayllm.chat.parts import Call, as_message, continues
 from rayllm.chat.template import describe_tool_calling
+from rayllm.engine.inputs.schema import FORMATS
 from tests.chat.templates import AS_JSON, NAME, OTHERS, TEMPLATES, call, chat, each_call, template, tool
 from tests.chat.writers import accepts, noise
 
@@ -173,6 +174,44 @@ def test_noise_is_forced_into_valid_calls(name, tokens):
                 jsonschema.validate(arguments, schemas[called] | {"additionalProperties": False})
             counts.add((parallel, len(parts) > 1))
     assert (True, True) in counts and (False, True) not in counts
+
+
+def forced(name, offered):
+    return chat(name).request(
+        tools=[offered], tool_choice="required", parallel_tool_calls=False, reasoning_effort="none"
+    )
+
+
+def noisy_arguments(name, request, count=5):
+    return [
+        read(request, noise(chat(name).tokenizer, request.params.guided_grammar, seed))[0][1] for seed in range(count)
+    ]
+
+
+# For each format, a value that must stay possible and one that must not.
+FORMATTED = {
+    "date": ("2024-02-29", "2023-02-29"),
+    "time": ("23:59:01.5+01:00", "24:00:00Z"),
+    "date-time": ("2000-02-29T00:00:00Z", "2024-04-31T00:00:00Z"),
+    "duration": ("P1DT2H30M", "PT"),
+    "email": ("ada.l+x@mail.example", "ada@"),
+    "hostname": ("a-1.example", "-a.example"),
+    "ipv4": ("10.0.255.1", "10.0.256.1"),
+    "ipv6": ("2001:db8::1", "1::2::3"),
+    "uri": ("https://a.example:80/b%20c?d=1#e", "a.example/b c"),
+    "uuid": ("123e4567-e89b-12d3-a456-426614174000", "123e4567"),
+}
+
+
+@pytest.mark.parametrize("format", FORMATS)
+def test_a_string_with_no_quotes_is_held_to_its_format(format):
+    offered = tool("edit", True, ["code"], code=TEXT | {"format": format})
+    for name in "xml", "raw quotes":
+        grammar = chat(name).request(tools=[offered, tool("edit_done")]).params.guided_grammar
+        taken = [accepts(chat(name).tokenizer, grammar, written(name, {"code": one})) for one in FORMATTED[format]]
+        assert taken == [True, False]
+    for arguments in noisy_arguments("xml", forced("xml", offered)):
+        jsonschema.Draft202012Validator.FORMAT_CHECKER.check(json.loads(arguments)["code"], format)
 
 
 @EVERY_FORMAT
