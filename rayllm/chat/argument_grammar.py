@@ -5,8 +5,8 @@ from typing import Any
 from llguidance import regex_to_lark
 
 from rayllm.chat.format import JSON, LiteralSyntax, TaggedSyntax, to_json
-from rayllm.chat.lark import Lark, literal
-from rayllm.chat.markers import KEY, SLOTS, SPACE, edges, exactly, padding
+from rayllm.chat.lark import Lark
+from rayllm.chat.markers import KEY, SLOTS, SPACE, edges, exactly, literal, padding
 from rayllm.chat.parts import Json
 from rayllm.chat.schemas import branches
 from rayllm.chat.string_formats import FORMAT_PATTERNS
@@ -23,6 +23,8 @@ BARE_KEY = r"[^\s\"'<>(){}\[\],:=]{1,256}"
 def schema_of(tool: Tool) -> Json:
     """JSON Schema allows any further property by default, which no tool wants."""
     given = tool.parameters
+    if tool.pattern:
+        given = given | {"properties": {"input": {"type": "string", "pattern": tool.pattern}}}
     is_open = given.keys() & {"$ref", "anyOf", "oneOf", "allOf"} or (given and "properties" not in given)
     closed = {} if is_open else {"additionalProperties": False}
     return enforceable_schema({"type": "object", **closed, **given}, "tools")

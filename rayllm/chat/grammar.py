@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from rayllm.chat.argument_grammar import arguments_grammar, schema_of, with_definitions
 from rayllm.chat.conversation import Prompt
 from rayllm.chat.format import CallFormat, LiteralSyntax
-from rayllm.chat.lark import TEXT, Lark, literal
-from rayllm.chat.markers import NAME, SPACE, edges, exactly
+from rayllm.chat.lark import TEXT, Lark
+from rayllm.chat.markers import NAME, SPACE, edges, exactly, literal
 from rayllm.chat.tools import Tool
 
 MAX_FORCED_CALLS = 8  # or a small model may call until its context is full

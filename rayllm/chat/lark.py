@@ -9,8 +9,6 @@ import re
 from collections.abc import Iterable, Mapping
 from itertools import groupby
 
-from llguidance import regex_to_lark
-
 from rayllm.chat.markers import PUNCTUATION, SPACE, TAG, any_of, edges, exactly, loosely, padding, pieces
 from rayllm.chat.template import ChatTemplate
 
@@ -130,8 +128,3 @@ class Lark:
 def as_ranges(numbers: set[int]) -> str:
     runs = ([number for _, number in run] for _, run in groupby(enumerate(sorted(numbers)), lambda p: p[1] - p[0]))
     return ",".join(f"{run[0]}-{run[-1]}" for run in runs)
-
-
-def literal(text: str) -> str:
-    """A pattern for just this text."""
-    return regex_to_lark("".join(f"\\x{{{ord(c):x}}}" if not c.isalnum() and c != "_" else c for c in text))

@@ -36,6 +36,11 @@ def exactly(text: str) -> Atoms:
     return tuple(special.get(character) or re.escape(character) for character in text)
 
 
+def literal(text: str) -> str:
+    """A pattern for just this text."""
+    return "".join(c if c.isalnum() or c == "_" else f"\\x{{{ord(c):x}}}" for c in text)
+
+
 def loosely(text: str) -> Atoms:
     """Allows any whitespace where the text has some, and around JSON's punctuation within it."""
     atoms: list[str] = []

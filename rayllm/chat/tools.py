@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from rayllm.chat.custom_grammar import as_pattern
 from rayllm.chat.format import to_json
 from rayllm.chat.parts import Json
 from rayllm.chat.schemas import simplified
@@ -17,14 +18,16 @@ class Tool:
     strict: bool = False  # its schema binds even a call that is not forced
     deferred: bool = False  # a message describes it, so the list of tools and its cached prefix stay as they were
     custom: bool = False  # it takes free text, which the model writes as the one argument `input`
+    pattern: str | None = None  # which that text must match
 
     @classmethod
     def for_free_text(cls, name: str, description: str, text_format: Json) -> "Tool":
-        """OpenAI's custom tool. The model is shown its grammar, and is not held to it."""
-        grammar = text_format.get("grammar") or text_format
-        if isinstance(grammar, dict) and grammar.get("definition"):
-            description += f"\n\nThe input follows this grammar ({grammar.get('syntax')}):\n{grammar['definition']}"
-        return cls(name, description, FREE_TEXT, strict=True, custom=True)
+        """OpenAI's custom tool. The model is shown its grammar."""
+        grammar, pattern = text_format.get("grammar") or text_format, None
+        if isinstance(grammar, dict) and isinstance(definition := grammar.get("definition"), str) and definition:
+            description += f"\n\nThe input follows this grammar ({grammar.get('syntax')}):\n{definition}"
+            pattern = as_pattern(grammar.get("syntax"), definition)
+        return cls(name, description, FREE_TEXT, strict=True, custom=True, pattern=pattern)
 
     def for_template(self, simplify: bool = False) -> Json:
         parameters = self.parameters or {"type": "object", "properties": {}}

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 
 import jsonschema
 import pytest
@@ -212,6 +213,39 @@ def test_a_string_with_no_quotes_is_held_to_its_format(format):
         assert taken == [True, False]
     for arguments in noisy_arguments("xml", forced("xml", offered)):
         jsonschema.Draft202012Validator.FORMAT_CHECKER.check(json.loads(arguments)["code"], format)
+
+
+PATCH = r"""
+start: "*** Begin" LF hunk+ "end"i LF?  // a comment
+?hunk: ("+" | "-") /(.*)/ LF -> line
+    | "@" [INT] /\/{2}/ LF
+%import common.LF
+%import common.INT
+"""
+
+
+def custom(syntax, definition):
+    grammar = {"type": "grammar", "grammar": {"syntax": syntax, "definition": definition}}
+    return {"type": "custom", "custom": {"name": "edit", "format": grammar}}
+
+
+@EVERY_FORMAT
+def test_a_custom_tool_is_held_to_its_grammar(name):
+    grammar = chat(name).request(tools=[custom("lark", PATCH), tool("edit_done")]).params.guided_grammar
+    inputs = {"*** Begin\n+a's \"é\\\n@12//\nEnd\n": True, "*** Begin\nend": False, "*** Begin\na\nend": False}
+    if name == "python":  # under a pattern, its strings are spelt as in JSON
+        inputs = {"*** Begin\n+a's\nend": True, "*** Begin\n'\nend": False}
+    assert {one: accepts(chat(name).tokenizer, grammar, written(name, {"input": one})) for one in inputs} == inputs
+    for text in noisy_arguments(name, forced(name, custom("regex", r'^(a|")\n\d{2}$')), 2):
+        assert re.fullmatch(r'(a|")\n\d{2}', text)
+
+
+@pytest.mark.parametrize(
+    "definition", ['start: "(" start? ")"', 'start: "a"\n%ignore " "', 'start: "a".."c"', "start: /a"]
+)
+def test_a_grammar_that_is_no_pattern_is_only_shown(definition):
+    request = chat("json").request(tools=[custom("lark", definition), tool("edit_done")])
+    assert accepts(chat("json").tokenizer, request.params.guided_grammar, written("json", {"input": "any"}))
 
 
 @EVERY_FORMAT
