@@ -168,7 +168,6 @@ class SamplingParams(Struct, kw_only=True, omit_defaults=True):
         valid = self.max_tokens is None or self.min_tokens <= self.max_tokens
         require(valid, "min_tokens", "must be at most max_tokens")
         require(self.max_tokens != 0 or not self.use_beam_search, "max_tokens", "must be positive for beams")
-        require(not (self.thinking_token_budget and self.use_beam_search), "thinking_token_budget", "is not for beams")
         require(self.detokenize or not self.stop, "stop", "needs text, which detokenize=False turns off")
 
     def clone(self) -> "SamplingParams":

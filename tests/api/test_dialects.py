@@ -302,7 +302,6 @@ def test_half_of_a_surrogate_pair_is_served(model, post):
     [
         ("chat/completions", {"tools": [{"type": "function"}]}, "tools.0: needs `function`"),
         ("chat/completions", {"reasoning_effort": "much"}, "reasoning_effort"),
-        ("chat/completions", {"thinking_token_budget": 4, "use_beam_search": True}, "thinking_token_budget"),
         ("responses", {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
         ("responses", {"input": [{"type": "compaction"}]}, "type 'compaction'"),
         ("messages", {"thinking": {"type": "enabled", "budget_tokens": -1}}, "thinking.budget_tokens"),

@@ -60,6 +60,14 @@ def test_a_budget_with_choices_logprobs_and_a_schema(model):
         model.llm.generate("a", SamplingParams(thinking_token_budget=1))
 
 
+def test_a_budget_closes_the_thought_of_each_beam(model):
+    params = {"thinking_token_budget": 2, "use_beam_search": True, "n": 2, "guided_choice": ["Low", "High"]}
+    choices = chat(model.llm, "abcd", params | {"logits_processors": None}).outputs
+    closing = model.llm.llm_engine.tokenizer.encode("\n</think>", add_special_tokens=False)
+    for choice in choices:
+        assert choice.message["content"] in ("Low", "High") and choice.token_ids.index(closing[-1]) <= 6
+
+
 def test_a_resumed_reply_goes_on_alike_from_any_token(model):
     engine = model.llm.llm_engine
     params = SamplingParams(

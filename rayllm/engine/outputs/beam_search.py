@@ -13,6 +13,7 @@ from rayllm.engine.step import TokenLogprobs
 class Beam:
     logprobs: tuple[TokenLogprobs, ...] = ()
     logprob: float = 0.0
+    is_answering: bool = False  # known to be past its thought
 
     @property
     def tokens(self) -> list[int]:
@@ -36,7 +37,7 @@ class Candidate:
         logprobs = self.top.top_logprobs
         rank = self.rank
         top = TokenLogprobs(ids[rank], logprobs[rank], rank + 1, ids[:alternatives], logprobs[:alternatives])
-        return Beam((*self.beam.logprobs, top), self.logprob)
+        return Beam((*self.beam.logprobs, top), self.logprob, self.beam.is_answering)
 
 
 class BeamSearch(SequenceGroup[Beam]):
@@ -87,13 +88,25 @@ class BeamSearch(SequenceGroup[Beam]):
         for rank, candidate in enumerate(sorted(candidates, key=lambda one: -one.logprob)):
             beam = candidate.grow(self.request.params.logprobs or 0)
             if not self.has_ended(beam):
-                running.append(beam)
+                running.append(self.within_budget(beam))
             elif rank < self.width:
                 self.finished.append(beam)
             if len(running) == self.width:
                 break
         self.finished = sorted(self.finished, key=self.score, reverse=True)[: self.width]
         return running
+
+    def within_budget(self, beam: Beam) -> Beam:
+        """Closes a thought that has used its budget."""
+        budget = self.request.params.thinking_token_budget
+        if budget is None or len(beam.logprobs) < budget or beam.is_answering:
+            return beam
+        choice = Choice(self.request, 0, self.registry.tokenizer)
+        choice.extend(SequenceUpdate(0, beam.tokens, logprobs=list(beam.logprobs)), within_budget=False)
+        if choice.is_over_budget():
+            choice.close_thought(logprobs=True)
+        is_answering = choice.thought is None or choice.thought.state in ("closed", "over")
+        return Beam(tuple(choice.logprobs), beam.logprob, is_answering)
 
     def has_ended(self, beam: Beam) -> bool:
         params = self.request.params
@@ -115,5 +128,6 @@ class BeamSearch(SequenceGroup[Beam]):
     def to_choice(self, beam: Beam) -> Choice:
         choice = Choice(self.request, 0, self.registry.tokenizer)
         stopped = beam.tokens[-1] in self.end_token_ids
-        choice.extend(SequenceUpdate(0, beam.tokens, "stop" if stopped else "length", 0, list(beam.logprobs)))
+        update = SequenceUpdate(0, beam.tokens, "stop" if stopped else "length", 0, list(beam.logprobs))
+        choice.extend(update, within_budget=False)
         return choice
