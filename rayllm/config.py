@@ -198,7 +198,7 @@ class EngineConfig(Settings):
     device: Literal["auto", "cuda", "cpu"] = "auto"
     """`auto` takes a GPU if there is one."""
     seed: int | None = None
-    """Seeds the seeds that requests without one are given."""
+    """Seeds the seeds that requests without one are given. Each ingress has its own sequence."""
     max_model_len: TokenCount = None
     """The limit on prompt and reply together, in tokens, such as 4096 or `32k`. Default: the model's context."""
     max_num_seqs: int | None = Field(None, ge=1)

@@ -32,13 +32,14 @@ class Frontend:
         keys, metrics = settings.read_keys(), SharedMetrics()
         self.receiver = Receiver(ray.util.get_node_ip_address())
         pacer = Pacer(settings.chunks_per_second or chunks_per_second)
+        rank = serve.get_replica_context().rank.rank
         models = []
         for model, handle in zip(settings.models, handles, strict=True):
             name = model.served_name
             admission = Admission(name, model.max_queued_requests)
             metrics.add_model(name, handle.deployment_name, admission)
             generate = handle.options(method_name="generate")
-            link = Link(generate, admission, metrics.of(name), self.receiver, pacer, model.queue_timeout_s)
+            link = Link(generate, admission, metrics.of(name), self.receiver, pacer, model.queue_timeout_s, rank)
             models.append(await link.model(model))
         await metrics.connect()
         controls = {

@@ -66,6 +66,7 @@ class Link:
     receiver: Receiver
     pacer: Pacer
     queue_timeout_s: float
+    ingress_rank: int = 0
     versions: dict[str, "asyncio.Future[RemoteModel]"] = field(default_factory=dict)
 
     async def model(self, settings: ModelSettings) -> "RemoteModel":
@@ -90,6 +91,8 @@ class RemoteModel:
         self.metrics = link.metrics
         model, engine = settings.model, settings.engine
         self.input_processor = InputProcessor(open_checkpoint(model, engine), load_tokenizer(model, engine), engine)
+        if engine.seed is not None:  # or all ingresses would hand out the same seeds
+            self.input_processor.seeds.seed(engine.seed + (link.ingress_rank << 64))
         describe_tool_calling(self.input_processor)  # takes seconds the first time: spend them while the worker loads
 
     def health(self) -> Health:
@@ -137,7 +140,7 @@ class RemoteModel:
                 await inbox.wait()
         except TimeoutError:
             waited = f"No replica of {self.name} took the request in {self.link.queue_timeout_s:g} s."
-            raise EngineError(f"{waited} {self.problem() or 'They are busy or starting.'}") from None
+            raise EngineError(f"{waited} {self.problem() or 'They are busy, starting, paused or asleep.'}") from None
 
     async def run(self, call: GenerateCall, inbox: Inbox) -> None:
         """Tells the inbox how the call ends."""
