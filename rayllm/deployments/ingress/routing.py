@@ -3,9 +3,11 @@
 from array import array
 from collections.abc import Mapping
 from hashlib import blake2b
+from typing import Any
 
 from ray.serve.request_router import PendingRequest, RequestRouter, RunningReplica
 
+from rayllm.deployments.ingress.waiting import PriorityDeque
 from rayllm.deployments.messages import GenerateCall
 from rayllm.engine.request import Request
 
@@ -51,6 +53,12 @@ def rendezvous(key: bytes, replicas: list[str]) -> str:
 
 
 class PrefixRouter(RequestRouter):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Serve queues by arrival, and has no public hook for the order.
+        self._pending_requests_to_route = PriorityDeque()
+        self._pending_requests_to_fulfill = PriorityDeque()
+
     async def choose_replicas(
         self, candidate_replicas: list[RunningReplica], pending_request: PendingRequest | None = None
     ) -> list[list[RunningReplica]]:

@@ -1,8 +1,14 @@
+import asyncio
 import random
-from collections import Counter
+from collections import Counter, deque
+from types import SimpleNamespace
+
+from ray.serve._private.common import DeploymentHandleSource, DeploymentID, RequestMetadata
+from ray.serve.request_router import PendingRequest, ReplicaID
 
 from rayllm import SamplingParams
-from rayllm.deployments.ingress.routing import choose, within_bound
+from rayllm.deployments.ingress.routing import PrefixRouter, choose, within_bound
+from rayllm.deployments.messages import GenerateCall
 from rayllm.engine.request import Request
 from rayllm.engine.step import Adapter, MediaItem
 
@@ -56,3 +62,60 @@ def test_an_adapter_has_one_replica_until_that_is_far_busier():
     assert is_spread(homes.values())
     assert all(route(prompt(seed), adapter=adapter) == homes[adapter] for seed in range(5) for adapter in homes)
     assert len({route(prompt(seed), IDLE | {homes["0"]: 9}, "0") for seed in range(50)} - {homes["0"]}) == 3
+
+
+class IdleReplica(SimpleNamespace):
+    async def get_queue_len(self, deadline_s):
+        return 0
+
+    def push_proxy_handle(self, handle):
+        pass
+
+
+class Queue:
+    """Serve's own router with no cluster. The order rests on its private names, so these tests guard them."""
+
+    def __init__(self):
+        self.router = PrefixRouter(DeploymentID("m"), DeploymentHandleSource.UNKNOWN)
+        self.routed = []
+
+    async def wait(self, name, priority, is_retry=False):
+        call = GenerateCall([Request(name, [1], SamplingParams(), priority=priority)], "", None, None, 0)
+        pending = PendingRequest([call], {}, RequestMetadata(name, name))
+        if is_retry:  # a full replica has sent it back, so it is older than the rest
+            pending.created_at -= 100
+        await self.router._choose_replica_for_request(pending, is_retry=is_retry)
+        self.routed.append(name)
+
+    def add_replica(self):
+        fields = {"max_ongoing_requests": 99, "replica_metadata": {}, "routing_stats": {}}
+        self.router.update_replicas([IdleReplica(replica_id=ReplicaID("r", DeploymentID("m")), **fields)])
+
+
+def test_serves_queue_is_ordered_by_priority_and_then_by_arrival():
+    async def main():
+        queue = Queue()
+        arrivals = [("gone", -9), ("a", 0), ("b", 5), ("c", 0), ("d", -1), ("e", 0), ("f", 5, True)]
+        gone, *waiting = (asyncio.create_task(queue.wait(*arrival)) for arrival in arrivals)
+        await asyncio.sleep(0)
+        gone.cancel()
+        queue.add_replica()
+        await asyncio.wait_for(asyncio.gather(*waiting), 30)
+        assert queue.routed == [*"dacefb"]
+
+    asyncio.run(main())
+
+
+def test_requests_that_give_up_behind_an_urgent_one_are_not_kept():
+    async def main():
+        queue = Queue()
+        urgent = asyncio.create_task(queue.wait("urgent", -1))
+        for number in range(500):
+            task = asyncio.create_task(queue.wait(str(number), 0))
+            await asyncio.sleep(0)
+            task.cancel()
+        assert max(len(held) for held in vars(queue.router).values() if isinstance(held, deque)) < 100
+        queue.add_replica()
+        await asyncio.wait_for(urgent, 30)
+
+    asyncio.run(main())
