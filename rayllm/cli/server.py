@@ -44,7 +44,9 @@ def run_server(config: dict[str, Any]) -> None:
             console.print("Starting Ray")
             stack.enter_context(private_ray(namespace="serve"))
         launch.connect(settings.values(), may_grow=not private)
-        if not (private or status.is_serve_running()):
+        if status.is_serve_running():
+            launch.check_nothing_is_replaced(config, status.serve_details())
+        elif not private:
             check_port_is_free(config["http_options"])
         for stop in signal.SIGTERM, signal.SIGINT:  # Ray's own handler ends the process at once
             signal.signal(stop, signal.default_int_handler)

@@ -8,7 +8,7 @@ from typing import Any
 import ray
 import yaml
 from ray import serve
-from ray.serve.schema import ApplicationStatus, ApplicationStatusOverview
+from ray.serve.schema import APIType, ApplicationStatus, ApplicationStatusOverview
 from ray.serve.scripts import run
 
 from rayllm.deployments.cluster.status import last_line
@@ -26,6 +26,22 @@ def connect(applications: Iterable[AppSettings], may_grow: bool) -> None:
         bundles = place(model, "GPU" in ray.cluster_resources()).bundles
         if not may_grow and not fits(bundles, nodes):
             raise SetupError(shortfall(model.served_name, bundles))
+
+
+def check_nothing_is_replaced(config: dict[str, Any], details: dict[str, Any]) -> None:
+    """A config replaces the applications of its names, and deletes those of any earlier config.
+
+    The same application may be taken over, as after a kill of the command.
+    """
+    own = {application.get("name", "default"): application.get("args") for application in config["applications"]}
+    for name, running in details["applications"].items():
+        is_touched = name in own or running["source"] == APIType.DECLARATIVE
+        is_same = name in own and (running.get("deployed_app_config") or {}).get("args") == own[name]
+        if is_touched and not is_same and running["status"] != ApplicationStatus.DELETING:
+            raise SetupError(
+                f"This Ray already serves the application {name!r}, which would be lost. Use `serve deploy` "
+                "to change it or to add to its config, or remove all applications with `serve shutdown`."
+            )
 
 
 def deploy(config: dict[str, Any]) -> list[str]:
