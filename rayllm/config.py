@@ -254,7 +254,7 @@ class EngineConfig(Settings):
     kv_cache_dtype: Literal["auto", "fp8", "fp8_e4m3"] = "auto"
     """`auto` is `dtype`. `fp8` holds twice the tokens."""
     quantization_param_path: MaybePath | None = None
-    """A `kv_cache_scales.json` for the FP8 cache. Default: the checkpoint's scales, or 1."""
+    """A `kv_cache_scales.json` for the FP8 cache. Default: the checkpoint's scales, or a bound from the weights."""
 
     speculative_config: SpeculativeConfig | None = None
     """The next five as one mapping."""
