@@ -20,6 +20,13 @@ def deployments_of(model):
     return ingress, ingress.init_args[1][0]._bound_deployment
 
 
+def play_ray(monkeypatch, runtime_env=(), has_room=True):
+    context = SimpleNamespace(runtime_env=runtime_env)
+    played = SimpleNamespace(is_initialized=lambda: True, cluster_resources=dict, get_runtime_context=lambda: context)
+    monkeypatch.setattr(application, "ray", played)
+    monkeypatch.setattr(application, "has_room", lambda bundles: has_room)
+
+
 def test_the_ingress_its_replicas_and_their_ranks_are_given_one_commit(tmp_path, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
     cached, commit = tmp_path / "models--org--model", "1" * 40
@@ -34,15 +41,19 @@ def test_the_ingress_its_replicas_and_their_ranks_are_given_one_commit(tmp_path,
 
 @pytest.mark.parametrize("more", [{"pip": ["einops"]}, {"image_uri": "an-image"}], ids=list)
 def test_the_runtime_env_of_the_application_reaches_every_deployment(tmp_path, monkeypatch, more):
-    context = SimpleNamespace(runtime_env={"env_vars": {"HF_HOME": "/models"}, **more})
-    played = SimpleNamespace(is_initialized=lambda: True, cluster_resources=dict, get_runtime_context=lambda: context)
-    monkeypatch.setattr(application, "ray", played)
-    monkeypatch.setattr(application, "has_room", lambda bundles: True)
+    play_ray(monkeypatch, runtime_env={"env_vars": {"HF_HOME": "/models"}, **more})
     model = write_model(tmp_path) | {"runtime_env": {"env_vars": {"OWN": "1"}}}
     ingress, replica = (one.ray_actor_options["runtime_env"] for one in deployments_of(model))
     for runtime_env in ingress, replica:
         assert more.keys() <= runtime_env.keys() and runtime_env["env_vars"]["HF_HOME"] == "/models"
     assert "OWN" in replica["env_vars"].keys() - ingress["env_vars"].keys()
+
+
+@pytest.mark.parametrize("has_room", [True, False])
+def test_new_replicas_start_before_the_old_stop_if_there_is_room(tmp_path, monkeypatch, has_room):
+    play_ray(monkeypatch, has_room=has_room)
+    surges = [one._deployment_config.max_surge_percent for one in deployments_of(write_model(tmp_path))]
+    assert surges == ([100, 25] if has_room else [0, 0])
 
 
 def test_an_ingress_with_no_key_does_not_start_on_every_interface(monkeypatch):

@@ -5,6 +5,7 @@ import shutil
 import huggingface_hub.constants
 import pytest
 
+from rayllm import LLM
 from rayllm.config import EngineConfig
 from rayllm.engine import identity
 from rayllm.engine.checkpoint import open_checkpoint
@@ -35,6 +36,8 @@ def test_a_branch_that_moves_after_the_start_changes_nothing(model, tmp_path, mo
     cache = {"download_dir": str(tmp_path)}
     pinned = pin_revisions("org/model", EngineConfig(tokenizer="org/tokenizer", **cache))
     before = fingerprint("org/model", **cache)
+    with LLM("org/model", device="cpu", num_gpu_blocks_override=16, **cache) as llm:
+        assert llm.llm_engine.settings.revision == FIRST  # which its ranks are given
     (tmp_path / "models--org--model/refs/main").write_text(SECOND)
     assert open_checkpoint("org/model", pinned).folder.name == pinned.tokenizer_revision == FIRST
     assert fingerprint("org/model", revision=FIRST, **cache) == before != fingerprint("org/model", **cache)

@@ -1,6 +1,7 @@
 """A first start shows its download and its loading in a log too, with totals."""
 
 import re
+from functools import partialmethod
 
 import pytest
 
@@ -15,11 +16,13 @@ def no_delay(monkeypatch):
     monkeypatch.setattr(progress, "DELAY_S", 0)
 
 
-def test_loading(tmp_path, capsys):
+def test_loading(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr(progress.ProgressBar, "__init__", partialmethod(progress.ProgressBar.__init__, mininterval=0))
     make_checkpoint(tmp_path)
     capsys.readouterr()
     LLM(tmp_path, device="cpu").close()
-    assert re.search(r"^Loading weights: \S+ of 1\.31M \[.*\]\n", capsys.readouterr().err, re.MULTILINE)
+    first, *_, last = re.findall(r"^Loading weights: (\S+) of (\S+) \[.*\]\n", capsys.readouterr().err, re.MULTILINE)
+    assert first[1] == "1.25M" and last == ("1.31M", "1.31M")  # the total is the file's, until the end corrects it
 
 
 def test_a_download_and_then_the_cache(tmp_path, capsys):

@@ -251,7 +251,11 @@ def test_an_fp8_cache_holds_twice_the_tokens(tmp_path):
         ({"quant_method": "awq", "version": "gemv"}, {}, "version.*gemv"),
         ({"quant_method": "fp8", "weight_block_size": [64, 64]}, {}, "weight_block_size"),
         ({"quant_method": "compressed-tensors", "transform_config": {"a": 1}}, {}, "transform_config"),
-        ({"quant_method": "other", "ignore": [f"layers.{n}.mlp" for n in range(2000)]}, {}, r"^.{,60}other.{,200}$"),
+        (
+            {"quant_method": "compressed-tensors", "sparsity_config": {"ignore": [f"{n}.mlp" for n in range(2000)]}},
+            {},
+            r"^.{,60}sparsity_config.{,200}$",
+        ),
         ({"pack_dtype": "y" * 9000}, {}, r"^.{,60}pack_dtype.{,200}$"),
         ({"group_size": 64}, {}, r"qzeros is \[2, 32\]"),
         ({}, {"quantization": "awq"}, "quantization is 'awq', but .* is 'gptq'"),

@@ -168,6 +168,32 @@ def test_a_call_that_runs_twice_repeats_no_token(folder, same_replica):
     asyncio.run(main())
 
 
+def test_a_resumed_call_names_the_weights_that_began_the_reply(folder):
+    async def main():
+        model, replica = connect(folder)
+        replica.task.cancel()
+        fingerprints, has_begun = [], asyncio.Event()
+
+        async def begin_and_die(call):
+            fingerprints.append(call.fingerprint)
+            if len(fingerprints) > 1:
+                raise EngineError("other weights")
+            answering = asyncio.create_task(replica.answer(call))
+            await asyncio.sleep(0)
+            replica.sender.deliver([SequenceUpdate(next(iter(replica.sequences)), [1])])
+            await has_begun.wait()
+            answering.cancel()
+            raise RayActorError()
+
+        model.send = begin_and_die
+        with pytest.raises(EngineError, match="other weights"):
+            async for _ in ask(model):
+                has_begun.set()
+        assert fingerprints == [None, replica.sender.fingerprint]
+
+    asyncio.run(main())
+
+
 def test_a_replica_without_the_key_is_not_heard(folder, little_patience):
     async def main():
         model, replica = connect(folder)
