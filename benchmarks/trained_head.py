@@ -9,6 +9,7 @@ import json
 import random
 import sys
 import time
+from itertools import cycle
 from pathlib import Path
 
 import torch
@@ -20,9 +21,15 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRotaryEmbedd
 
 from rayllm import LLM, SamplingParams
 
+Sample = tuple[Tensor, Tensor, Tensor, int]  # see `collect`; the last is the prompt's length
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 AUX_LAYERS = [10, 20, 29]
-REPLY_TOKENS, DRAFT_VOCAB_SIZE, EPOCHS, DEPTH = 128, 3072, 5, 2
+REPLY_TOKENS, DRAFT_VOCAB_SIZE = 128, 8192
+DEPTHS = [1, 1, 1, 1, 2]  # of the drafts that each epoch trains
+COMMON_TOKENS, RANDOM_TOKENS = 1536, 512  # that the loss scores, beside a reply's own
+LOGIT_SCALE, LOGIT_LOSS, DROPOUT, LEARNING_RATE = 0.1, 0.3, 0.1, 1e-3
+VALIDATION_REPLIES = 24
 TASKS = [
     "Explain {} to a beginner.",
     "What are the benefits of {}?",
@@ -37,6 +44,20 @@ chemistry biology leadership marketing nutrition volunteering journaling fishing
 parenting negotiation networking debugging testing encryption farming architecture philosophy psychology geography
 economics poetry storytelling knitting woodworking skiing climbing sailing tennis football accounting design
 research editing studying planning mentoring stretching walking saving interviewing translation pottery robotics"""
+MORE_TOPICS = """archery, origami, calligraphy, first aid, composting, solar power, carpentry, sewing, rowing, boxing,
+golf, karate, bird watching, music theory, physics, algebra, grammar, sociology, ecology, genetics, anatomy, ethics,
+logic, law, nursing, dentistry, plumbing, welding, customer service, fundraising, advertising, sales, retail, insurance,
+banking, taxes, real estate, logistics, recruiting, coaching, delegation, brainstorming, critical thinking, empathy,
+patience, honesty, gratitude, friendship, forgiveness, curiosity, creativity, discipline, hygiene, hydration,
+vaccination, weight lifting, jogging, pilates, skating, kayaking, diving, badminton, volleyball, basketball, baseball,
+cricket, poker, juggling, acting, comedy, animation, film making, sculpture, embroidery, jewelry, fashion,
+home repair, cleaning, laundry, dog training, horse riding, forestry, irrigation, brewing, grilling,
+fermentation, food safety, tea, coffee, blogging, podcasting, journalism, proofreading, note taking, memorizing,
+homework, tutoring, online learning, databases, spreadsheets, web design, version control, cloud computing, backups,
+passwords, privacy, automation, electronics, telescopes, navigation, aviation, driving, car maintenance, road safety,
+urban planning, democracy, diplomacy, voting, charity, museums, libraries, archaeology, mythology, linguistics, opera,
+jazz, piano, guitar, drumming, meteorology, oceanography, conservation, wind energy, renting, retirement, freelancing,
+remote work, moving house, babysitting, breathing, posture, minimalism, gift giving, board games"""
 HELD_OUT_TOPICS = ["surfing", "geology", "public speaking", "time management", "beekeeping", "machine learning"]
 OTHER_TASKS = [
     "Write a Python function that reverses a string.",
@@ -52,12 +73,19 @@ def conversations(prompts: list[str]) -> list[list[dict[str, str]]]:
     return [[{"role": "user", "content": prompt}] for prompt in prompts]
 
 
+def training_prompts() -> list[str]:
+    """Every task for the first topics, and two tasks for each of the others."""
+    prompts = [task.format(topic) for topic in TOPICS.split() for task in TASKS]
+    topics = [" ".join(topic.split()) for topic in MORE_TOPICS.split(",") for _ in range(2)]
+    return prompts + [task.format(topic) for topic, task in zip(topics, cycle(TASKS))]
+
+
 @torch.no_grad()
 def collect(folder: Path) -> None:
     """Saves, for each reply: its tokens with the prompt's, the head's inputs, and the final hidden states."""
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     tokenizer, samples = AutoTokenizer.from_pretrained(MODEL, padding_side="left"), []
-    prompts = [task.format(topic) for topic in TOPICS.split() for task in TASKS]
+    prompts = training_prompts()
     for start in range(0, len(prompts), 72):
         chats = conversations(prompts[start : start + 72])
         inputs = tokenizer.apply_chat_template(chats, add_generation_prompt=True, padding=True, return_tensors="pt")
@@ -76,33 +104,41 @@ def collect(folder: Path) -> None:
     torch.save(samples, folder / "replies.samples")
 
 
-class Head(nn.Module):
-    """With `fc_norm` and `norm_output`. Its parameters have the names of the format."""
+def whitening(rows: Tensor) -> Tensor:
+    """The symmetric matrix that evens out the rows' directions, but leaves the weakest weak."""
+    variances, directions = torch.linalg.eigh(rows.T @ rows / len(rows))
+    return directions * (variances + 0.3 * variances.median()).rsqrt() @ directions.T
 
-    def __init__(self, config: LlamaConfig, lm_head: Tensor) -> None:
+
+class Head(nn.Module):
+    """With `norm_output`, on whitened inputs. Its parameters have the names of the format."""
+
+    def __init__(self, config: LlamaConfig) -> None:
         super().__init__()
-        size, keys = config.hidden_size, config.num_key_value_heads * config.head_dim
+        size = config.hidden_size
 
         def norm() -> nn.Module:
             return nn.RMSNorm(size, config.rms_norm_eps)
 
-        shapes = {"q": (2 * size, size), "k": (2 * size, keys), "v": (2 * size, keys), "o": (size, size)}
-        attention = nn.ModuleDict({f"{name}_proj": nn.Linear(*shape, bias=False) for name, shape in shapes.items()})
+        inputs = {"q": 2 * size, "k": 2 * size, "v": 2 * size, "o": size}
+        attention = nn.ModuleDict({f"{name}_proj": nn.Linear(own, size, bias=False) for name, own in inputs.items()})
+        # The sampled token reaches the MLP only through attention, so each position begins by attending to itself.
+        with torch.no_grad():
+            attention.k_proj.weight.copy_(attention.q_proj.weight.mul_(1.5))
+            attention.v_proj.weight.copy_(torch.eye(size, 2 * size))
+            nn.init.orthogonal_(attention.o_proj.weight, 0.7)
         norms = {name: norm() for name in ("input_layernorm", "hidden_norm", "post_attention_layernorm")}
         self.midlayer = nn.ModuleDict({"self_attn": attention, "mlp": LlamaMLP(config), **norms})
-        self.fc_norm = nn.ModuleList(norm() for _ in AUX_LAYERS)
         self.fc = nn.Linear(len(AUX_LAYERS) * size, size, bias=False)
         self.norm = norm()
-        self.lm_head = nn.Embedding.from_pretrained(lm_head)  # the target's rows, frozen
         self.rope, self.head_size = LlamaRotaryEmbedding(config), config.head_dim
 
-    def forward(self, aux: Tensor, embeddings: Tensor) -> list[Tensor]:
+    def forward(self, aux: Tensor, embeddings: Tensor, depths: int) -> list[Tensor]:
         """Gives the hidden states of each depth. At depth d, row p drafts for position p + d + 2."""
-        layer, attention, count = self.midlayer, self.midlayer.self_attn, len(embeddings) - DEPTH
-        parts = zip(self.fc_norm, aux[:count].chunk(len(AUX_LAYERS), 1), strict=True)
-        hidden = self.fc(F.dropout(torch.cat([norm(part) for norm, part in parts], 1), 0.1, self.training))
+        layer, attention, count = self.midlayer, self.midlayer.self_attn, len(embeddings) - depths
+        hidden = self.fc(F.dropout(aux[:count], DROPOUT, self.training))
         keys, values, outputs = [], [], []
-        for depth in range(DEPTH):
+        for depth in range(depths):
             x = torch.cat([layer.input_layernorm(embeddings[depth + 1 :][:count]), layer.hidden_norm(hidden)], 1)
             q, k, v = (attention[f"{n}_proj"](x).view(1, count, -1, self.head_size).transpose(1, 2) for n in "qkv")
             q, k = apply_rotary_pos_emb(q, k, *self.rope(x, torch.arange(count)[None] + depth))
@@ -110,46 +146,96 @@ class Head(nn.Module):
             values.append(v)
             # A row sees the positions that the target has computed, and its own earlier drafts.
             seen = torch.cat([torch.ones(count, count).tril(), *[torch.eye(count)] * depth], 1).bool()
-            mixed = F.scaled_dot_product_attention(q, torch.cat(keys, 2), torch.cat(values, 2), seen, enable_gqa=True)
+            mixed = F.scaled_dot_product_attention(q, torch.cat(keys, 2), torch.cat(values, 2), seen)
             hidden = hidden + attention.o_proj(mixed[0].transpose(0, 1).flatten(1))
             hidden = self.norm(hidden + layer.mlp(layer.post_attention_layernorm(hidden)))
             outputs.append(hidden)
         return outputs
 
 
+class Trainer:
+    """Distils the model's logits. The last replies, whose topics no other has, only report progress."""
+
+    def __init__(self, samples: list[Sample]) -> None:
+        self.config = config = AutoConfig.from_pretrained(MODEL)
+        config.num_hidden_layers, config.intermediate_size = 1, 1024
+        config.num_key_value_heads = config.num_attention_heads
+        self.table = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).lm_head.weight.detach()  # tied
+        centered = self.table - self.table.mean(0)
+        self.embeddings = centered @ whitening(centered)
+        self.lm_head = LOGIT_SCALE * self.embeddings
+        self.training, self.validation = samples[:-VALIDATION_REPLIES], samples[-VALIDATION_REPLIES:]
+        counts = torch.cat([tokens for tokens, *_ in self.training]).bincount(minlength=len(self.table))
+        self.by_frequency = counts.argsort(descending=True, stable=True)  # then by id, which is BPE's order of merges
+        self.vocabulary = self.by_frequency[:DRAFT_VOCAB_SIZE].sort().values
+        some = self.by_layer(torch.cat([aux[length:] for _, aux, _, length in self.training[::5]]))
+        self.whitenings = torch.stack([*map(whitening, some)])
+        for _, aux, *_ in samples:
+            aux.copy_((self.by_layer(aux) @ self.whitenings).transpose(0, 1).flatten(1))
+
+    def by_layer(self, aux: Tensor) -> Tensor:
+        """[layers, positions, size], as `fc_norm` leaves them."""
+        size = self.config.hidden_size
+        return F.rms_norm(aux.unflatten(1, (-1, size)), [size], eps=self.config.rms_norm_eps).transpose(0, 1)
+
+    def loss(self, head: Head, sample: Sample, depths: int) -> Tensor:
+        """Cross-entropy, and the squared error of the logits, which says more of each position where text is scarce."""
+        tokens, aux, final, prompt_length = sample
+        others = self.vocabulary[torch.randint(DRAFT_VOCAB_SIZE, [RANDOM_TOKENS])]
+        ids, first = torch.cat([self.by_frequency[:COMMON_TOKENS], tokens, others]).unique(), prompt_length - 2
+        wanted, rows, loss = final[first + 1 :] @ self.table[ids].T, self.lm_head[ids], torch.zeros(())
+        for depth, hidden in enumerate(head(aux, self.embeddings[tokens], depths)):
+            logits = hidden[first:] @ rows.T
+            own = wanted[depth : depth + len(logits)]
+            loss += F.cross_entropy(logits, own.softmax(1), reduction="sum") + LOGIT_LOSS * (logits - own).var(1).sum()
+        return loss / REPLY_TOKENS
+
+    @torch.no_grad()
+    def agreement(self, head: Head) -> float:
+        """Of the first draft with the model's own token."""
+        rows, hits = self.lm_head[self.vocabulary], []
+        for tokens, aux, _, length in self.validation:
+            (hidden,) = head(aux, self.embeddings[tokens], 1)
+            hits.append(self.vocabulary[(hidden[length - 1 : -1] @ rows.T).argmax(1)] == tokens[length + 1 :])
+        return float(torch.cat(hits).float().mean())
+
+    def fit(self) -> Head:
+        torch.manual_seed(0)
+        head, count = Head(self.config), len(self.training)
+        optimizer = torch.optim.AdamW(head.parameters(), betas=(0.9, 0.99), weight_decay=0.1, fused=True)
+        schedule = torch.optim.lr_scheduler.OneCycleLR(
+            optimizer,
+            LEARNING_RATE,
+            len(DEPTHS) * count,
+            pct_start=0.03,
+            anneal_strategy="linear",
+            cycle_momentum=False,
+        )
+        for epoch, depths in enumerate(DEPTHS):
+            for sample in random.Random(epoch).sample(self.training, count):
+                (self.loss(head.train(), sample, depths) / depths).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                schedule.step()
+            rate, seconds = self.agreement(head.eval()), time.process_time()
+            print(f"epoch {epoch}: {rate:.1%} agree in validation, after {seconds:.0f} s of CPU", flush=True)
+        return head
+
+    def save(self, head: Head, folder: Path) -> None:
+        """The whitening of the inputs becomes a part of `fc`."""
+        ids, ones = self.vocabulary, torch.ones(self.config.hidden_size)
+        tensors = head.state_dict() | {f"fc_norm.{index}.weight": ones.clone() for index in range(len(AUX_LAYERS))}
+        tensors["fc.weight"] = tensors["fc.weight"] @ torch.block_diag(*self.whitenings)
+        tensors |= {"embed_tokens.weight": self.embeddings, "lm_head.weight": self.lm_head[ids]}
+        save_file(tensors | {"d2t": ids - torch.arange(len(ids))}, folder / "model.safetensors")
+        own = {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": len(ids), "tie_word_embeddings": False}
+        own |= {"eagle_aux_hidden_state_layer_ids": AUX_LAYERS, "fc_norm": True, "norm_output": True}
+        (folder / "config.json").write_text(json.dumps(self.config.to_diff_dict() | own))
+
+
 def train(folder: Path) -> None:
-    torch.manual_seed(0)
-    samples, config = torch.load(folder / "replies.samples"), AutoConfig.from_pretrained(MODEL)
-    table = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).lm_head.weight.detach()  # tied
-    counts = torch.cat([tokens for tokens, *_ in samples]).bincount(minlength=len(table))
-    ids = counts.argsort(descending=True, stable=True)[:DRAFT_VOCAB_SIZE].sort().values
-    config.num_hidden_layers, config.intermediate_size = 1, 1024
-    head, rows = Head(config, table[ids]), table[ids]
-    optimizer = torch.optim.AdamW(head.parameters(), betas=(0.9, 0.95), weight_decay=0.1, fused=True)
-    schedule = torch.optim.lr_scheduler.OneCycleLR(
-        optimizer, 1e-3, EPOCHS * len(samples), pct_start=0.05, anneal_strategy="linear", cycle_momentum=False
-    )
-    for epoch in range(EPOCHS):
-        agreed = []
-        for tokens, aux, final, prompt_length in random.Random(epoch).sample(samples, len(samples)):
-            first, loss = prompt_length - 2, torch.zeros(())
-            wanted = (final[first + 1 :] @ rows.T).softmax(1)
-            for depth, hidden in enumerate(head(aux, table[tokens])):
-                logits = hidden[first:] @ rows.T
-                own = slice(depth, depth + len(logits))
-                loss += F.cross_entropy(logits, wanted[own], reduction="sum") / REPLY_TOKENS
-                agreed.append((logits.argmax(1) == wanted[own].argmax(1)).float().mean())
-            loss.backward()
-            nn.utils.clip_grad_norm_(head.parameters(), 1.0)
-            optimizer.step()
-            optimizer.zero_grad()
-            schedule.step()
-        rate = torch.stack(agreed).nanmean()
-        print(f"epoch {epoch}: {rate:.1%} agree in training, after {time.process_time():.0f} s of CPU", flush=True)
-    save_file(head.state_dict() | {"d2t": ids - torch.arange(len(ids))}, folder / "model.safetensors")
-    own = {"architectures": ["LlamaForCausalLMEagle3"], "draft_vocab_size": len(ids), "tie_word_embeddings": False}
-    own |= {"eagle_aux_hidden_state_layer_ids": AUX_LAYERS, "fc_norm": True, "norm_output": True}
-    (folder / "config.json").write_text(json.dumps(config.to_diff_dict() | own))
+    trainer = Trainer(torch.load(folder / "replies.samples"))
+    trainer.save(trainer.fit(), folder)
 
 
 def measure(folder: Path) -> None:
