@@ -1,7 +1,8 @@
 """How long one costly request holds up another stream: `python -m benchmarks.stalls [NAME ...]`.
 
-A server runs a tiny random model with SmolLM2's tokenizer, so that a step takes next to nothing. One stream reads
-tokens while each costly request runs. The figure is its longest gap between two chunks.
+A server runs a tiny random model with SmolLM2's tokenizer, so that a step takes next to nothing. For that the
+requests are also greedy: on a CPU, sampling takes a millisecond for each row. One stream reads tokens while each costly
+request runs. The figure is its longest gap between two chunks.
 """
 
 import json
@@ -53,7 +54,7 @@ def read_stream(times: list[float], done: threading.Event) -> None:
 
 
 def measure(name: str) -> None:
-    body = json.dumps({"prompt": "a", "max_tokens": 4} | CASES[name], separators=(",", ":"))
+    body = json.dumps({"prompt": "a", "max_tokens": 4, "temperature": 0} | CASES[name], separators=(",", ":"))
     times: list[float] = []
     reader = threading.Thread(target=read_stream, args=(times, done := threading.Event()))
     reader.start()
