@@ -11,6 +11,7 @@ from rayllm import __version__
 from rayllm.api import admin, errors, operations, pooling, vllm
 from rayllm.api.access import RequireKey, route_path
 from rayllm.api.anthropic import messages
+from rayllm.api.item_store import RecentItems
 from rayllm.api.keys import Keys
 from rayllm.api.metrics import Metrics
 from rayllm.api.middleware import RecordRequests, SuperviseRequests
@@ -30,6 +31,7 @@ def create_app(
     app = FastAPI(title="rayllm", version=__version__, docs_url=None, redoc_url=None)
     app.state.catalog = Catalog(models, log_prompts)
     app.state.metrics = metrics
+    app.state.item_store = RecentItems()
     modules = completions, chat, responses, listing, messages, pooling, vllm, operations, admin
     for module in modules:
         app.include_router(module.router)

@@ -197,6 +197,21 @@ def test_each_dialect_replays_a_turn_alike(model, post):
     )
 
 
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_turn_replayed_by_reference_is_the_whole_turn(model, url, post, stream):
+    model.follow(f"{THOUGHT}See.{TIDE}")
+    output = Responses(url).respond(stream, tools=Responses.tools).output
+    result = {"type": "function_call_output", "call_id": output[-1].call_id, "output": "3 m"}
+    model.follow("a")
+    for spell in (
+        lambda item: item.to_dict(),
+        lambda item: {"type": "item_reference", "id": item.id},
+        lambda item: {"id": item.id},
+    ):
+        post("responses", input=[*ASK, *map(spell, output), result])
+    assert model.prompts == [model.prompts[0]] * 3 and f"{THOUGHT}See.{TIDE}" in model.prompts[0]
+
+
 def test_each_dialect_prefills_a_thought(model, post):
     model.follow("m.</think>Low.")
     turn = {"role": "assistant", "content": "<think>H"}

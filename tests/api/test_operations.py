@@ -318,3 +318,18 @@ def test_the_dashboard_asks_only_for_metrics_that_exist(processor):
     panels = json.loads((ROOT / "deploy/grafana.json").read_text())["panels"]
     asked = {name for panel in panels for one in panel["targets"] for name in re.findall(r"rayllm:\w+", one["expr"])}
     assert len(asked) > 10 and asked <= set(re.findall(r"rayllm:\w+", server.call("/metrics", key="key").text))
+
+
+def test_only_its_owner_may_refer_to_an_item_and_only_if_it_was_stored(processor, monkeypatch):
+    server = Server(processor, Keys(["mine", "theirs"]))
+
+    def refer(key, store=True, times=1):
+        (item,) = server.call("/v1/responses", {"input": "a", "store": store}, "mine").json()["output"]
+        response = server.call("/v1/responses", {"input": [*HELLO, *[{"id": item["id"]}] * times, *HELLO]}, key)
+        return response.status_code, response.text
+
+    assert refer("mine")[0] == 200
+    for status, text in refer("theirs"), refer("mine", store=False):
+        assert status == 400 and "which is not stored" in text
+    monkeypatch.setattr("rayllm.api.openai.references.MAX_BODY_BYTES", 1000)
+    assert "may refer to at most" in refer("mine", times=10)[1]

@@ -137,3 +137,13 @@ def test_langchain(url, key):
     assert history[-1].content == "It is sunny in Paris."
     answer = model.bind_tools([weather]).invoke(history, max_tokens=20)
     assert answer.content or answer.tool_calls
+
+
+def test_openai_responses_by_reference(client):
+    def ask(*turns):
+        return client.responses.create(model="smollm2", input=[*QUESTION, *turns], max_output_tokens=4, temperature=0)
+
+    (item,) = ask().output
+    reference = {"type": "item_reference", "id": item.id}
+    counts = [ask(*turn, *QUESTION).usage.input_tokens for turn in ([reference], [item.to_dict()], [])]
+    assert counts[0] == counts[1] > counts[2]

@@ -1,15 +1,18 @@
-"""`/v1/responses`, without state: a client sends the whole conversation each time."""
+"""`/v1/responses`. A client sends the whole conversation each time, in which an id may stand for an earlier output."""
 
 import time
+from collections.abc import AsyncGenerator
+from contextlib import aclosing
 from itertools import count
 from typing import Any
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 
 from rayllm.api.blocks import stream_blocks
 from rayllm.api.chat_reply import ChatReply
 from rayllm.api.errors import describe, known_as
 from rayllm.api.model import Models, Target
+from rayllm.api.openai.references import resolve_references, store_items
 from rayllm.api.openai.responses_input import ResponsesBody
 from rayllm.api.wire import EventStream, JsonResponse, JsonRoute, named_event
 from rayllm.chat.images import download
@@ -29,15 +32,30 @@ router = APIRouter(route_class=JsonRoute)
 
 
 @router.post("/v1/responses")
-async def create_response(body: ResponsesBody, models: Models) -> Response:
+async def create_response(body: ResponsesBody, models: Models, request: Request) -> Response:
     target = await models.find(body.model, body.priority).open()
+    body.input = await resolve_references(store := request.app.state.item_store, body.input)
     await download(body.images(), target.input_processor)
     reply = await prepare_in_thread(prepare, body, target, constrained=body.may_constrain)
     shapes = ResponseEvents(reply, body)
+
+    async def store_output() -> None:
+        """Before the client has the end, since its next request may reach another ingress."""
+        if body.store and shapes.output:
+            await store_items(store, shapes.output)
+
+    async def events() -> AsyncGenerator[bytes, None]:
+        async with aclosing(stream_blocks(reply, shapes)) as chunks:
+            async for chunk in chunks:
+                await store_output()
+                yield chunk
+
     if body.stream:
-        return EventStream(stream_blocks(reply, shapes), shapes.error)
+        return EventStream(events(), shapes.error)
     (delta,) = await reply.whole()
-    return JsonResponse(shapes.response(reply.read(delta), delta))
+    response = shapes.response(reply.read(delta), delta)
+    await store_output()
+    return JsonResponse(response)
 
 
 def prepare(body: ResponsesBody, target: Target) -> ChatReply:
@@ -57,18 +75,20 @@ class ResponseEvents:
         self.tools = body.known_tools
         self.numbers = count()
         self.call_kind = ""  # the type of the call that is open
+        self.output: list[Json] = []  # once the reply has ended
         self.head = {"id": reply.id, "object": "response", "created_at": int(time.time()), "model": reply.target.name}
-        self.head |= {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "store": False, "error": None}
-        self.head |= body.model_dump(include=ECHOED, exclude_unset=True, exclude_none=True)
+        self.head |= {"tools": [], "tool_choice": "auto", "parallel_tool_calls": True, "error": None}
+        self.head |= body.model_dump(include=ECHOED, exclude_unset=True, exclude_none=True) | {"store": body.store}
 
     def response(self, blocks: list[Part], last: Delta) -> Json:
         reply, status = self.reply, self.status(last)
         statuses = [*["completed"] * (len(blocks) - 1), self.status(last, blocks[-1]) if blocks else status]
+        self.output = [*map(self.item, count(), blocks, statuses)]
         return self.head | {
             "status": status,
             "incomplete_details": {"reason": "max_output_tokens"} if status == "incomplete" else None,
             "weight_version": reply.weight_version,
-            "output": [*map(self.item, count(), blocks, statuses)],
+            "output": self.output,
             "usage": {
                 "input_tokens": reply.prompt_tokens,
                 "input_tokens_details": {"cached_tokens": reply.cached_tokens, "cache_write_tokens": 0},

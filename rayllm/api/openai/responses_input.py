@@ -69,6 +69,7 @@ def flattened(tools: list[FlatTool]) -> list[tuple[Tool, Json]]:
 
 class Item(Fields):
     type: str = "message"
+    id: str = ""
     role: str = ""
     status: str = "completed"
     content: Text = ""
@@ -80,6 +81,11 @@ class Item(Fields):
     input: str = ""
     output: Text = ""
     tools: Many[FlatTool] = Field(default_factory=list)  # that a search has found, or the client adds
+
+    @property
+    def is_reference(self) -> bool:
+        """Its type may be left out."""
+        return self.type == "item_reference" or self.model_fields_set == {"id"}
 
     def described_tools(self) -> str:
         return describe_tools([tool for tool, _ in flattened(self.tools)]) if self.tools else ""
@@ -100,6 +106,7 @@ def as_items(value: Any) -> Any:
 class ResponsesBody(SamplingBody):
     input: Annotated[Many[Item], BeforeValidator(as_items, str | list[Item])]
     instructions: str | None = None
+    store: bool = True
     max_output_tokens: int | None = Field(None, ge=0)
     text: TextOptions = TextOptions()
     tools: Many[FlatTool] = Field(default_factory=list)
@@ -168,7 +175,7 @@ class ResponsesBody(SamplingBody):
             elif item.type == "message" and item.model_fields_set & {"role", "content"}:
                 role = {"developer": "system", "": "user"}.get(item.role, item.role)
                 messages.append({"role": role, "content": item.content})
-            else:  # there is nothing to show of what a hosted tool did, or of an item that was never stored
+            else:  # there is nothing to show of what a hosted tool did, or of another server's item
                 known = item.type in ("message", "item_reference") or item.type.endswith(("_call", "_list_tools"))
                 require(known, "input", f"cannot hold an item of the type {item.type!r:.100}")
         return messages

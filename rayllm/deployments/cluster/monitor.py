@@ -1,7 +1,7 @@
 """One actor for each application. It adds up the counts of all ingresses and replicas, and polls Serve for them.
 
-It is detached, so counters outlast any ingress and any redeploy. It also passes on an admin's changes. No request
-passes through it.
+It is detached, so counters outlast any ingress and any redeploy. It also passes on an admin's changes, and
+keeps the items that `/v1/responses` stores.
 """
 
 import asyncio
@@ -14,6 +14,7 @@ from typing import Any
 import ray
 
 from rayllm import __version__
+from rayllm.api.item_store import RecentItems
 from rayllm.api.metrics import ModelLoad, Snapshot, Totals
 from rayllm.deployments import INGRESS
 from rayllm.deployments.cluster.control_board import ControlBoard
@@ -104,6 +105,7 @@ class Monitor:
         self.statuses: dict[str, DeploymentStatus] = {}
         self.shortages: dict[str, str] = {}
         self.boards: dict[str, ControlBoard] = defaultdict(ControlBoard)  # by `ModelSettings.control_key`
+        self.items = RecentItems()
         self.is_running = False
         self.poll()
         self.task = asyncio.get_event_loop().create_task(self.watch())
@@ -121,6 +123,9 @@ class Monitor:
     async def control(self, key: str, method: str, *arguments: Any) -> Any:
         """Calls a method of a model's `ControlBoard`. A change is never left half made, even if its caller goes."""
         return await asyncio.shield(getattr(self.boards[key], method)(*arguments))
+
+    async def stored_items(self, method: str, *arguments: Any) -> Any:
+        return await getattr(self.items, method)(*arguments)
 
     async def watch(self) -> None:
         """Ends this actor when its application has been deleted, or Serve has been shut down."""

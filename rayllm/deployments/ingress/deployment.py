@@ -19,7 +19,7 @@ from rayllm.deployments.ingress.control import RemoteControl
 from rayllm.deployments.ingress.pacing import Pacer
 from rayllm.deployments.ingress.receiver import Receiver
 from rayllm.deployments.ingress.remote_model import Link
-from rayllm.deployments.ingress.reporting import SharedMetrics
+from rayllm.deployments.ingress.reporting import SharedItems, SharedMetrics
 from rayllm.deployments.settings import AppSettings
 
 SERVE_CHUNKS_PER_SECOND = 1100  # what Ray's Python proxy, or a handle's stream, carries with room to spare
@@ -48,6 +48,7 @@ class Frontend:
         await asyncio.gather(*(control.start() for control in controls.values()))
         self.tasks = [self.receiver.task, metrics.task, *(control.task for control in controls.values())]
         self.api = create_app(models, metrics, keys, settings.cors_origins, settings.log_prompts)
+        self.api.state.item_store = SharedItems(metrics)
         catalog = self.api.state.catalog
         catalog.aliases, catalog.controls = settings.aliases, controls
         catalog.adapters_dirs = {one.served_name: one.adapters_dir for one in settings.models if one.adapters_dir}

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Collection
 from typing import Any
 
 from ray import serve
@@ -71,3 +72,16 @@ class SharedMetrics(Metrics):
         except (RayActorError, TimeoutError):
             self.monitor = await asyncio.to_thread(start_monitor, self.context.app_name)
             raise EngineError("The monitor, which adds up the server's figures, does not answer.") from None
+
+
+class SharedItems:
+    """An `ItemStore` for all ingresses."""
+
+    def __init__(self, metrics: SharedMetrics) -> None:
+        self.call = metrics.call
+
+    async def put(self, owner: str, items: dict[str, bytes]) -> None:
+        await self.call("stored_items", "put", owner, items)
+
+    async def get(self, owner: str, ids: Collection[str], max_bytes: int) -> dict[str, bytes]:
+        return await self.call("stored_items", "get", owner, ids, max_bytes)
