@@ -104,8 +104,8 @@ class BatchFiles:
 
     def mismatch(self) -> SetupError:
         return SetupError(
-            f"{self.output.name} holds something other than this model's results for {self.input_path}. "
-            "Remove it, or choose another output."
+            f"{self.output.name} holds something other than these weights' results for {self.input_path}. "
+            "Remove it, or choose another output. If the hub's branch has moved, give the earlier --revision."
         )
 
     def remaining(self) -> Iterator[Line]:

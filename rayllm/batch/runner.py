@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Iterable, MutableMapping
 from contextlib import suppress
 from dataclasses import dataclass
 from secrets import token_hex
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -14,9 +14,13 @@ from rayllm.api.metrics import Metrics
 from rayllm.api.wire import decode, json_line
 from rayllm.batch.files import MAX_LINE_BYTES, Line, result_id
 from rayllm.batch.local_model import LocalModel
-from rayllm.config import DEFAULT_MAX_NUM_SEQS
+from rayllm.config import DEFAULT_MAX_NUM_SEQS, EngineConfig
+from rayllm.engine.adapters import open_adapter
+from rayllm.engine.checkpoint import open_checkpoint
+from rayllm.engine.download import is_uri
+from rayllm.engine.identity import pin_revisions, weights_digest
 from rayllm.engine.outputs.parallel_sampling import choice_seed
-from rayllm.errors import EngineError
+from rayllm.errors import EngineError, RequestError, SetupError
 from rayllm.llm_engine import LLMEngine
 
 
@@ -26,11 +30,19 @@ class BatchModel:
     names: list[str]  # that a body's `model` may give
     engine: dict[str, Any]
     adapters: dict[str, str]
+    identity: str  # of the weights; a run may go on under other settings, such as a smaller batch
 
-    @property
-    def identity(self) -> str:
-        """A run may go on under other settings, such as a smaller batch, but not with other weights."""
-        return repr((self.model, self.engine.get("revision"), sorted(self.adapters.items())))
+    @classmethod
+    def pin(cls, model: str, names: list[str], engine: dict[str, Any], adapters: dict[str, str]) -> Self:
+        """Resolves a branch once for all replicas. A wrong name fails here, before any engine starts."""
+        settings = pin_revisions(model, EngineConfig.parse(engine))
+        weights = model if is_uri(model) else weights_digest(open_checkpoint(model, settings), settings)
+        try:
+            digests = {name: open_adapter(name, path, settings.download_dir).digest for name, path in adapters.items()}
+        except RequestError as error:
+            raise SetupError(str(error)) from None
+        commits = settings.model_dump(include={"revision", "tokenizer_revision"})
+        return cls(model, names, engine | commits, adapters, repr((weights, sorted(digests.items()))))
 
 
 class BatchRequest(msgspec.Struct):
@@ -56,15 +68,20 @@ class BatchRunner:
         finished: asyncio.Queue[asyncio.Task[bytes]] = asyncio.Queue()
         running: set[asyncio.Task[bytes]] = set()
         rest = iter(lines)
-        while True:
-            if len(running) < self.max_running and finished.empty() and (line := next(rest, None)):
-                running.add(task := asyncio.create_task(self.answer(line)))
-                task.add_done_callback(finished.put_nowait)
-            elif running:
-                running.remove(task := await finished.get())
-                yield task.result()
-            else:
-                return
+        try:
+            while True:
+                if len(running) < self.max_running and finished.empty() and (line := next(rest, None)):
+                    running.add(task := asyncio.create_task(self.answer(line)))
+                    task.add_done_callback(finished.put_nowait)
+                elif running:
+                    running.remove(task := await finished.get())
+                    yield task.result()
+                else:
+                    return
+        finally:  # or asyncio prints a traceback for each line that a stopped engine has failed
+            for task in running:
+                task.cancel()
+            await asyncio.gather(*running, return_exceptions=True)
 
     async def answer(self, line: Line) -> bytes:
         """Raises if the engine has stopped: that is no verdict on the line, which a later run must try again."""

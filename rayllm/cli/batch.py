@@ -9,7 +9,6 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Option
 
-from rayllm.cli.check import check_adapters
 from rayllm.cli.flags import read_adapters, read_engine_flags, with_engine_flags
 from rayllm.errors import EngineError, SetupError
 
@@ -39,11 +38,11 @@ def batch(
     from rayllm.batch.runner import BatchModel
 
     adapters = {name: absolute(path) for name, path in read_adapters(lora_modules).items()}
-    spec = BatchModel(absolute(model), names or [model], read_engine_flags(flags), adapters)
     if not input_file.is_file():
         raise SetupError(f"There is no file {input_file.absolute()}. A pipe will not do, since it is read twice.")
     if not output_file.parent.is_dir():
         raise SetupError(f"There is no folder {output_file.parent.absolute()} for the output.")
+    spec = BatchModel.pin(absolute(model), names or [model], read_engine_flags(flags), adapters)
     try:
         with output_file.open("a+b") as output:
             files = BatchFiles(input_file, output, spec.identity)
@@ -64,20 +63,16 @@ def batch(
 
 
 def absolute(name: str) -> str:
-    """For a replica in another folder, and so that two spellings of a path count as one model."""
+    """For a replica in another folder."""
     return str(path.resolve()) if (path := Path(name).expanduser()).is_dir() else name
 
 
 def run(spec: "BatchModel", files: "BatchFiles", replicas: int | None, record: Callable[[bytes], None]) -> None:
     from rayllm.batch.runner import BatchRunner
-    from rayllm.config import EngineConfig
-    from rayllm.engine.checkpoint import open_checkpoint
 
-    check_adapters(spec.adapters, spec.engine.get("download_dir"))  # or each of their lines would get an error
     if replicas:
         from rayllm.deployments.batch import run_on_ray
 
-        open_checkpoint(spec.model, EngineConfig.parse(spec.engine))  # a wrong name fails before Ray starts
         for result in run_on_ray(spec, files, replicas):
             record(result)
         return

@@ -7,7 +7,7 @@ from rich.console import Console
 from typer import Argument, Option
 
 from rayllm.cli.config_file import read_config
-from rayllm.errors import RequestError, SetupError
+from rayllm.errors import SetupError
 
 if TYPE_CHECKING:
     from rayllm.deployments.settings import ModelSettings
@@ -53,10 +53,12 @@ def memory_of(model: "ModelSettings") -> float:
 def estimate(model: "ModelSettings", gpu_memory: float) -> list[str]:
     from rayllm.chat.template import describe_tool_calling
     from rayllm.deployments.executor.placement import place
+    from rayllm.engine.adapters import open_adapter
     from rayllm.engine.checkpoint import open_checkpoint
     from rayllm.engine.inputs.encoding import Encoder, read_template
     from rayllm.engine.inputs.tokenizer import load_tokenizer
     from rayllm.engine.worker.estimate import estimate_memory
+    from rayllm.errors import RequestError
 
     placement = place(model, cluster_has_gpus=True)
     scaling = model.autoscaling
@@ -76,7 +78,11 @@ def estimate(model: "ModelSettings", gpu_memory: float) -> list[str]:
             f"Beside {weights / GIB:.1f} GiB of weights, the cache holds about {tokens:,} tokens on {where}, "
             f"and max_model_len is {checkpoint.max_model_len:,}. Lower it, or use more GPUs."
         )
-    check_adapters(model.adapters, engine.download_dir)
+    try:
+        for name, path in model.adapters.items():
+            open_adapter(name, path, engine.download_dir)
+    except RequestError as error:
+        raise SetupError(str(error)) from None
     cache = f"about {tokens:,} tokens on {where}, or {tokens // checkpoint.max_model_len:,} contexts"
     return [
         f"weights: {weights / GIB:.2f} GiB",
@@ -85,13 +91,3 @@ def estimate(model: "ModelSettings", gpu_memory: float) -> list[str]:
         f"for {scaling.min_replicas} to {scaling.max_replicas} replicas",
         f"tools:   {tools}",
     ]
-
-
-def check_adapters(adapters: dict[str, str], download_dir: str | None) -> None:
-    from rayllm.engine.adapters import open_adapter
-
-    try:
-        for name, path in adapters.items():
-            open_adapter(name, path, download_dir)
-    except RequestError as error:
-        raise SetupError(str(error)) from None

@@ -1,6 +1,7 @@
 """`rayllm batch`, in this process. `tests/deployments/test_batch.py` kills a real one, and runs it on Ray Data."""
 
 import json
+from pathlib import Path
 
 import pytest
 from transformers import AutoModelForSequenceClassification
@@ -118,10 +119,24 @@ def test_a_seed_gives_each_line_its_own_sample_wherever_the_run_began(run, tmp_p
     assert resumed == texts(run(lines, "--seed=0")) and len({text for _, text in resumed}) == 4
 
 
+def test_weights_that_have_changed_in_their_folder_stop_the_run(run, model, tmp_path):
+    run(numbered(1))
+    before, results = (path := Path(model, "model.safetensors")).read_bytes(), (tmp_path / "out").read_bytes()
+    try:
+        path.write_bytes(before[:-4] + bytes(4))
+        with pytest.raises(SetupError, match="holds something other than"):
+            run(numbered(2))
+    finally:
+        path.write_bytes(before)
+    assert (tmp_path / "out").read_bytes() == results and len(run(numbered(2))) == 2
+
+
 def test_an_adapter_that_is_missing_or_another_stops_the_run(run, tmp_path):
     with pytest.raises(SetupError, match="The adapter 'sql' cannot be read"):
         run(numbered(1), "--lora-modules", f"sql={tmp_path}")
     run(numbered(1))
+    for name in "adapter_config.json", "adapter_model.safetensors":
+        (tmp_path / name).write_text("{}")
     with pytest.raises(SetupError, match="holds something other than"):
         run(numbered(2), "--lora-modules", f"sql={tmp_path}")
 
