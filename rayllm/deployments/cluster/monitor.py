@@ -18,6 +18,7 @@ from rayllm.api.item_store import RecentItems
 from rayllm.api.metrics import ModelLoad, Snapshot, Totals
 from rayllm.deployments import INGRESS
 from rayllm.deployments.cluster.control_board import ControlBoard
+from rayllm.deployments.cluster.proxy import close_haproxy_folder
 from rayllm.deployments.cluster.status import DeploymentStatus, find_shortages, find_url, read_status, serve_details
 from rayllm.engine.core import Stats
 
@@ -100,6 +101,7 @@ class Reports:
 
 class Monitor:
     def __init__(self, application: str) -> None:
+        close_haproxy_folder()  # the head has a proxy, and perhaps no replica
         self.application = application
         self.reports = Reports()
         self.statuses: dict[str, DeploymentStatus] = {}

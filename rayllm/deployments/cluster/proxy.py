@@ -3,9 +3,12 @@
 import os
 import socket
 from contextlib import ExitStack
+from pathlib import Path
 
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
+
+from rayllm.errors import SetupError
 
 HAPROXY_MODE = "RAY_SERVE_ENABLE_HA_PROXY"
 CLEAN_HEADERS = {"RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH": f"{__name__}.middleware"}
@@ -22,6 +25,7 @@ HAPROXY = {
     # The mode starts two proxies at once. On a small, busy machine Serve would give up on them after 15 s.
     "RAY_SERVE_PROXY_READY_CHECK_TIMEOUT_S": "30",
 }
+DEFAULT_FOLDER = Path("/tmp/haproxy-serve")
 SIDE_PORTS = ("RAY_SERVE_HAPROXY_METRICS_PORT", "RAY_SERVE_FALLBACK_PROXY_HTTP_PORT")
 FILES = {
     "RAY_SERVE_HAPROXY_CONFIG_FILE_LOC": "haproxy.cfg",
@@ -35,6 +39,15 @@ FILES = {
 
 def is_haproxy_mode() -> bool:
     return os.environ.get(HAPROXY_MODE) == "1"
+
+
+def close_haproxy_folder() -> None:
+    """Ray lets any user write to the admin socket, which can take over the traffic. Its folder need not let them in."""
+    if is_haproxy_mode() and "RAY_SERVE_HAPROXY_SOCKET_PATH" not in os.environ:
+        DEFAULT_FOLDER.mkdir(0o700, exist_ok=True)
+        if DEFAULT_FOLDER.lstat().st_uid != os.geteuid():
+            raise SetupError(f"{DEFAULT_FOLDER}, which holds HAProxy's admin socket, is another user's. Remove it.")
+        DEFAULT_FOLDER.chmod(0o700)
 
 
 def private_haproxy(folder: str) -> dict[str, str]:

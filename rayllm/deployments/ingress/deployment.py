@@ -12,7 +12,7 @@ from ray import serve
 from ray.serve.handle import DeploymentHandle
 
 from rayllm.api.app import create_app
-from rayllm.deployments.cluster.proxy import is_haproxy_mode
+from rayllm.deployments.cluster.proxy import close_haproxy_folder, is_haproxy_mode
 from rayllm.deployments.cluster.status import http_host, serve_details
 from rayllm.deployments.ingress.admission import Admission
 from rayllm.deployments.ingress.control import RemoteControl
@@ -72,6 +72,7 @@ class Frontend:
 class Ingress(Frontend):
     async def __init__(self, settings: AppSettings, handles: list[DeploymentHandle]) -> None:  # type: ignore[misc]
         settings.check_exposure(http_host(serve_details(), serve.get_replica_context().app_name))
+        close_haproxy_folder()
         await self.start(settings, handles, inf if is_haproxy_mode() else SERVE_CHUNKS_PER_SECOND)
 
     async def __serve_build_asgi_app__(self) -> FastAPI:

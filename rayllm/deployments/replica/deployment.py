@@ -10,6 +10,7 @@ from typing import Any
 import ray
 
 from rayllm.deployments.cluster.follower import Follower
+from rayllm.deployments.cluster.proxy import close_haproxy_folder
 from rayllm.deployments.executor.core_client import EngineCoreClient
 from rayllm.deployments.executor.placement import Placement
 from rayllm.deployments.executor.worker_actor import WorkerActor
@@ -33,6 +34,7 @@ class ModelReplica:
     worker_class = WorkerActor
 
     async def __init__(self, settings: ModelSettings, placement: Placement) -> None:  # type: ignore[misc]
+        close_haproxy_folder()  # Serve starts a proxy on each node that has a replica
         self.settings = settings
         self.version = settings.version
         model, engine = settings.model, placement.engine
