@@ -1,19 +1,20 @@
-"""What `rayllm serve` puts in front of Serve's own handling of headers."""
+import os
 
-import asyncio
-from pkgutil import resolve_name
+import pytest
 
-from rayllm.cli.server import choose_proxy
+from rayllm import SetupError
+from rayllm.deployments.cluster import proxy
 
 
-def test_serve_gets_only_headers_that_it_can_decode():
-    choose_proxy(config := {"http_options": {}}, None)
-    path = config["controller_options"]["runtime_env"]["env_vars"]["RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"]
-    (middleware,), seen = resolve_name(path)(), []
+def test_the_folder_of_the_admin_socket_is_closed_to_other_users(tmp_path, monkeypatch):
+    from ray.serve._private.constants import RAY_SERVE_HAPROXY_SOCKET_PATH
 
-    async def serve(scope, receive, send):
-        seen.extend(value.decode() for _, value in scope["headers"])
-
-    headers = [(b"x-request-id", "café".encode(encoding)) for encoding in ("latin-1", "utf-8")]
-    asyncio.run(middleware.cls(serve)({"headers": headers}, None, None))
-    assert seen == [r"caf\xe9", "café"]
+    assert os.path.dirname(RAY_SERVE_HAPROXY_SOCKET_PATH) == str(proxy.DEFAULT_FOLDER)
+    monkeypatch.setenv(proxy.HAPROXY_MODE, "1")
+    monkeypatch.setattr(proxy, "DEFAULT_FOLDER", tmp_path)
+    tmp_path.chmod(0o755)
+    proxy.close_haproxy_folder()
+    assert tmp_path.stat().st_mode & 0o777 == 0o700
+    monkeypatch.setattr(os, "geteuid", lambda: tmp_path.stat().st_uid + 1)
+    with pytest.raises(SetupError, match="is another user's"):
+        proxy.close_haproxy_folder()
