@@ -1,7 +1,7 @@
 """Cached tokens under rayllm's router and under Ray's default: `python -m benchmarks.routing`.
 
 Two replicas, whose caches each hold 60% of 20 shared prefixes, serve 400 requests from 4 clients. How so few
-prefixes fall between two replicas is luck, so the figures are means over ten sets of them.
+prefixes fall between two replicas is luck, so the figures are means over eight sets of them.
 """
 
 import asyncio
@@ -16,7 +16,7 @@ from benchmarks.shapes import TINY, write_model
 from rayllm.deployments import build_app
 from rayllm.deployments.cluster.local import private_ray
 
-PREFIXES, PREFIX_TOKENS, REQUESTS, CLIENTS, ROUNDS = 20, 512, 400, 4, 10
+PREFIXES, PREFIX_TOKENS, REQUESTS, CLIENTS, ROUNDS = 20, 512, 400, 4, 8
 URL = "http://127.0.0.1:8000"
 
 

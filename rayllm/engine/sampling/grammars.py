@@ -18,7 +18,7 @@ from llguidance import LLMatcher, LLTokenizer
 from rayllm.engine.rounding import ceil_div
 from rayllm.errors import RequestError
 
-MASK_WAIT_S, MASK_WAIT_PER_ROW_S = 0.02, 0.0001
+MASK_WAIT_S, MASK_WAIT_PER_ROW_S = 0.01, 0.0001
 SLOW_MASK_S = 0.01  # of CPU time; after such a mask, a step does not try for the next
 RELIEF_S = 0.004  # after this long the threads may all be in slow masks, and another joins them
 NICENESS = 10  # where cores are few, slow masks must not starve the step and the streams
