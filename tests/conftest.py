@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 import pytest
@@ -28,8 +27,6 @@ def pytest_collection_modifyitems(items):
 
 
 def pytest_runtest_setup(item):
-    if hasattr(item.config, "workerinput") and item.get_closest_marker("xdist_group").args != ("heavy",):
-        os.nice(max(0, 5 - os.nice(0)))  # the other process has the longer queue
     if item.get_closest_marker("gpu"):
         import torch
 
