@@ -34,6 +34,8 @@ def png_header(width, height):
         (flat("RGBA", (255, 0, 0, 0)), "PNG", {}, WHITE),
         (flat("LA", (0, 127)), "PNG", {}, GREY),
         (flat("I;16", 0x8000), "PNG", {}, GREY),
+        (flat("I;16", 0x8000), "PNG", {"transparency": 0x8000}, WHITE),
+        (flat("I;16", 0x8000), "PNG", {"transparency": 0x8001}, GREY),
         (flat("1", 1), "PNG", {}, WHITE),
         (flat("RGB", RED).quantize(), "PNG", {}, RED),
         (flat("RGB", RED).quantize(), "GIF", {"transparency": 0}, WHITE),
@@ -58,6 +60,18 @@ def test_a_photo_is_turned_upright(format):
         data = as_file(noise(12, 8), format, exif=exif)
         expected = ImageOps.exif_transpose(Image.open(io.BytesIO(data)))
         assert read_size(data) == expected.size and decode(data).tobytes() == expected.tobytes()
+
+
+def test_a_tiff_that_python_has_opened_is_turned_once():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    scan = Image.open(io.BytesIO(as_file(noise(12, 8), "TIFF", exif=exif)))
+    assert decode(encode(scan)).tobytes() == noise(12, 8).rotate(-90, expand=True).tobytes()
+
+
+@pytest.mark.parametrize("level", [128, 0x8000])
+def test_an_array_of_wide_integers_keeps_its_grey(level):
+    assert decode(encode(Image.fromarray(np.full((8, 12), level, np.int32)))).getpixel((0, 0)) == GREY
 
 
 @pytest.mark.parametrize(

@@ -38,6 +38,7 @@ def encode(image: "Image") -> bytes:
     """For a picture that a Python caller holds. BMP loses nothing, and is only a copy."""
     check_pixels(image)
     with BytesIO() as file, decoding_errors():
+        image.load()  # which turns a TIFF upright, and takes its orientation away
         upright_rgb(image).save(file, "BMP")
         return file.getvalue()
 
@@ -94,9 +95,21 @@ def upright_rgb(image: "Image") -> "Image":
     from PIL import Image
 
     orientation = orientation_of(image)
-    if image.mode.startswith("I"):  # pillow would clip 16 bits to 8, and not scale them
-        image = Image.fromarray((np.asarray(image) >> 8).clip(0, 255).astype(np.uint8))
+    if image.mode.startswith("I"):
+        image = in_8_bits(image)
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
     image = image.convert("RGB")
     return image.transpose(Image.Transpose[TRANSPOSES[orientation]]) if orientation > 1 else image
+
+
+def in_8_bits(image: "Image") -> "Image":
+    """pillow would clip 16 bits to 8, and not scale them."""
+    from PIL import Image
+
+    levels = np.asarray(image)
+    is_narrow = image.mode == "I" and not image.format and levels.max() <= 255  # an array's depth is not stated
+    grey = (levels if is_narrow else levels >> 8).clip(0, 255).astype(np.uint8)
+    if (transparent := image.info.get("transparency")) is not None:
+        grey[levels == transparent] = 255
+    return Image.fromarray(grey)
