@@ -11,7 +11,8 @@ from typing import Any
 from rayllm.chat.history import Messages
 from rayllm.chat.parts import Json
 from rayllm.engine.inputs.encoding import Encoder
-from rayllm.engine.inputs.image_urls import Downloader, is_url
+from rayllm.engine.inputs.image_urls import Downloader
+from rayllm.engine.inputs.images import is_url
 
 TAG_PREFIX = f"<image {token_hex(16)} "  # which no client can guess, and so none can type
 TAG = re.compile(f"({TAG_PREFIX}[0-9a-f]+>)")

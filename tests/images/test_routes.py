@@ -1,6 +1,7 @@
 """Images in each dialect, and the downloading of URLs. Every URL here is this test's own server on loopback."""
 
 import base64
+import socket
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
@@ -9,7 +10,7 @@ import httpx
 import openai
 import pytest
 
-from rayllm import LLM, SamplingParams
+from rayllm import LLM, RequestError, SamplingParams
 from rayllm.api.metrics import Metrics
 from rayllm.batch.local_model import LocalModel
 from rayllm.deployments.settings import AppSettings
@@ -19,6 +20,7 @@ from tests.images.models import IMAGE, Reference, as_file, as_url, noise
 
 CAT, DOG = as_file(noise(40, 24)), as_file(noise(24, 40, seed=1))
 MARKER = "<boi><image><eoi>"
+SIGNED = "/a%3Ab%2C%28c%29?signature=d%2Fe%3D+"
 LETTERS = {"allowed_token_ids": list(range(64, 90))}
 
 
@@ -42,9 +44,17 @@ def host():
     asked, over = [], threading.Event()
 
     class Handler(BaseHTTPRequestHandler):
+        def handle(self):
+            if self.connection.recv(1, socket.MSG_PEEK) == b"\x16":  # a TLS handshake, which gets plain text
+                self.connection.recv(1 << 16)
+                self.wfile.write(b"HTTP/1.0 400 Bad Request\r\n\r\n")
+            else:
+                super().handle()
+
         def do_GET(self):
             asked.append(self.path)
             moves = {"/moved": "/cat", "/loop": "/loop", "/away": f"http://127.0.0.1:{server.server_port}/private"}
+            moves["/signed"] = SIGNED
             self.send_response(302 if self.path in moves else 404 if self.path == "/missing" else 200)
             self.send_header("Location", moves.get(self.path, ""))
             self.end_headers()
@@ -170,6 +180,22 @@ def test_an_allowed_host_is_downloaded_from(llm, url, host):
     messages = [{"role": "user", "content": [part(f"http://localhost:{host[0]}/cat")]}]
     (output,) = llm.chat(messages, SamplingParams(temperature=0, max_tokens=8, **LETTERS), use_tqdm=False)
     assert output.outputs[0].text == expected[0]["message"]["content"]
+
+
+def test_a_signed_url_is_asked_for_as_it_was_written(url, host):
+    port, asked = host
+    for path, expected in (SIGNED, SIGNED), ("/signed", SIGNED), ("/é 1%.png?a b#c", "/%C3%A9%201%25.png?a%20b"):
+        assert post(url, part(f"http://localhost:{port}{path}")).status_code == 200
+        assert asked[-1] == expected
+
+
+def test_a_failure_of_tls_is_not_blamed_on_the_address(url, host):
+    assert "TLS failed" in refusal(post(url, part(f"https://localhost:{host[0]}/cat")))
+
+
+def test_generate_says_that_only_a_conversation_takes_a_url(llm, host):
+    with pytest.raises(RequestError, match="only in a conversation"):
+        reply_to(llm, MARKER, f"http://localhost:{host[0]}/cat")
 
 
 def test_a_private_address_is_never_asked(llm, url, host, monkeypatch):

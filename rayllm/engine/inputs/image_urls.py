@@ -1,10 +1,12 @@
 """Downloads a client's images, and lets no client reach through the server into its private network."""
 
 import asyncio
+import re
 import socket
 from collections.abc import Collection, Sequence
 from ipaddress import IPv4Address, IPv6Address, ip_address, ip_network
 from typing import Any
+from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
 from yarl import URL
@@ -18,13 +20,18 @@ MAX_TOTAL_BYTES = 64 << 20
 MAX_REDIRECTS = 3
 MAX_URL_CHARACTERS = 8192
 REDIRECTS = (301, 302, 303, 307, 308)
+NEEDS_ESCAPE = re.compile(r"[^\w.~!$&'()*+,;=:@/?%-]|%(?![0-9A-Fa-f]{2})", re.ASCII)
 GLOBAL_UNICAST, NAT64 = ip_network("2000::/3"), ip_network("64:ff9b::/96")
 # Python calls these global: the IETF's own block, in some versions, and Azure's platform address.
 NOT_PUBLIC = ip_network("192.0.0.0/24"), ip_network("168.63.129.16/32")
 
 
-def is_url(source: Any) -> bool:
-    return isinstance(source, str) and source[:8].lower().startswith(("http://", "https://"))
+def parse_url(text: str) -> URL:
+    """Keeps the escapes of the path and the query. yarl would undo some, and so spoil a signature."""
+    url, parts = URL(text), urlsplit(text)
+    require(url.scheme in ("http", "https") and url.host, "image", "must be at an http(s) URL")
+    path, query = (NEEDS_ESCAPE.sub(lambda found: quote(found[0]), part) for part in (parts.path, parts.query))
+    return URL.build(scheme=url.scheme, authority=url.raw_authority, path=path, query_string=query, encoded=True)
 
 
 def is_public(text: str) -> bool:
@@ -66,14 +73,16 @@ class Downloader:
     async def fetch(self, text: str) -> bytes:
         require(len(text) <= MAX_URL_CHARACTERS, "image", f"must have a URL of at most {MAX_URL_CHARACTERS} characters")
         try:
-            url = URL(text)
+            url = parse_url(text)
             for _ in range(MAX_REDIRECTS + 1):
                 if isinstance(found := await self.get(url), bytes):
                     return found
-                url = url.join(found)
+                url = parse_url(urljoin(str(url), found))
             reason = f"it redirects more than {MAX_REDIRECTS} times"
         except RequestError:
             raise
+        except aiohttp.ClientSSLError:  # only an address that is allowed gets so far
+            reason = "TLS failed, or the server does not trust its host's certificate"
         except aiohttp.ClientConnectorError:  # one message, lest it tell which private names exist
             reason = "its host cannot be reached, or is neither public nor in allowed_media_domains"
         except aiohttp.ClientResponseError as error:
@@ -82,9 +91,8 @@ class Downloader:
             reason = f"the URL or its answer is not valid ({type(error).__name__})"
         raise RequestError(f"The image at {text!r:.200} cannot be downloaded: {reason}.", "image")
 
-    async def get(self, url: URL) -> bytes | URL:
+    async def get(self, url: URL) -> bytes | str:
         """Gives the body, or where it has moved to."""
-        require(url.scheme in ("http", "https") and url.host, "image", "must be at an http(s) URL")
         is_allowed = (url.host or "").rstrip(".") in self.allowed_hosts
         connector = aiohttp.TCPConnector(socket_factory=None if is_allowed else public_socket)
         headers = {"Accept-Encoding": "identity", "User-Agent": "rayllm"}
@@ -93,7 +101,7 @@ class Downloader:
             session.get(url, allow_redirects=False, raise_for_status=True) as response,
         ):
             if response.status in REDIRECTS:
-                return URL(response.headers.get("Location", ""))
+                return response.headers.get("Location", "")
             body = bytearray()
             async for chunk in response.content.iter_any():
                 body += chunk

@@ -31,6 +31,10 @@ def too_large() -> RequestError:
     return RequestError(f"An image is over the limit of {MAX_IMAGE_BYTES >> 20} MiB.", "image")
 
 
+def is_url(source: Any) -> bool:
+    return isinstance(source, str) and source[:8].lower().startswith(("http://", "https://"))
+
+
 def read_source(source: Any) -> bytes:
     """Takes a data URL, a file's bytes or a PIL image. A string is never a path."""
     if hasattr(source, "getpixel"):
@@ -38,6 +42,7 @@ def read_source(source: Any) -> bytes:
     if isinstance(source, str) and (header := DATA_URL.match(source)):
         source = decode_base64(source, header.end())
     kinds = "must be a base64 data URL or an http(s) URL; or in Python, a PIL image or a file's bytes"
+    require(not is_url(source), "image", "may be an http(s) URL only in a conversation. Give the file's bytes")
     require(isinstance(source, bytes), "image", kinds)
     if len(source) > MAX_IMAGE_BYTES:
         raise too_large()
