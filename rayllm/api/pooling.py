@@ -86,6 +86,7 @@ class ScoreBody(PoolingBody):
 class RerankBody(PoolingBody):
     query: str
     documents: Texts
+    rank_fields: Many[str] | None = None
     top_n: int = Field(0, ge=0)
     return_documents: bool = True
     truncate_prompt_tokens: int | None = -1  # Cohere's clients count on it
@@ -169,5 +170,7 @@ async def rerank(body: RerankBody, models: Models) -> Response:
             document = {"document": {"text": body.documents[index]}} if body.return_documents else {}
             yield {"index": index, "relevance_score": float(scores[index, 0])} | document
 
+    only_text = body.rank_fields in (None, [], ["text"])
+    require(only_text, "rank_fields", "can name only `text`. Join each document's fields into one text")
     reply = await prepare(models, body, "rerank-", Score, [body.query], body.documents)
     return await reply.respond("results", shape)

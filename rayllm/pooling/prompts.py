@@ -103,6 +103,7 @@ class PromptBuilder:
                 yield from (self.from_template({"user": text}, instruction) for text in run)
             else:
                 layout, skipped = self.layout(1), self.count_skipped(instruction)
+                self.check_room(instruction, layout)
                 for token_ids in self.tokenize([*run], instruction):
                     kept = self.cut(token_ids, self.room(len(token_ids), layout.size))
                     yield self.finish([*layout.gaps[0], *kept, *layout.gaps[1]], skipped)
@@ -111,10 +112,13 @@ class PromptBuilder:
         """One query for all the documents, or one for each."""
         repeats = len(documents) if len(queries) == 1 else 1
         if self.is_templated:
+            if repeats > 1 and self.params.truncate_prompt_tokens:  # or all of it is tokenized for each document
+                queries = [self.cut_text(self.checked(queries[0]), self.limit, self.params.truncation_side)]
             for query, document in zip([*queries] * repeats, documents, strict=True):
                 yield self.from_template({"query": query, "document": self.cut_document(document)}, instruction)
             return
         layout = self.layout(2)
+        self.check_room(instruction, layout)
         before, between, after = layout.gaps
         firsts = (first for first in self.tokenize(queries, instruction) for _ in range(repeats))
         for first, second in zip(firsts, self.tokenize(documents), strict=True):
@@ -142,6 +146,14 @@ class PromptBuilder:
                     one.ids for one in self.tokenizer.backend.encode_batch_fast(batch, add_special_tokens=False)
                 )
                 batch, characters = [], 0
+
+    def check_room(self, instruction: str, layout: Layout) -> None:
+        """Truncation would keep the instruction alone, and so give every input the same result."""
+        if instruction:
+            tokens = layout.size + len(next(self.tokenize([instruction])))
+            field = "instruction" if self.params.instruction else "truncate_prompt_tokens"
+            complaint = f"leaves no room for a text: the prompt and special tokens take {tokens} of {self.limit} tokens"
+            require(tokens < self.limit, field, complaint)
 
     def count_skipped(self, instruction: str) -> int:
         if self.config.include_prompt or not instruction:
@@ -184,14 +196,17 @@ class PromptBuilder:
         if len(token_ids) <= self.limit:
             return self.finish(token_ids)
         first, second, *_ = *map(len, self.tokenize([*texts.values()])), 0
-        fixed = len(token_ids) - first - second
-        while len(token_ids) > self.limit:  # a second time only if a cut has changed how its neighbours are tokenized
-            sizes = share_room(first, second, self.room(first + second, fixed))
-            side = self.params.truncation_side
+        fixed = len(self.render(dict.fromkeys(texts, ""), instruction))
+        room = self.room(len(token_ids) - fixed, fixed)
+        keep, side = min(room, first + second), self.params.truncation_side
+        while keep:
+            sizes = share_room(first, second, keep)
             kept = {role: self.cut_text(texts[role], size, side) for role, size in zip(texts, sizes, strict=False)}
-            token_ids = self.render(kept, instruction)
-            fixed += len(token_ids) - self.limit
-        return self.finish(token_ids)
+            if len(token_ids := self.render(kept, instruction)) <= self.limit:
+                return self.finish(token_ids)
+            # A text can take more tokens within the template, where a control token in it is spelt out.
+            keep = keep * room // (len(token_ids) - fixed)
+        raise RequestError(f"truncate_prompt_tokens leaves too little room beside {fixed} tokens.", self.field)
 
     def render(self, texts: dict[str, str], instruction: str) -> list[int]:
         template = self.encoder.chat_template() or ""

@@ -147,6 +147,18 @@ def test_a_decoder_reranks_through_its_template(tmp_path):
         assert llm.llm_engine.tokenizer.decode(cut.prompt_token_ids).replace(" ", "").endswith("<|end|>Answer:")
 
 
+def test_a_reranker_with_a_template_cuts_what_is_long(tmp_path, monkeypatch):
+    save_judge(tmp_path)
+    with load(tmp_path) as llm:
+        options, tokenizer = {"truncate_prompt_tokens": -1, "use_tqdm": False}, llm.llm_engine.tokenizer
+        (log,) = llm.score("cat", "a chat<|end|>" * 40, **options)
+        assert 150 < len(log.prompt_token_ids) <= 190 and log.prompt_token_ids.count(4) == 3
+        expected, lengths, encode = score(llm, "q" * 190, TEXTS[:2], truncate_prompt_tokens=-1), [], tokenizer.encode
+        monkeypatch.setattr(tokenizer, "encode", lambda text, **own: lengths.append(len(text)) or encode(text, **own))
+        assert_allclose(score(llm, "q" * 5000, TEXTS[:2], truncate_prompt_tokens=-1), expected, atol=1e-5)
+        assert max(lengths) < 5000, "a long query is not tokenized again for each document"
+
+
 def test_the_first_berts_names_load(tmp_path):
     save_model(tmp_path, "bert")
     with load(tmp_path) as llm:

@@ -109,6 +109,13 @@ HELLO = [{"role": "user", "content": "Hi"}]
         ("/v1/embeddings", {"input": ["a"] * 2049}, "from 1 to 2048"),
         ("/v1/embeddings", {"input": "a", "dimensions": 129}, "dimensions must be at most 128"),
         ("/v1/embeddings", {"input": "a", "prompt_name": "query"}, "this model has no prompts"),
+        ("/v1/embeddings", {"input": "a", "instruction": "b" * 188, "truncate_prompt_tokens": -1}, "leaves no room"),
+        ("/rerank", {"query": "a", "documents": ["b"], "instruction": "c" * 187}, "instruction leaves no room"),
+        (
+            "/rerank",
+            {"query": "a", "documents": [{"text": "b", "title": "c"}], "rank_fields": ["title"]},
+            "rank_fields",
+        ),
         ("/score", {"queries": ["a", "b"], "documents": ["c"] * 3}, "queries must be one, or as many"),
         ("/rerank", {"query": "a", "documents": []}, "documents"),
     ],
