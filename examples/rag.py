@@ -23,14 +23,23 @@ def embed(texts):
     return np.array([item.embedding for reply in replies for item in reply.data])
 
 
+def read(path):
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        sys.exit(f"{path} is not UTF-8. Save it as that.")
+
+
 folder, question = sys.argv[1:]
 passages = [
     (path.name, passage)
     for path in sorted(Path(folder).rglob("*"))
-    if path.suffix in (".md", ".txt")
-    for paragraph in path.read_text().split("\n\n")
+    if path.suffix.lower() in (".md", ".txt") and path.is_file()
+    for paragraph in read(path).split("\n\n")
     for passage in textwrap.wrap(paragraph, 600)
 ]
+if not passages:
+    sys.exit(f"{folder} is not a folder with text in .md or .txt files.")
 
 similarities = embed([text for _, text in passages]) @ embed([question])[0]
 candidates = [passages[index] for index in np.argsort(-similarities)[:16]]
