@@ -203,7 +203,7 @@ class LLMEngine:
 
     def update_weights(self, weights: Any, version: str | int | None = None) -> None:
         """See `LLM.update_weights`. No request may be unfinished."""
-        self.control("update_weights", *self.prepare_update(weights, version))
+        self.control("update_weights", *self.prepare_update(weights, version), self.has_unfinished_requests())
 
     def prepare_update(self, weights: Any, version: str | int | None) -> tuple[Any, str | None]:
         """Gives them in a form that reaches every rank."""

@@ -76,12 +76,15 @@ class CoreControl:
                 self.status.asleep.remove(tag)
         self.refresh_graphs()
 
-    def update_weights(self, weights: Any, version: str | None) -> None:
-        """A dry run on every rank comes first, so that bad weights change nothing."""
+    def update_weights(self, weights: Any, version: str | None, has_requests: bool = False) -> None:
+        """A dry run on every rank comes first, so that bad weights change nothing.
+
+        Only the caller knows of a request that is between two sequences, as a beam search is after each token.
+        """
         status = self.status
         try:
             self.on_all_ranks("open_weights", weights)
-            if self.core.has_sequences:
+            if has_requests or self.core.has_sequences:
                 raise SetupError("Requests are unfinished, and would mix two versions of the weights. Abort them.")
             self.wake_up(["weights"])
             self.on_all_ranks("check_weights")

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from rayllm import LLM, EngineError, LoRARequest, SamplingParams, SetupError
+from rayllm import LLM, EngineError, LLMEngine, LoRARequest, SamplingParams, SetupError
 from rayllm.engine.worker import weight_broadcast
 from rayllm.engine.worker.control import WorkerControl
 from rayllm.rl import SharedWeights, WeightSender
@@ -185,6 +185,16 @@ def test_outputs_name_their_version_and_none_has_two(engine, other):
     engine.llm_engine.step()
     with pytest.raises(SetupError, match="would mix two versions"):
         engine.update_weights(other)
+
+
+def test_a_beam_search_cannot_go_on_with_other_weights(tiny, other):
+    """Each beam fills a step. Once the one in flight has ended, the core has no sequence."""
+    with LLMEngine(tiny, device="cpu", num_gpu_blocks_override=64, max_num_batched_tokens=2) as engine:
+        engine.add_request("beams", "a", SamplingParams(use_beam_search=True, n=2, max_tokens=3, ignore_eos=True))
+        while engine.has_unfinished_requests():
+            with pytest.raises(SetupError, match="would mix two versions"):
+                engine.update_weights(other)
+            engine.step()
 
 
 @pytest.mark.parametrize("device", DEVICES)
