@@ -272,7 +272,8 @@ def run_batch(engine: LLMEngine, items: list[BatchItem]) -> Iterator[RequestOutp
             raise RequestError(at_index(item.position, len(items), str(error)), error.field, error.code) from None
         request.stream, request.params.output_kind = False, RequestOutputKind.FINAL_ONLY
         request.offline_batch = True
-        engine.start(request, text)
+        with engine.resetting_on(BaseException):
+            engine.start(request, text)
         if number == HEAD_START:
             yield from engine.step()
     while engine.has_unfinished_requests():

@@ -1,8 +1,8 @@
 """The engine, one step at a time. `LLM` and `AsyncLLM` are built on it."""
 
 import os
-from collections.abc import Collection, Iterable, Mapping
-from contextlib import ExitStack, closing
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import Any, NotRequired, Protocol, Self, TypedDict
 
@@ -93,7 +93,9 @@ class LLMEngine:
         lora_request: LoRARequest | None = None,
         priority: int = 0,
     ) -> None:
-        self.start(*self.prepare(request_id, prompt, params, lora_request, priority))
+        prepared = self.prepare(request_id, prompt, params, lora_request, priority)
+        with self.resetting_on(KeyboardInterrupt):
+            self.start(*prepared)
 
     def prepare(
         self,
@@ -170,7 +172,8 @@ class LLMEngine:
 
     def step(self) -> list[RequestOutput]:
         """Runs one step, and gives an output, of its `output_kind`, for each request that it advanced."""
-        return self.outputs_of(self.next_deltas())
+        with self.resetting_on(BaseException):
+            return self.outputs_of(self.output_processor.process(self.core.step()))
 
     def interrupt(self) -> list[RequestOutput]:
         """Ends every request, and gives what each has so far."""
@@ -194,11 +197,19 @@ class LLMEngine:
         return replace(output) if output.finished or kind == RequestOutputKind.CUMULATIVE else None
 
     def next_deltas(self) -> list[Delta]:
-        try:
+        with self.resetting_on(BaseException):
             return self.output_processor.process(self.core.step())
-        except BaseException:  # Ctrl-C too: the next call must find the engine whole
+
+    @contextmanager
+    def resetting_on(self, kind: type[BaseException]) -> Iterator[None]:
+        """Ctrl-C can come between any two lines. Every request is dropped, so the next call finds the engine whole."""
+        try:
+            yield
+        except kind:
             self.core.reset()
-            self.abort_request([*self.outputs, *self.output_processor.requests])
+            self.output_processor.clear()
+            self.outputs.clear()
+            self.output_kinds.clear()
             raise
 
     def update_weights(self, weights: Any, version: str | int | None = None) -> None:

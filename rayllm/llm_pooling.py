@@ -36,7 +36,8 @@ def run_task(
                     made = engine.input_processor.make_requests(token_ids, params, adapter)
                     for request, prompt in zip(made, batch, strict=True):
                         request.params.pooling, requests[request.id] = prompt.segments, request
-                        engine.output_processor.add(request)
+                        with engine.resetting_on(BaseException):
+                            engine.output_processor.add(request)
                         queued += len(prompt.token_ids)
                     continue
                 if not queued:

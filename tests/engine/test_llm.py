@@ -192,6 +192,33 @@ def test_a_bad_prompt_or_an_interrupt_leaves_the_engine_whole(llm):
     assert reply(llm, "b" * 50) == before and llm.stats().cache_usage == 0
 
 
+@pytest.mark.parametrize("call", ["generate", "add_request"])
+def test_an_interrupt_while_a_request_is_added_leaves_none_of_its_choices(cpu_llm, monkeypatch, call):
+    engine, params = cpu_llm.llm_engine, SamplingParams(n=2, max_tokens=2)
+    before, add = reply(cpu_llm), engine.core.add
+
+    def interrupted(request):
+        add(request)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(engine.core, "add", interrupted)
+        cpu_llm.generate("a", params) if call == "generate" else engine.add_request("a", "a", params)
+    assert reply(cpu_llm) == before and cpu_llm.stats().cache_usage == 0
+
+
+def test_an_interrupt_while_an_output_is_made_leaves_no_request_to_wait_for(cpu_llm, monkeypatch):
+    def interrupted(*arguments):
+        raise KeyboardInterrupt
+
+    engine = cpu_llm.llm_engine
+    engine.add_request("a", "a", SamplingParams(max_tokens=1))
+    monkeypatch.setattr("rayllm.llm_engine.extend_output", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        engine.step()
+    assert not engine.has_unfinished_requests()
+
+
 def test_a_length_that_was_spoilt_later_is_refused_by_name(llm):
     params = SamplingParams()
     params.max_tokens = "many"

@@ -43,6 +43,12 @@ class OutputProcessor:
         if group := self.requests.pop(request_id, None):
             group.abort()
 
+    def clear(self) -> None:
+        """Aborts every sequence, also those of a request that was only half added."""
+        self.requests.clear()
+        while self.registry.groups:
+            self.registry.engine.abort(self.registry.groups.popitem()[0])
+
     def interrupt(self) -> list[Delta]:
         """Ends every request, and gives their last deltas."""
         groups, self.requests = self.requests, {}
