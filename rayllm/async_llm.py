@@ -13,20 +13,18 @@ from rayllm.engine.control import EngineStatus
 from rayllm.engine.core import Stats
 from rayllm.engine.inputs.grammar import constraints_of, prepare_in_thread
 from rayllm.engine.params import RequestOutputKind, SamplingParams
-from rayllm.engine.request import Request
 from rayllm.engine_args import EngineArgs
 from rayllm.errors import EngineError, RequestError
 from rayllm.llm_engine import LLMEngine, Prompt
 from rayllm.outputs import RequestOutput
 
 Result = TypeVar("Result")
-Message = RequestOutput | Exception | None  # None ends a stream that was aborted
+Message = RequestOutput | BaseException | None  # None ends a stream that was aborted
 
 
 class Mailbox(asyncio.Queue[Message]):
-    def __init__(self, kind: RequestOutputKind) -> None:
-        super().__init__()
-        self.kind = kind
+    starting: asyncio.Task[None]
+    kind: RequestOutputKind | None = None  # once the engine has the request
 
     def post(self, message: Message) -> None:
         """A cumulative output replaces what a slow reader has not taken yet, since it holds all before it."""
@@ -61,36 +59,50 @@ class AsyncLLM:
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yields an output of the `output_kind` whenever the reply has grown. Closing or cancelling this aborts it."""
         request_id = request_id or token_hex(8)
-        constrained = bool(sampling_params and constraints_of(sampling_params))
-        prepared = await prepare_in_thread(
-            self.engine.prepare, request_id, prompt, sampling_params, lora_request, priority, constrained=constrained
-        )
-        mailbox = self.open_mailbox(prepared[0])
+        if request_id in self.mailboxes:
+            raise RequestError(f"A request with the id {request_id!r} is already running.", "request_id")
+        mailbox = self.mailboxes[request_id] = Mailbox()
+        # In a task of its own, so that an abort ends the stream while it is still prepared or waits out a pause.
+        mailbox.starting = asyncio.create_task(self.start(request_id, prompt, sampling_params, lora_request, priority))
         try:
-            await self.gate.admit()
-            if mailbox.empty():  # else it was aborted while it waited
-                await self.on_thread(self.engine.start, *prepared)
-                self.start_stepping()
             while (output := await mailbox.get()) is not None:
-                if isinstance(output, Exception):
+                if isinstance(output, BaseException):
                     raise output
                 yield output
                 if output.finished:
                     return
         finally:
-            del self.mailboxes[request_id]
-            self.thread.submit(self.engine.abort_request, request_id)
+            if self.mailboxes.get(request_id) is mailbox:
+                self.end(request_id)
 
-    def open_mailbox(self, request: Request) -> Mailbox:
-        if request.id in self.mailboxes:
-            raise RequestError(f"A request with the id {request.id!r} is already running.", "request_id")
-        return self.mailboxes.setdefault(request.id, Mailbox(request.params.output_kind))
+    async def start(
+        self, request_id: str, prompt: Prompt, params: SamplingParams | None, lora: LoRARequest | None, priority: int
+    ) -> None:
+        try:
+            constrained = bool(params and constraints_of(params))
+            request, text = await prepare_in_thread(
+                self.engine.prepare, request_id, prompt, params, lora, priority, constrained=constrained
+            )
+            await self.gate.admit()
+            await self.on_thread(self.engine.start, request, text)
+        except asyncio.CancelledError:
+            raise
+        except BaseException as error:  # a panic in the tokenizer is no `Exception`
+            self.post(request_id, error)
+        else:
+            self.mailboxes[request_id].kind = request.params.output_kind
+            self.start_stepping()
+
+    def end(self, request_id: str) -> None:
+        """Frees the id at once, though its reader may not have come to the end."""
+        self.mailboxes.pop(request_id).starting.cancel()
+        self.thread.submit(self.engine.abort_request, [request_id])
 
     async def abort(self, request_id: str | Iterable[str]) -> None:
         request_ids = [request_id] if isinstance(request_id, str) else list(request_id)
-        await self.on_thread(self.engine.abort_request, request_ids)
         for one in request_ids:
             self.post(one, None)
+        await self.on_thread(self.engine.abort_request, request_ids)
 
     async def pause_generation(self, *, mode: PauseMode = "abort", clear_cache: bool = False) -> None:
         """New requests wait. Those that run are aborted with what they have, waited for, or kept as they are."""
@@ -124,16 +136,25 @@ class AsyncLLM:
         return self.engine.core.status
 
     async def control(self, method: str, *arguments: Any) -> None:
-        try:
-            await self.on_thread(self.engine.control, method, *arguments)
-        finally:
-            self.start_stepping()
+        """A caller that is cancelled cannot stop the thread, so new requests must wait for the thread."""
+
+        async def run() -> None:
+            with self.gate.held():
+                try:
+                    await self.on_thread(self.engine.control, method, *arguments)
+                finally:
+                    self.start_stepping()
+
+        await asyncio.shield(run())
 
     async def has_requests(self) -> bool:
         return await self.on_thread(self.engine.has_unfinished_requests)
 
     async def interrupt(self) -> None:
-        self.deliver(await self.on_thread(self.engine.interrupt))
+        async def run() -> None:
+            self.deliver(await self.on_thread(self.engine.interrupt))
+
+        await asyncio.shield(run())  # or a cancelled caller would lose the streams' last outputs
 
     async def on_thread(self, function: Callable[..., Result], *arguments: Any) -> Result:
         return await asyncio.wrap_future(self.thread.submit(function, *arguments))
@@ -150,15 +171,19 @@ class AsyncLLM:
             self.fail_all(error)
 
     def deliver(self, outputs: list[RequestOutput]) -> None:
+        """A step that began before a request did may bring an output of an earlier one with the same id."""
         for output in outputs:
-            self.post(output.request_id, RequestError(output.error) if output.error else output)
+            if (mailbox := self.mailboxes.get(output.request_id)) and mailbox.kind is not None:
+                self.post(output.request_id, RequestError(output.error) if output.error else output)
 
     def post(self, request_id: str, message: Message) -> None:
         if mailbox := self.mailboxes.get(request_id):
             mailbox.post(message)
+            if not isinstance(message, RequestOutput) or message.finished:
+                self.end(request_id)
 
     def fail_all(self, error: Exception) -> None:
-        for request_id in self.mailboxes:
+        for request_id in list(self.mailboxes):
             self.post(request_id, error)
 
     def get_tokenizer(self) -> Any:
@@ -170,7 +195,7 @@ class AsyncLLM:
     def close(self) -> None:
         self.thread.submit(self.engine.close).result()
         self.fail_all(EngineError("The engine has been closed."))
-        self.gate.is_open.set()  # for the requests that wait out a pause
+        self.gate.is_open.set()  # or a later request would wait out the pause
 
     shutdown = close  # vLLM's name
 

@@ -1,6 +1,7 @@
 """`AsyncLLM` under control, while requests keep coming."""
 
 import asyncio
+import threading
 
 import pytest
 
@@ -41,6 +42,93 @@ async def begin(llm, params=PARAMS):
 
 def tokens(output):
     return [choice.token_ids for choice in output.outputs]
+
+
+class Stall:
+    """Holds the engine's thread at the end of the next call of one of its methods."""
+
+    def __init__(self, llm, name):
+        self.reached, self.released, method = threading.Event(), threading.Event(), getattr(llm.engine, name)
+
+        def stalled(*arguments):
+            result = method(*arguments)
+            self.reached.set()
+            self.released.wait(60)
+            return result
+
+        setattr(llm.engine, name, stalled)
+
+    async def __aenter__(self):
+        await asyncio.to_thread(self.reached.wait, 60)
+
+    async def __aexit__(self, *error):
+        self.released.set()
+
+
+async def cancel(task):
+    task.cancel()
+    await asyncio.wait([task])
+
+
+def test_a_reused_id_gets_nothing_of_the_request_that_had_it(run):
+    async def scenario(llm):
+        whole, stall = await reply(llm), Stall(llm, "step")
+        first = asyncio.create_task(reply(llm, SamplingParams(max_tokens=1), "id"))
+        async with stall:
+            await cancel(first)
+            second = asyncio.create_task(reply(llm, request_id="id"))
+            while "id" not in llm.mailboxes:
+                await asyncio.sleep(0)
+        assert tokens(await second) == tokens(whole)
+
+    run(scenario)
+
+
+def test_an_id_is_free_once_its_request_has_finished_or_is_aborted(run):
+    async def scenario(llm):
+        finished = llm.generate("a", SamplingParams(max_tokens=1), "id")
+        assert (await anext(finished)).finished
+        aborted = llm.generate("a", PARAMS, "id")
+        await anext(aborted)
+        await llm.abort("id")
+        running = llm.generate("a", PARAMS, "id")
+        await anext(running)
+        await finished.aclose()
+        await aborted.aclose()
+        assert [output async for output in running][-1].finished
+
+    run(scenario)
+
+
+def test_an_abort_ends_a_request_that_has_not_begun(run):
+    async def scenario(llm):
+        early = asyncio.create_task(reply(llm, request_id="early"))
+        await asyncio.sleep(0)
+        await llm.abort("early")
+        assert await early is None
+        await llm.pause_generation()
+        held = asyncio.create_task(reply(llm, request_id="held"))
+        await asyncio.sleep(0.05)
+        await llm.abort("held")
+        assert await held is None
+
+    run(scenario)
+
+
+def test_a_cancelled_pause_or_wake_up_strands_no_request(run):
+    async def scenario(llm):
+        running = await begin(llm, SamplingParams(max_tokens=250, ignore_eos=True))
+        stall, pause = Stall(llm, "interrupt"), asyncio.create_task(llm.pause_generation())
+        async with stall:
+            await cancel(pause)
+        assert (await running).finished
+        await llm.sleep()
+        stall, wake_up = Stall(llm, "check_open"), asyncio.create_task(llm.wake_up())
+        async with stall:
+            await cancel(wake_up)
+        assert (await reply(llm)).finished
+
+    run(scenario)
 
 
 def test_an_update_waits_for_running_requests_and_holds_new_ones(run, other):
