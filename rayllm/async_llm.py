@@ -79,7 +79,7 @@ class AsyncLLM:
         self, request_id: str, prompt: Prompt, params: SamplingParams | None, lora: LoRARequest | None, priority: int
     ) -> None:
         try:
-            constrained = bool(params and constraints_of(params))
+            constrained = isinstance(params, SamplingParams) and bool(constraints_of(params))
             request, text = await prepare_in_thread(
                 self.engine.prepare, request_id, prompt, params, lora, priority, constrained=constrained
             )
@@ -166,9 +166,13 @@ class AsyncLLM:
     async def keep_stepping(self) -> None:
         try:
             while self.engine.has_unfinished_requests() and self.status.can_step and not self.engine.closed:
-                self.deliver(await self.on_thread(self.engine.step))
+                self.deliver(await self.on_thread(self.step))
         except Exception as error:
             self.fail_all(error)
+
+    def step(self) -> list[RequestOutput]:
+        """A sleep may have been ahead of it in the thread's queue."""
+        return self.engine.step() if self.status.can_step else []
 
     def deliver(self, outputs: list[RequestOutput]) -> None:
         """A step that began before a request did may bring an output of an earlier one with the same id."""

@@ -62,7 +62,7 @@ class BatchItem(NamedTuple):
     @property
     def longest_reply(self) -> float:
         """None fills the context. A bad value goes first too, and `prepare` refuses it."""
-        tokens = self.params.max_tokens if self.params else DEFAULT_MAX_TOKENS
+        tokens = self.params.max_tokens if isinstance(self.params, SamplingParams) else DEFAULT_MAX_TOKENS
         return tokens if isinstance(tokens, int) else math.inf
 
 

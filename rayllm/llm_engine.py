@@ -106,6 +106,7 @@ class LLMEngine:
         priority: int = 0,
     ) -> tuple[Request, str | None]:
         """Checks a request, and gives it with its prompt's text. Any thread may call this."""
+        require(isinstance(params, SamplingParams | None), "sampling_params", "must be a SamplingParams")
         params = params or self.get_default_sampling_params()
         if not isinstance(prompt, Mapping):
             prompt = {"prompt" if isinstance(prompt, str) else "prompt_token_ids": prompt}
@@ -172,6 +173,8 @@ class LLMEngine:
 
     def step(self) -> list[RequestOutput]:
         """Runs one step, and gives an output, of its `output_kind`, for each request that it advanced."""
+        if self.outputs:  # or the caller's loop would never end
+            self.check_ready()
         with self.resetting_on(BaseException):
             return self.outputs_of(self.output_processor.process(self.core.step()))
 

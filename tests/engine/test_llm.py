@@ -219,6 +219,23 @@ def test_an_interrupt_while_an_output_is_made_leaves_no_request_to_wait_for(cpu_
     assert not engine.has_unfinished_requests()
 
 
+def test_a_step_that_cannot_advance_its_requests_says_why(tiny):
+    with LLMEngine(tiny, device="cpu", num_gpu_blocks_override=64) as engine:
+        engine.add_request("a", "a", SamplingParams(ignore_eos=True))
+        engine.sleep()
+        with pytest.raises(EngineError, match="asleep"):
+            engine.step()
+        engine.wake_up()
+        assert engine.step()
+    with pytest.raises(EngineError, match="closed"):
+        engine.step()
+
+
+def test_parameters_of_another_type_are_refused_by_name(cpu_llm):
+    with pytest.raises(RequestError, match="must be a SamplingParams"):
+        cpu_llm.generate("a", {"max_tokens": 3})
+
+
 def test_a_length_that_was_spoilt_later_is_refused_by_name(llm):
     params = SamplingParams()
     params.max_tokens = "many"
