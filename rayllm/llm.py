@@ -131,6 +131,7 @@ class LLM:
         The options are `tools`, `tool_choice`, `parallel_tool_calls`, `reasoning_effort`, `chat_template`,
         `add_generation_prompt`, `continue_final_message` and `chat_template_kwargs`. Each choice gets a `message`.
         """
+        options.pop("chat_template_content_format", None)  # vLLM's; here the template itself shows that
         input_processor = self.llm_engine.input_processor
         conversations: Any = messages if messages and isinstance(messages[0], list) else [messages]
         default = input_processor.make_params(max_tokens=DEFAULT_MAX_TOKENS)
@@ -162,6 +163,7 @@ class LLM:
         use_tqdm: bool = False,
         lora_request: Adapters = None,
     ) -> list[BeamSearchOutput]:
+        require(isinstance(params, BeamSearchParams), "params", "must be a BeamSearchParams")
         outputs = self.generate(prompts, params.sampling_params(), use_tqdm=use_tqdm, lora_request=lora_request)
         return [BeamSearchOutput([self.to_beam(out, choice) for choice in out.outputs]) for out in outputs]
 
@@ -297,17 +299,20 @@ def as_prompts(given: Any) -> list[Prompt]:
     if isinstance(given, str | Mapping):
         return [given]
     listed = given.tolist() if hasattr(given, "tolist") else list(given)
+    require(not any(isinstance(one, bytes) for one in (given, *listed)), "prompt", "must be text, and not bytes")
     return [listed] if listed and isinstance(listed[0], int) else listed
 
 
 def as_inputs(given: Any) -> list[Any]:
     """Each as a text, or as token ids."""
     prompts = as_prompts(given)
+    has_images = any(isinstance(one, Mapping) and one.get("multi_modal_data") for one in prompts)
+    require(not has_images, "multi_modal_data", "is only for generating")
     return [one.get("prompt_token_ids", one.get("prompt")) if isinstance(one, Mapping) else one for one in prompts]
 
 
 def for_each(given: Value | Sequence[Value], prompts: int, field: str) -> Sequence[Value]:
-    if not isinstance(given, Sequence):
+    if isinstance(given, str) or not isinstance(given, Sequence):
         return [given] * prompts
     require(len(given) == prompts, field, f"has {len(given)} entries for {prompts} prompts")
     return given

@@ -22,6 +22,7 @@ from rayllm.engine.outputs.processor import OutputProcessor
 from rayllm.engine.outputs.sequence_group import Engine
 from rayllm.engine.params import DEFAULT_MAX_TOKENS, INT32_MAX, RequestOutputKind, SamplingParams
 from rayllm.engine.request import Delta, Request, SequenceUpdate
+from rayllm.engine.step import Adapter
 from rayllm.engine_args import EngineArgs
 from rayllm.errors import EngineError, SetupError
 from rayllm.outputs import RequestOutput, begin_output, extend_output, take_new
@@ -115,12 +116,15 @@ class LLMEngine:
         if prompt.get("cache_salt"):
             params = replace(params, cache_salt=prompt["cache_salt"])
         token_ids, pictures = self.encode(prompt)
-        adapter = open_adapter(lora.lora_name, lora.lora_path, self.settings.download_dir) if lora else None
-        (request,) = self.input_processor.make_requests({request_id: token_ids}, params, adapter)
+        (request,) = self.input_processor.make_requests({request_id: token_ids}, params, self.adapter_of(lora))
         self.input_processor.attach_images(request, pictures)
         request.priority = check_number(priority, "priority", int, -INT32_MAX, INT32_MAX)
         request.stream = params.output_kind != RequestOutputKind.FINAL_ONLY
         return request, prompt.get("prompt")
+
+    def adapter_of(self, lora: LoRARequest | None) -> Adapter | None:
+        require(isinstance(lora, LoRARequest | None), "lora_request", "must be a LoRARequest")
+        return open_adapter(lora.lora_name, lora.lora_path, self.settings.download_dir) if lora else None
 
     def encode(self, prompt: Mapping[str, Any]) -> tuple[list[int], list[Picture]]:
         processor, text, token_ids = self.input_processor, prompt.get("prompt"), prompt.get("prompt_token_ids")

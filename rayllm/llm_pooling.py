@@ -6,7 +6,7 @@ from itertools import islice
 import numpy as np
 from tqdm import tqdm
 
-from rayllm.engine.adapters import LoRARequest, open_adapter
+from rayllm.engine.adapters import LoRARequest
 from rayllm.engine.params import SamplingParams, Segments
 from rayllm.engine.request import Request
 from rayllm.errors import RequestError
@@ -22,7 +22,7 @@ def run_task(
 ) -> tuple[list[Request], np.ndarray]:
     """Gives the request of each prompt, and the task's results."""
     engine.check_ready()
-    adapter = open_adapter(lora.lora_name, lora.lora_path, engine.settings.download_dir) if lora else None
+    adapter = engine.adapter_of(lora)
     params, prompts = SamplingParams(max_tokens=0, seed=0, pooling=Segments()), task.prompts()
     requests: dict[str, Request] = {}
     pooled: dict[str, bytes] = {}

@@ -118,12 +118,14 @@ class PromptBuilder:
                 yield self.from_template({"query": query, "document": self.cut_document(document)}, instruction)
             return
         layout = self.layout(2)
-        self.check_room(instruction, layout)
+        instructed = self.check_room(instruction, layout)
         before, between, after = layout.gaps
         firsts = (first for first in self.tokenize(queries, instruction) for _ in range(repeats))
         for first, second in zip(firsts, self.tokenize(documents), strict=True):
             second = second[: self.params.max_tokens_per_doc]
             sizes = share_room(len(first), len(second), self.room(len(first) + len(second), layout.size))
+            keeps_query = sizes[0] > instructed or sizes[0] == len(first) or not instructed
+            require(keeps_query, "instruction", "leaves no room for the query beside so long a document")
             typed = 0 if layout.first_typed is None else len(before) + sizes[0] + layout.first_typed
             token_ids = [*before, *self.cut(first, sizes[0]), *between, *self.cut(second, sizes[1]), *after]
             yield self.finish(token_ids, second_text=typed)
@@ -147,13 +149,15 @@ class PromptBuilder:
                 )
                 batch, characters = [], 0
 
-    def check_room(self, instruction: str, layout: Layout) -> None:
-        """Truncation would keep the instruction alone, and so give every input the same result."""
-        if instruction:
-            tokens = layout.size + len(next(self.tokenize([instruction])))
-            field = "instruction" if self.params.instruction else "truncate_prompt_tokens"
-            complaint = f"leaves no room for a text: the prompt and special tokens take {tokens} of {self.limit} tokens"
-            require(tokens < self.limit, field, complaint)
+    def check_room(self, instruction: str, layout: Layout) -> int:
+        """Gives the instruction's tokens. If truncation kept it alone, every input would get the same result."""
+        if not instruction:
+            return 0
+        tokens = layout.size + len(next(self.tokenize([instruction])))
+        field = "instruction" if self.params.instruction else "truncate_prompt_tokens"
+        complaint = f"leaves no room for a text: the prompt and special tokens take {tokens} of {self.limit} tokens"
+        require(tokens < self.limit, field, complaint)
+        return tokens - layout.size
 
     def count_skipped(self, instruction: str) -> int:
         if self.config.include_prompt or not instruction:

@@ -234,6 +234,12 @@ def test_a_step_that_cannot_advance_its_requests_says_why(tiny):
 def test_parameters_of_another_type_are_refused_by_name(cpu_llm):
     with pytest.raises(RequestError, match="must be a SamplingParams"):
         cpu_llm.generate("a", {"max_tokens": 3})
+    with pytest.raises(RequestError, match="must be a LoRARequest"):
+        cpu_llm.generate("a", lora_request="sql")
+    with pytest.raises(RequestError, match="must be a BeamSearchParams"):
+        cpu_llm.beam_search("a", SamplingParams())
+    with pytest.raises(RequestError, match="not bytes"):
+        cpu_llm.generate(b"abc")
 
 
 def test_a_length_that_was_spoilt_later_is_refused_by_name(llm):

@@ -189,3 +189,9 @@ def test_each_output_kind(tiny, cpu_llm):
         assert "".join(part.text for part in parts) == choice.text and [len(part.logprobs) for part in parts] == [1] * 8
         assert parts[-1].cumulative_logprob == pytest.approx(choice.cumulative_logprob, abs=1e-3)
         assert final[0].outputs[choice.index].text == cumulative[-1].outputs[choice.index].text == choice.text
+
+
+def test_chat_takes_a_content_format_and_needs_none(cpu_llm):
+    messages = [{"role": "user", "content": [{"type": "text", "text": "a"}]}]
+    (given,), (plain,) = cpu_llm.chat(messages, chat_template_content_format="string"), cpu_llm.chat(messages)
+    assert given.prompt == plain.prompt

@@ -12,7 +12,7 @@ from langchain_openai import OpenAIEmbeddings
 from numpy.testing import assert_allclose
 from transformers import AutoModelForSequenceClassification
 
-from rayllm import LLM
+from rayllm import LLM, RequestError
 from rayllm.api.metrics import Metrics
 from rayllm.batch.local_model import LocalModel
 from tests.api.scripted import serving
@@ -82,6 +82,12 @@ def test_cohere_reranks_and_vllm_scores(url, llms):
         assert_allclose([one["score"] for one in httpx.post(url + path, json=body).json()["data"]], expected[:4], 1e-5)
 
 
+def test_python_drops_no_image_and_reads_no_bytes_as_ids(llms):
+    for given, message in ({"prompt": "a", "multi_modal_data": {"image": b""}}, "only for gen"), ([b"ab"], "not bytes"):
+        with pytest.raises(RequestError, match=message):
+            llms["embedder"].embed(given)
+
+
 def test_classify_names_the_likeliest_label(url, llms):
     outputs = llms["classifier"].classify(TEXTS, use_tqdm=False)
     for output, item in zip(outputs, httpx.post(f"{url}/classify", json={"input": TEXTS}).json()["data"], strict=True):
@@ -116,6 +122,7 @@ HELLO = [{"role": "user", "content": "Hi"}]
             {"query": "a", "documents": [{"text": "b", "title": "c"}], "rank_fields": ["title"]},
             "rank_fields",
         ),
+        ("/rerank", {"query": "a", "documents": ["b" * 200], "instruction": "c" * 120}, "no room for the query"),
         ("/score", {"queries": ["a", "b"], "documents": ["c"] * 3}, "queries must be one, or as many"),
         ("/rerank", {"query": "a", "documents": []}, "documents"),
     ],
