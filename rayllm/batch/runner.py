@@ -15,12 +15,12 @@ from rayllm.api.wire import decode, json_line
 from rayllm.batch.files import MAX_LINE_BYTES, Line, result_id
 from rayllm.batch.local_model import LocalModel
 from rayllm.config import DEFAULT_MAX_NUM_SEQS, EngineConfig
-from rayllm.engine.adapters import open_adapter
+from rayllm.engine.adapters import open_adapters
 from rayllm.engine.checkpoint import open_checkpoint
 from rayllm.engine.download import is_uri
 from rayllm.engine.identity import pin_revisions, weights_digest
 from rayllm.engine.outputs.parallel_sampling import choice_seed
-from rayllm.errors import EngineError, RequestError, SetupError
+from rayllm.errors import EngineError
 from rayllm.llm_engine import LLMEngine
 
 
@@ -37,12 +37,9 @@ class BatchModel:
         """Resolves a branch once for all replicas. A wrong name fails here, before any engine starts."""
         settings = pin_revisions(model, EngineConfig.parse(engine))
         weights = model if is_uri(model) else weights_digest(open_checkpoint(model, settings), settings)
-        try:
-            digests = {name: open_adapter(name, path, settings.download_dir).digest for name, path in adapters.items()}
-        except RequestError as error:
-            raise SetupError(str(error)) from None
+        digests = sorted((one.name, one.digest) for one in open_adapters(adapters, settings.download_dir))
         commits = settings.model_dump(include={"revision", "tokenizer_revision"})
-        return cls(model, names, engine | commits, adapters, repr((weights, sorted(digests.items()))))
+        return cls(model, names, engine | commits, adapters, repr((weights, digests)))
 
 
 class BatchRequest(msgspec.Struct):

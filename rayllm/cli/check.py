@@ -53,12 +53,11 @@ def memory_of(model: "ModelSettings") -> float:
 def estimate(model: "ModelSettings", gpu_memory: float) -> list[str]:
     from rayllm.chat.template import describe_tool_calling
     from rayllm.deployments.executor.placement import place
-    from rayllm.engine.adapters import open_adapter
+    from rayllm.engine.adapters import open_adapters
     from rayllm.engine.checkpoint import open_checkpoint
     from rayllm.engine.inputs.encoding import Encoder, read_template
     from rayllm.engine.inputs.tokenizer import load_tokenizer
     from rayllm.engine.worker.estimate import estimate_memory
-    from rayllm.errors import RequestError
 
     placement = place(model, cluster_has_gpus=True)
     scaling = model.autoscaling
@@ -78,11 +77,7 @@ def estimate(model: "ModelSettings", gpu_memory: float) -> list[str]:
             f"Beside {weights / GIB:.1f} GiB of weights, the cache holds about {tokens:,} tokens on {where}, "
             f"and max_model_len is {checkpoint.max_model_len:,}. Lower it, or use more GPUs."
         )
-    try:
-        for name, path in model.adapters.items():
-            open_adapter(name, path, engine.download_dir)
-    except RequestError as error:
-        raise SetupError(str(error)) from None
+    open_adapters(model.adapters, engine.download_dir)
     cache = f"about {tokens:,} tokens on {where}, or {tokens // checkpoint.max_model_len:,} contexts"
     return [
         f"weights: {weights / GIB:.2f} GiB",

@@ -35,6 +35,14 @@ def open_adapter(name: str, path: str | Path, download_dir: str | None = None) -
         raise RequestError(f"The adapter {name!r} cannot be read: {error}", "lora_request") from None
 
 
+def open_adapters(paths: dict[str, str], download_dir: str | None) -> list[Adapter]:
+    """Those that an operator has listed, so one that cannot be read is a fault of the set-up."""
+    try:
+        return [open_adapter(name, path, download_dir) for name, path in paths.items()]
+    except RequestError as error:
+        raise SetupError(str(error)) from None
+
+
 def open_adapter_in(adapters_dir: str, folder: str, name: str, download_dir: str | None = None) -> Adapter:
     """`folder` comes from a client, who can neither leave the directory nor learn where it is."""
     unknown = UnknownModelError(f"The adapter {name!r:.200} does not exist.", "model")
