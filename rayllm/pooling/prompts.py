@@ -102,8 +102,9 @@ class PromptBuilder:
             elif self.is_templated:
                 yield from (self.from_template({"user": text}, instruction) for text in run)
             else:
-                layout, skipped = self.layout(1), self.count_skipped(instruction)
-                self.check_room(instruction, layout)
+                layout = self.layout(1)
+                instructed = self.check_room(instruction, layout)
+                skipped = len(layout.gaps[0]) + instructed if instruction and not self.config.include_prompt else 0
                 for token_ids in self.tokenize([*run], instruction):
                     kept = self.cut(token_ids, self.room(len(token_ids), layout.size))
                     yield self.finish([*layout.gaps[0], *kept, *layout.gaps[1]], skipped)
@@ -158,11 +159,6 @@ class PromptBuilder:
         complaint = f"leaves no room for a text: the prompt and special tokens take {tokens} of {self.limit} tokens"
         require(tokens < self.limit, field, complaint)
         return tokens - layout.size
-
-    def count_skipped(self, instruction: str) -> int:
-        if self.config.include_prompt or not instruction:
-            return 0
-        return len(self.layout(1).gaps[0]) + len(next(self.tokenize([instruction])))
 
     def room(self, tokens: int, fixed: int) -> int:
         """How many of the texts' tokens may stay, beside those that cannot be cut."""
