@@ -44,6 +44,7 @@ class AsyncLLM:
         self.mailboxes: dict[str, Mailbox] = {}
         self.stepping: asyncio.Task[None] | None = None
         self.gate = AsyncControl(self)
+        self.stats_before_control: Stats | None = None  # while a control call holds the thread, maybe for minutes
 
     @classmethod
     def from_engine_args(cls, engine_args: EngineArgs, **unused: Any) -> Self:
@@ -115,7 +116,7 @@ class AsyncLLM:
         return self.gate.is_paused
 
     async def update_weights(self, weights: Any, version: str | int | None = None) -> None:
-        """See `LLM.update_weights`. It waits for running requests, and aborts those that a pause has kept."""
+        """See `LLM.update_weights`. It waits for running requests. Good weights abort those that a pause has kept."""
         await self.gate.update_weights(*await asyncio.to_thread(self.engine.prepare_update, weights, version))
 
     async def sleep(self, level: int = 1, mode: PauseMode = "wait") -> None:
@@ -141,8 +142,10 @@ class AsyncLLM:
         async def run() -> None:
             with self.gate.held():
                 try:
+                    self.stats_before_control = await self.on_thread(self.engine.stats)
                     await self.on_thread(self.engine.control, method, *arguments)
                 finally:
+                    self.stats_before_control = None
                     self.start_stepping()
 
         await asyncio.shield(run())
@@ -194,7 +197,7 @@ class AsyncLLM:
         return self.engine.get_tokenizer()
 
     def stats(self) -> Stats:
-        return self.thread.submit(self.engine.stats).result()
+        return self.stats_before_control or self.thread.submit(self.engine.stats).result()
 
     def close(self) -> None:
         self.thread.submit(self.engine.close).result()

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Collection, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from typing import Any, Literal, Protocol, get_args
 
 from rayllm.engine.control import EngineStatus, check_level
@@ -96,11 +96,19 @@ class AsyncControl:
             await self.engine.control("wake_up", tags)
 
     async def update_weights(self, weights: Any, version: str | None) -> None:
-        """Running requests end on the old weights. Those that a pause has kept are aborted."""
-        async with self.closed():
+        """Running requests end on the old weights. Those that a pause has kept are aborted once the dry run passes."""
+
+        async def update(closed: AsyncExitStack) -> None:
+            async with closed:
+                await self.engine.control("check_weights", weights)
+                await self.engine.interrupt()
+                await self.engine.control("write_weights", version)
+
+        async with AsyncExitStack() as closed:
+            await closed.enter_async_context(self.closed())
             await self.settle("wait")
-            await self.engine.interrupt()
-            await self.engine.control("update_weights", weights, version)
+            # It takes the lock along: if the caller is cancelled, no call may come between the dry run and the write.
+            await asyncio.shield(update(closed.pop_all()))
 
     async def reset_prefix_cache(self) -> None:
         async with self.lock:

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
 
 MEMORY_TAGS = ("weights", "kv_cache")
 FIRST_VERSION = "0"
+UNFINISHED = "Requests are unfinished, and would mix two versions of the weights. Abort them."
 
 
 class EngineStatus(Struct):
@@ -76,18 +77,31 @@ class CoreControl:
                 self.status.asleep.remove(tag)
         self.refresh_graphs()
 
-    def update_weights(self, weights: Any, version: str | None, has_requests: bool = False) -> None:
-        """A dry run on every rank comes first, so that bad weights change nothing.
+    def update_weights(self, weights: Any, version: str | None, has_requests: bool) -> None:
+        """Only the caller knows of a request that is between two sequences, as a beam search is after each token."""
+        self.check_weights(weights, has_requests or self.core.has_sequences)
+        self.write_weights(version)
 
-        Only the caller knows of a request that is between two sequences, as a beam search is after each token.
-        """
-        status = self.status
+    def check_weights(self, weights: Any, has_requests: bool = False) -> None:
+        """A dry run on every rank, so that bad weights change nothing. Good ones stay open for `write_weights`."""
+        was_asleep = self.status.asleep == set(MEMORY_TAGS)
         try:
-            self.on_all_ranks("open_weights", weights)
-            if has_requests or self.core.has_sequences:
-                raise SetupError("Requests are unfinished, and would mix two versions of the weights. Abort them.")
+            self.on_all_ranks("open_weights", weights)  # even to refuse them, since a sender waits to be heard
+            if has_requests:
+                raise SetupError(UNFINISHED)
             self.wake_up(["weights"])
             self.on_all_ranks("check_weights")
+        except BaseException:
+            self.on_all_ranks("close_weights")
+            if was_asleep and "weights" not in self.status.asleep:
+                self.sleep(level=1)
+            raise
+
+    def write_weights(self, version: str | None) -> None:
+        status = self.status
+        try:
+            if self.core.has_sequences:
+                raise SetupError(UNFINISHED)
             self.reset_prefix_cache()
             status.has_weights = False
             self.on_all_ranks("write_weights")

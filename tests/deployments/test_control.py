@@ -8,6 +8,7 @@ from contextlib import suppress
 
 import httpx
 import pytest
+from safetensors.torch import load_file, save_file
 
 from rayllm import LLM, LoRARequest, SamplingParams
 from rayllm.deployments import IMPORT_PATH
@@ -31,6 +32,8 @@ def test_weights_pauses_sleep_and_adapters(site, tiny, tmp_path):
     new = make_checkpoint(tmp_path / "new", seed=1, max_position_embeddings=8192)
     broken = shutil.copytree(new, tmp_path / "broken")
     (broken / "model.safetensors").write_bytes(b"0" * 99)
+    partial = shutil.copytree(new, tmp_path / "partial")
+    save_file(dict([*load_file(new / "model.safetensors").items()][1:]), partial / "model.safetensors")
     make_adapter(sql := tmp_path / "adapters/sql", tiny, lora_alpha=64)
     make_adapter(too_large := tmp_path / "too_large", tiny, r=32)
     first, updated, adapted = reply_of(tiny), reply_of(new), reply_of(new, sql)
@@ -65,13 +68,15 @@ def test_weights_pauses_sleep_and_adapters(site, tiny, tmp_path):
         await site.until(lambda: len(tokens) >= 8)
         await asyncio.to_thread(admin, "/pause?mode=keep")
         waiting = asyncio.create_task(all_answer("7", updated))
+        assert "truncated" in await asyncio.to_thread(admin, "/update_weights_from_disk", 400, model_path=str(broken))
+        assert "lacks" in await asyncio.to_thread(admin, "/update_weights_from_disk", 400, model_path=str(partial))
+        assert not stream.done()
         await asyncio.to_thread(admin, "/update_weights_from_disk", model_path=str(new), weight_version="7")
         await stream
         assert tokens[:8] == first and len(tokens) < 8000 and not waiting.done()
         await asyncio.to_thread(admin, "/resume")
         await waiting
 
-        assert "truncated" in admin("/update_weights_from_disk", 400, model_path=str(broken))
         assert "max_lora_rank" in admin("/v1/load_lora_adapter", 400, lora_name="big", lora_path=str(too_large))
         admin("/v1/load_lora_adapter", lora_name="tuned", lora_path=str(sql))
         await all_answer("7", adapted, model="m:sql")

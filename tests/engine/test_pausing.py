@@ -4,8 +4,10 @@ import asyncio
 import threading
 
 import pytest
+from safetensors.torch import load_file
 
-from rayllm import AsyncLLM, EngineError, RequestError, SamplingParams
+from rayllm import AsyncLLM, EngineError, RequestError, SamplingParams, SetupError
+from rayllm.rl import WeightSender
 from tests.checkpoints import make_checkpoint
 
 PARAMS = SamplingParams(max_tokens=60, ignore_eos=True, seed=0, n=2)
@@ -185,5 +187,39 @@ def test_kept_requests_outlast_a_sleep_but_not_an_update(run, other):
         llm.close()
         with pytest.raises(EngineError, match="closed"):
             await late
+
+    run(scenario)
+
+
+def test_kept_requests_outlast_a_refused_update(run, other, tmp_path):
+    async def scenario(llm):
+        whole, running = await reply(llm), await begin(llm)
+        await llm.sleep(mode="keep")
+        partial = load_file(other / "model.safetensors")
+        del partial["model.norm.weight"]
+        sender = WeightSender(partial)
+        sent = asyncio.create_task(asyncio.to_thread(sender.send))
+        for weights in tmp_path, partial, sender.broadcast_for():
+            with pytest.raises(SetupError, match=r"no config\.json|lacks the tensor"):
+                await llm.update_weights(weights)
+        await sent
+        assert not running.done() and llm.status.asleep == {"weights", "kv_cache"}
+        await llm.wake_up()
+        assert tokens(await running) == tokens(whole)
+
+    run(scenario)
+
+
+def test_an_update_holds_up_no_stats_and_outlasts_its_caller(run, other):
+    async def scenario(llm):
+        await reply(llm)
+        before, stall = llm.stats(), Stall(llm, "control")
+        update = asyncio.create_task(llm.update_weights(other, "new"))
+        async with stall:
+            assert await asyncio.wait_for(asyncio.to_thread(llm.stats), 30) == before
+            await cancel(update)
+            sleep = asyncio.create_task(llm.sleep(level=2))
+        await sleep  # which came after the write, and not between it and the dry run
+        assert llm.status.weight_version == "new" and not llm.status.has_weights
 
     run(scenario)
