@@ -175,6 +175,36 @@ def test_after_an_update_that_was_cut_short_it_serves_nothing(engine, other, mon
     assert answers(engine) == fresh(other)
 
 
+def test_a_broadcast_whose_other_end_never_comes_changes_nothing(engine, other):
+    before, sender = answers(engine), WeightSender(tensors_of(other), timeout_s=0.05)
+    for message in r"stood still for 0\.05 s", "^A broadcast that has failed":
+        with pytest.raises(EngineError, match=message):
+            engine.update_weights(sender.broadcast_for())
+    assert uncached(engine) == before
+    with pytest.raises(EngineError, match="stood still"):
+        WeightSender(tensors_of(other), timeout_s=0.05).send()
+    with pytest.raises(SetupError, match="timeout_s must be"):
+        WeightSender(tensors_of(other), timeout_s=float("inf"))
+
+
+def test_after_a_broadcast_that_stops_halfway_it_serves_nothing(engine, other):
+    sender = WeightSender(tensors := tensors_of(other))
+    broadcast(engine, sender)
+    with pytest.raises(SetupError, match="was announced as"):
+        sender.send(tensors | {"model.layers.1.input_layernorm.weight": torch.ones(1)})
+    channel = weight_broadcast.join(sender.group, 1, sender.channel.timeout_s)
+    assert channel.socket.poll(60_000)  # so that the short limit cannot cut the first tensor
+    channel.timeout_s = 0.05
+    with pytest.raises(EngineError, match="stood still"):
+        engine.update_weights(sender.broadcast_for())
+    with pytest.raises(EngineError, match="make a new WeightSender"):
+        sender.send()
+    with pytest.raises(EngineError, match="no whole weights"):
+        answers(engine)
+    broadcast(engine, WeightSender(tensors))
+    assert answers(engine) == fresh(other)
+
+
 def test_outputs_name_their_version_and_none_has_two(engine, other):
     versions = []
     for version in None, "step 7", 8, None:

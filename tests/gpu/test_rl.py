@@ -2,13 +2,15 @@
 
 import multiprocessing
 import os
+import time
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
 from benchmarks.shapes import LLAMA_1B, write_model
-from rayllm import LLM, SamplingParams, SetupError
+from rayllm import LLM, EngineError, SamplingParams, SetupError
+from rayllm.engine.worker.weight_broadcast import join
 from rayllm.rl import SharedWeights, WeightSender
 from tests.checkpoints import make_checkpoint
 
@@ -102,3 +104,61 @@ def test_a_trainer_in_another_process(models, how):
         ours.send("done")
         assert roll_out(llm) == expected
     trainer.join()
+
+
+class Dying(dict):
+    def __getitem__(self, name):
+        if ".layers.1." in name:
+            time.sleep(1)  # for what it has sent to arrive
+            os._exit(0)
+        return super().__getitem__(name)
+
+
+def train_unreliably(models, pipe):
+    os.environ["NCCL_HOSTID"] = "trainer"
+    tensors = load_file(models[1] / "model.safetensors", device="cuda")
+    pipe.recv()  # the engine has started
+    idle, absent, dying = (WeightSender(tensors, timeout_s=seconds) for seconds in (60, 1, 15))
+    pipe.send([sender.broadcast_for() for sender in (idle, absent, dying)])
+    idle.send()
+    pipe.recv()
+    dying.send(Dying(tensors))
+
+
+def outlast_the_trainer(models, pipe):
+    with LLM(models[0], **SMALL) as llm:
+        first = roll_out(llm)
+        pipe.send("started")
+        idle, absent, dying = pipe.recv()
+        llm.update_weights(idle)
+        second = roll_out(llm)
+        join(idle.group, 1, idle.timeout_s).timeout_s = 1  # only joining needed so long
+        for weights in idle, absent:  # a kernel waits for the one, and NCCL's set-up for the other
+            with pytest.raises(EngineError, match="stood still for 1 s"):
+                llm.update_weights(weights)
+            llm.reset_prefix_cache()
+            assert roll_out(llm) == second != first
+        pipe.send("die")
+        with pytest.raises(EngineError, match="make a new WeightSender"):
+            llm.update_weights(dying)
+        with pytest.raises(EngineError, match="no whole weights"):
+            roll_out(llm)
+        llm.update_weights(models[0])
+        assert roll_out(llm) == first
+
+
+def test_a_trainer_that_does_not_send_or_never_joins_or_dies(models):
+    """The engine too has a process of its own, which can be killed if it hangs."""
+    context = multiprocessing.get_context("spawn")
+    engine, trainer = (
+        context.Process(target=target, args=(models, pipe), daemon=True)
+        for target, pipe in zip((outlast_the_trainer, train_unreliably), context.Pipe(), strict=True)
+    )
+    engine.start()
+    trainer.start()
+    try:
+        engine.join(120)
+        assert engine.exitcode == 0
+    finally:
+        engine.kill()
+        trainer.kill()

@@ -20,6 +20,7 @@ from rayllm.engine.worker.weight_broadcast import WeightBroadcast
 from rayllm.errors import SetupError
 
 Weights = str | dict[str, Tensor] | SharedWeights | WeightBroadcast | None  # None for those that it started with
+NO_ROOM = "There is no room on the GPU to stage one layer. Call sleep() before the update, and wake_up() after."
 
 
 class WorkerControl:
@@ -43,7 +44,8 @@ class WorkerControl:
             wait_for_writers(weights.values())
             self.source = Tensors(weights)
         else:
-            self.source = weights.open(self.peers.index, self.peers.count, self.state.device)
+            with explaining_no_memory(NO_ROOM):
+                self.source = weights.open(self.peers.index, self.peers.count, self.state.device)
 
     def check_weights(self) -> None:
         assert self.source
@@ -60,8 +62,7 @@ class WorkerControl:
             self.state.images.store.forget_features()
 
     def reload(self, copier: Copier) -> None:
-        advice = "There is no room on the GPU to stage one layer. Call sleep() before the update, and wake_up() after."
-        with explaining_no_memory(advice), copier:
+        with explaining_no_memory(NO_ROOM), copier:
             reload_model(self.state.runner.model, copier, *self.origin)
 
     def close_weights(self) -> None:
