@@ -1,6 +1,5 @@
 """What a reply to a conversation is made of."""
 
-import re
 from dataclasses import dataclass
 from secrets import token_hex
 from typing import Any
@@ -8,8 +7,6 @@ from typing import Any
 import msgspec
 
 Json = dict[str, Any]
-
-OWN_CALL_ID = re.compile("call_[0-9a-f]{24}")
 
 
 @dataclass

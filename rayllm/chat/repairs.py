@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from rayllm.chat import history
 from rayllm.chat.history import Messages, calls_of, replayed_call, system
-from rayllm.chat.parts import OWN_CALL_ID, Json
+from rayllm.chat.parts import Json
 from rayllm.chat.probe import ANSWER, IDS, THOUGHT, Render, assistant, user
 
 MARK = re.compile(r"Z(?:system|question|later|answer|thought|result|value|named)\w*")
@@ -19,13 +19,19 @@ PRINTED_BLOCK = re.compile("['\"]thinking['\"]:")  # by a template that takes an
 IN_ORDER = re.compile(r"Z(?:question|later)\w*")
 
 
+def has_calls(messages: Messages) -> bool:
+    return any(map(calls_of, messages))
+
+
+def has_calls_or_prefill(messages: Messages) -> bool:
+    return has_calls(messages) or messages[-1]["role"] == "assistant"
+
+
 @dataclass(frozen=True)
 class Repair:
     apply: Callable[[Messages], Messages]
     sample: Messages
-    # The template takes a plain tool loop without complaint, so the prompt must stay what transformers makes of it.
-    # But a call that was read here from the model's own text is put back as the model needs it.
-    own_calls_only: bool = False
+    when: Callable[[Messages], bool] = bool  # if it would also change histories that the template keeps whole
 
 
 def result(number: int = 0, call_id: str | None = None) -> Json:
@@ -46,9 +52,9 @@ FOR_CALLS = [
     Repair(history.empty_thoughts, [user(), assistant(ANSWER), user("Zlater")]),
     Repair(history.arguments_as_text, TOOL_LOOP),
     Repair(history.short_ids, [user(), calling(LONG_ID, "zfirst"), result(call_id=LONG_ID)]),
-    Repair(history.named_ids, [user(), calling(IDS[0], "Znamed"), result()], own_calls_only=True),
+    Repair(history.named_ids, [user(), calling(IDS[0], "Znamed"), result()]),
     Repair(history.named_results, TOOL_LOOP),
-    Repair(history.thought_as_block, [user(), assistant("", A, reasoning_content=THOUGHT), result()], True),
+    Repair(history.thought_as_block, [user(), assistant("", A, reasoning_content=THOUGHT), result()], has_calls),
     Repair(history.merged_turns, [user(), user("Zlater")]),
     Repair(history.user_first, [assistant(ANSWER), user()]),
 ]
@@ -57,7 +63,7 @@ FOR_TURNS = [
     Repair(history.one_call_a_turn, [user(), assistant("", A, B), result(0), result(1)]),
     Repair(history.content_into_thought, [user(), assistant("Both", A, reasoning_content=THOUGHT), result()]),
     Repair(history.system_as_user_text, [system("Zsystem"), user()]),
-    Repair(history.system_as_user_text, [system("Zsystem"), *TOOL_LOOP], own_calls_only=True),
+    Repair(history.system_as_user_text, [system("Zsystem"), *TOOL_LOOP], has_calls_or_prefill),
     Repair(
         history.one_system_message,
         [system("Zsystem0"), system("Zsystem1"), user(), assistant(ANSWER), system("Zlater0"), user("Zlater1")],
@@ -71,12 +77,10 @@ class Repairs:
         self.render = render
         self.chosen: list[Repair] = []
 
-    def apply(self, messages: Messages, own_calls: bool | None = None) -> Messages:
-        if own_calls is None:
-            own_calls = any(OWN_CALL_ID.fullmatch(call["id"]) for message in messages for call in calls_of(message))
-        for repair in reversed(self.chosen):
-            if own_calls or not repair.own_calls_only:
-                messages = repair.apply(messages)
+    def apply(self, messages: Messages, every: bool = False) -> Messages:
+        """A probe takes every repair, so that it sees all that the template can write."""
+        for repair in [repair for repair in reversed(self.chosen) if every or repair.when(messages)]:
+            messages = repair.apply(messages)
         return messages
 
     def choose(self, repairs: Iterable[Repair]) -> None:
@@ -86,7 +90,7 @@ class Repairs:
 
     def kept(self, messages: Messages, sample: Messages) -> tuple[bool, int, bool]:
         """Whether the template takes the messages, how many of the sample's marks it keeps, and if in their order."""
-        prompt, given = self.render(self.apply(messages, own_calls=True), True), json.dumps(sample)
+        prompt, given = self.render(self.apply(messages, every=True), True), json.dumps(sample)
         prompt = "" if PRINTED_BLOCK.search(prompt) else prompt
         count = sum(mark in prompt for mark in set(MARK.findall(given)))
         return bool(prompt), count, IN_ORDER.findall(prompt) == IN_ORDER.findall(given)

@@ -85,7 +85,7 @@ class ChatTemplate:
         return self.try_render(messages, prompt, tools=self.probe_tools, **variables)
 
     def render_repaired(self, messages: Messages, prompt: bool = True, **variables: Any) -> str:
-        return self.render_probe(self.repairs.apply(messages, own_calls=True), prompt, **variables)
+        return self.render_probe(self.repairs.apply(messages, every=True), prompt, **variables)
 
     def find_switches(self) -> dict[bool, Json]:
         """The variables that turn thinking on, and those that turn it off."""
@@ -152,7 +152,7 @@ class ChatTemplate:
                 "Calls are read as JSON, with or without <tool_call>, or as Python"
             )
         as_text = partial(history.calls_as_text, calls[0]), history.results_as_user_text
-        self.repairs.choose(Repair(change, TOOL_LOOP, own_calls_only=True) for change in as_text)
+        self.repairs.choose(Repair(change, TOOL_LOOP) for change in as_text)
         return replace(format, calls=calls)
 
     def declared(self, field: str, content: str) -> tuple[str, str] | None:

@@ -50,7 +50,7 @@ def written(name, arguments=ARGUMENTS, first="edit"):
     turn = {"role": "assistant", "content": "" if name == "channels" else "Let me see.", "tool_calls": calls}
     template = chat(name).request(tools=tools()).prompt.template
     prompt, whole = (
-        template.render(template.repairs.apply(messages, own_calls=True), None, prompt=len(messages) == 1)
+        template.render(template.repairs.apply(messages, every=True), None, prompt=len(messages) == 1)
         for messages in ([USER], [USER, turn | {"reasoning_content": "Hm, well."}])
     )
     return whole.removeprefix(prompt).removesuffix("</s>")

@@ -5,11 +5,11 @@ import re
 
 import pytest
 
-from tests.chat.templates import OTHERS, TEMPLATES, THOUGHT, call, chat, refuse, template, tool
+from tests.chat.templates import HERMES_CALLS, OTHERS, TEMPLATES, THOUGHT, call, chat, refuse, template, tool
 
 TOOLS = [tool("edit", code={"type": "string"})]
 LISTED = [{"type": "function", "function": {k: v for k, v in TOOLS[0]["function"].items() if k != "strict"}}]
-IDS = [f"call_{str(number) * 24}" for number in range(3)]
+IDS = [f"toolu_{number}" for number in range(3)]  # as another server gave them
 
 
 def say(role, content="", **fields):
@@ -50,7 +50,7 @@ def test_no_history_is_refused_or_lost(name):
         assert not [text for text in [*re.findall(r"Y\w+", json.dumps(messages)), "edit"] if text not in prompt], kind
 
 
-@pytest.mark.parametrize("name", sorted({*TEMPLATES, "only a list"} - {"text arguments"}))
+@pytest.mark.parametrize("name", sorted({*TEMPLATES} - {"text arguments", "id for name", "name first"}))
 def test_a_tool_loop_is_rendered_as_transformers_renders_it(name):
     messages = [
         say("system", "Yone"),
@@ -83,6 +83,16 @@ def test_what_a_template_needs_of_a_call_is_put_back():
     loop = [USER, calling(IDS[0], reasoning_content="Hm."), result(IDS[0])]
     assert "<|call|>functions.edit:0<|args|>" in chat("id for name").prompt(loop)
     assert "[THINK]Hm.[/THINK]" in chat("name first").prompt(loop)
+
+
+def test_a_system_message_that_is_written_only_in_a_last_user_turn_is_kept():
+    opening = "{{ messages[0].content if loop.last and m.role == 'user' and messages[0].role == 'system' }}"
+    model = chat(template(HERMES_CALLS, content=opening + "{{ m.content if m.role != 'system' }}"))
+    start = [say("system", "Yone"), USER]
+    assert "Yone" in model.prompt([*start, calling(IDS[0]), result(IDS[0])])
+    assert "Yone" in model.prompt([*start, say("assistant", "It is")], continue_final_message=True)
+    plain = [*start, say("assistant", "Ysaid"), say("user", "Yon")]
+    assert model.prompt(plain) == model.reference(plain, add_generation_prompt=True)
 
 
 @pytest.mark.parametrize("arguments", ["null", "", None, "[1]"])
