@@ -177,7 +177,6 @@ def test_each_dialect_replays_a_turn_alike(model, post):
     post("chat/completions", messages=[*ASK, turn, {"role": "tool", "tool_call_id": "c1", "content": "3 m"}])
     items = [
         {"type": "reasoning", "summary": [], "content": [{"type": "reasoning_text", "text": "Hm."}]},
-        {"type": "item_reference", "id": "rs_1"},
         {"type": "web_search_call", "id": "ws_1", "status": "completed"},
         {"role": "assistant", "content": [{"type": "output_text", "text": "See."}]},
         {"type": "function_call", "call_id": "c1", **call["function"]},

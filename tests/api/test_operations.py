@@ -331,5 +331,8 @@ def test_only_its_owner_may_refer_to_an_item_and_only_if_it_was_stored(processor
     assert refer("mine")[0] == 200
     for status, text in refer("theirs"), refer("mine", store=False):
         assert status == 400 and "which is not stored" in text
+    for foreign in {"type": "item_reference", "id": "msg_1"}, {"id": "rs_1"}, {"type": "item_reference"}:
+        response = server.call("/v1/responses", {"input": [*HELLO, foreign, *HELLO]}, "mine")
+        assert response.status_code == 400 and "which is not stored" in response.text
     monkeypatch.setattr("rayllm.api.openai.references.MAX_BODY_BYTES", 1000)
     assert "may refer to at most" in refer("mine", times=10)[1]

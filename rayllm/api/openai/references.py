@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import re
 
 from msgspec import json
 
@@ -15,8 +14,6 @@ from rayllm.errors import EngineError
 from rayllm.validation import require
 
 logger = logging.getLogger("ray.serve.rayllm")
-
-OWN_ID = re.compile(r"resp_[0-9a-f]{24}_\d{1,9}")
 
 
 def owner() -> str:
@@ -32,14 +29,14 @@ async def store_items(store: ItemStore, output: list[Json]) -> None:
 
 
 async def resolve_references(store: ItemStore, items: list[Item]) -> list[Item]:
-    """A reference to another server's item stays as it is."""
-    ids = [item.id for item in items if item.is_reference and OWN_ID.fullmatch(item.id)]
+    ids = [item.id for item in items if item.is_reference]
     if not ids:
         return items
     found = await store.get(owner(), set(ids), MAX_BODY_BYTES)
     size = sum(len(found.get(item_id, b"")) for item_id in ids)
     require(size <= MAX_BODY_BYTES, "input", f"may refer to at most {MAX_BODY_BYTES >> 20} MiB of items")
     lost = next((item_id for item_id in ids if item_id not in found), None)
-    require(not lost, "input", f"refers to {lost}, which is not stored. Send whole items, as with `store: false`")
+    complaint = f"refers to {lost!r:.100}, which is not stored here. Send whole items, as with `store: false`"
+    require(lost is None, "input", complaint)
     stored = await asyncio.to_thread(dict, ((key, Item.model_validate_json(item)) for key, item in found.items()))
-    return [stored.get(item.id, item) if item.is_reference else item for item in items]
+    return [stored[item.id] if item.is_reference else item for item in items]

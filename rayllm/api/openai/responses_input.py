@@ -175,8 +175,8 @@ class ResponsesBody(SamplingBody):
             elif item.type == "message" and item.model_fields_set & {"role", "content"}:
                 role = {"developer": "system", "": "user"}.get(item.role, item.role)
                 messages.append({"role": role, "content": item.content})
-            else:  # there is nothing to show of what a hosted tool did, or of another server's item
-                known = item.type in ("message", "item_reference") or item.type.endswith(("_call", "_list_tools"))
+            else:  # there is nothing to show of what a hosted tool did
+                known = item.type == "message" or item.type.endswith(("_call", "_list_tools"))
                 require(known, "input", f"cannot hold an item of the type {item.type!r:.100}")
         return messages
 
