@@ -3,7 +3,7 @@
 import asyncio
 import time
 from base64 import b64encode
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -17,10 +17,16 @@ from rayllm.api.reply import MAX_PROMPT_TOKENS, Reply
 from rayllm.api.wire import JsonResponse, JsonRoute, encoded
 from rayllm.engine.params import SamplingParams, Segments
 from rayllm.pooling.params import PoolingParams
+from rayllm.pooling.prompts import PoolingPrompt, layout_of
 from rayllm.pooling.tasks import Classify, Embed, Score, Task
 from rayllm.validation import require
 
 MAX_INPUTS = 2048  # as OpenAI
+FOREIGN_IDS = (
+    "holds token ids that this model's special tokens do not enclose, so they may be another tokenizer's. "
+    "Send text: give LangChain's OpenAIEmbeddings check_embedding_ctx_length=False. "
+    "If the ids are this model's, set add_special_tokens to false"
+)
 
 router = APIRouter(route_class=JsonRoute)
 
@@ -93,6 +99,19 @@ class RerankBody(PoolingBody):
     max_tokens_per_doc: int | None = None
 
 
+class EmbedForOpenAI(Embed):
+    """OpenAI's clients may send the ids of OpenAI's tokenizer. Only the special tokens tell the model's own from them."""
+
+    def prompts(self) -> Iterator[PoolingPrompt]:
+        tokenizer = self.encoder.tokenizer
+        if tokenizer and self.params.add_special_tokens:
+            first, last = layout_of(tokenizer, 1).gaps
+            for ids in (one for one in self.inputs[0] if one and isinstance(one, list)):
+                # A first token alone proves nothing: Llama 2's is a quotation mark to OpenAI.
+                require(last and ids[: len(first)] == first and ids[-len(last) :] == last, "input", FOREIGN_IDS)
+        return super().prompts()
+
+
 class PoolingReply(Reply):
     """Making one takes time, so it is done in a thread."""
 
@@ -137,7 +156,7 @@ async def create_embeddings(body: EmbeddingBody, models: Models) -> Response:
             embedding = vector.tolist() if as_floats else b64encode(vector.astype(dtype).tobytes()).decode()
             yield {"object": "embedding", "index": index, "embedding": embedding}
 
-    return await (await prepare(models, body, "embd-", Embed, body.input)).respond("data", shape)
+    return await (await prepare(models, body, "embd-", EmbedForOpenAI, body.input)).respond("data", shape)
 
 
 @router.post("/classify")

@@ -2,6 +2,7 @@
 
 import base64
 from contextlib import ExitStack
+from types import SimpleNamespace
 
 import cohere
 import httpx
@@ -58,6 +59,19 @@ def test_openai_and_langchain_get_embeddings(url, llms):
     assert_allclose(np.frombuffer(halves, ">f2"), expected[1], atol=2e-3)
 
 
+def test_the_ids_of_another_tokenizer_are_refused(url, llms, monkeypatch):
+    first, *bare, last = llms["embedder"].llm_engine.tokenizer.encode(TEXTS[1])
+    # The real one is a download. These ids are within the vocabulary, so nothing else would refuse them.
+    monkeypatch.setattr("tiktoken.get_encoding", lambda name: SimpleNamespace(encode_ordinary=lambda text: bare))
+    with pytest.raises(openai.BadRequestError, match="check_embedding_ctx_length=False"):
+        OpenAIEmbeddings(model="embedder", base_url=f"{url}/v1", api_key="-").embed_query(TEXTS[1])
+    for given in bare, [first, *bare], [*bare, last], [[first, *bare, last], bare]:
+        assert "another tokenizer's" in httpx.post(f"{url}/v1/embeddings", json={"input": given}).text
+    reply = httpx.post(f"{url}/v1/embeddings", json={"input": bare, "add_special_tokens": False}).json()
+    expected = embed(llms["embedder"], TEXTS[1], add_special_tokens=False)[0]
+    assert_allclose(reply["data"][0]["embedding"], expected, atol=1e-5)
+
+
 def test_truncation_keeps_the_special_tokens(url, llms):
     for side, kept in ("right", "abcd"), ("left", "wxyz"):
         body = {"input": "abcd" + "-" * 300 + "wxyz", "truncate_prompt_tokens": 6, "truncation_side": side}
@@ -110,7 +124,7 @@ HELLO = [{"role": "user", "content": "Hi"}]
         ("/v1/rerank", {"model": "classifier", "query": "a", "documents": ["b"]}, "a classifier, and cannot score"),
         ("/v1/embeddings", {"input": ["a", "b" * 200]}, "input[1] makes 202 tokens"),
         ("/v1/embeddings", {"input": "abc", "truncate_prompt_tokens": 2}, "leaves no room"),
-        ("/v1/embeddings", {"input": [[1, 99999]]}, "input holds a token id outside"),
+        ("/v1/embeddings", {"input": [[1, 99999]], "add_special_tokens": False}, "input holds a token id outside"),
         ("/v1/embeddings", {"input": [[]]}, "input must not be empty"),
         ("/v1/embeddings", {"input": ["a"] * 2049}, "from 1 to 2048"),
         ("/v1/embeddings", {"input": "a", "dimensions": 129}, "dimensions must be at most 128"),
