@@ -148,4 +148,6 @@ def choose_context(config: dict[str, Any], max_model_len: int | None) -> int:
     limit = int(factor * stated) if kind in ("linear", "dynamic") else stated
     if max_model_len and max_model_len > limit:
         raise SetupError(f"max_model_len={max_model_len} is past this model's context. Set it to {limit} or less.")
+    if kind == "dynamic":  # past the trained context no cache gives transformers' logits
+        stated = min(stated, checked(config.get("max_position_embeddings") or stated, "max_position_embeddings"))
     return max_model_len or stated

@@ -4,6 +4,8 @@ import pytest
 import torch
 
 from rayllm import LLM, SetupError
+from rayllm.config import EngineConfig
+from rayllm.engine.checkpoint import open_checkpoint
 from tests.checkpoints import VOCAB_SIZE, edit_config, make_checkpoint, make_model
 from tests.models.cases import CASES, FACTORS, LLAMA, SHORT, rope
 from tests.models.drive import assert_same_logits, logits_of, random_sequences, reference_logits
@@ -53,6 +55,13 @@ def test_rope_that_follows_the_length(tmp_path, kind):
     model.save_pretrained(tmp_path)
     sequences = random_sequences(VOCAB_SIZE, [32, 64])
     assert_same_logits(logits_of(tmp_path, sequences, max_model_len=64), reference_logits(model, sequences))
+
+
+@pytest.mark.parametrize("other_keys", [{}, {"seq_length": 128}])
+def test_dynamic_rope_stops_at_the_trained_context_by_default(tmp_path, other_keys):
+    settings = rope("dynamic", factor=4.0) | other_keys
+    folder = make_checkpoint(tmp_path, "llama", **LLAMA, **settings, max_position_embeddings=32)
+    assert open_checkpoint(str(folder), EngineConfig()).max_model_len == 32
 
 
 def test_more_experts_for_a_token_than_its_groups_hold_are_refused(tmp_path):
