@@ -100,7 +100,7 @@ class RerankBody(PoolingBody):
 
 
 class EmbedForOpenAI(Embed):
-    """OpenAI's clients may send the ids of OpenAI's tokenizer. Only the special tokens tell the model's own from them."""
+    """OpenAI's clients may send the ids of OpenAI's tokenizer. Only special tokens set the model's own apart."""
 
     def prompts(self) -> Iterator[PoolingPrompt]:
         tokenizer = self.encoder.tokenizer
