@@ -17,8 +17,7 @@ from rayllm.batch.local_model import LocalModel
 from rayllm.config import DEFAULT_MAX_NUM_SEQS, EngineConfig
 from rayllm.engine.adapters import open_adapters
 from rayllm.engine.checkpoint import open_checkpoint
-from rayllm.engine.download import is_uri
-from rayllm.engine.identity import pin_revisions, weights_digest
+from rayllm.engine.identity import pin_revisions, stored_weights
 from rayllm.engine.outputs.parallel_sampling import choice_seed
 from rayllm.errors import EngineError
 from rayllm.llm_engine import LLMEngine
@@ -36,7 +35,7 @@ class BatchModel:
     def pin(cls, model: str, names: list[str], engine: dict[str, Any], adapters: dict[str, str]) -> Self:
         """Resolves a branch once for all replicas. A wrong name fails here, before any engine starts."""
         settings = pin_revisions(model, EngineConfig.parse(engine))
-        weights = model if is_uri(model) else weights_digest(open_checkpoint(model, settings), settings)
+        weights = stored_weights(open_checkpoint(model, settings), settings)
         digests = sorted((one.name, one.digest) for one in open_adapters(adapters, settings.download_dir))
         commits = settings.model_dump(include={"revision", "tokenizer_revision"})
         return cls(model, names, engine | commits, adapters, repr((weights, digests)))

@@ -12,6 +12,7 @@ from msgspec import json
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import Checkpoint, open_checkpoint
 from rayllm.engine.download import fetch, is_uri
+from rayllm.engine.storage import list_remote
 
 WEIGHT_FILES = ("*.safetensors", "pytorch_model*.bin", "*.pt", "*.tensors", "*_Dense/*")
 VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.*", "merges.txt", "*.tiktoken")
@@ -81,6 +82,16 @@ def weights_digest(checkpoint: Checkpoint, settings: EngineConfig) -> int:
     """Of the weights alone."""
     hashes = [hash_file(version) for version in weight_files(checkpoint, settings)]
     return digest_of([commit_of(checkpoint.name, checkpoint.folder), hashes])
+
+
+def stored_weights(checkpoint: Checkpoint, settings: EngineConfig) -> int:
+    """A digest that needs no download. Remote files count by the versions that their storage lists."""
+    if not is_uri(checkpoint.name):
+        return digest_of([remote_version(settings), weights_digest(checkpoint, settings)])
+    dense = [f"{path.name}/*" for path in sorted(checkpoint.folder.glob("*_Dense"))]
+    return digest_of(
+        [remote_version(settings), list_remote(checkpoint.name, [*WEIGHT_FILES, *dense], settings.revision)]
+    )
 
 
 def digest_of(facts: object) -> int:

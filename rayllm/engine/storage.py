@@ -2,13 +2,15 @@
 
 import glob
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from fnmatch import fnmatch
-from functools import cache
+from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
 from typing import Any, BinaryIO, Protocol
@@ -37,8 +39,8 @@ class RemoteFile:
 
 
 class Storage(Protocol):
-    def list_files(self, wanted: Callable[[str], bool]) -> list[RemoteFile]:
-        """Only the top level: a training run's folder may hold many checkpoints beneath it."""
+    def list_files(self, wanted: Callable[[str], bool], subfolder: str = "") -> list[RemoteFile]:
+        """Only one level: a training run's folder may hold many checkpoints beneath it. `subfolder` ends with `/`."""
 
     def download(self, file: RemoteFile, target: Path, progress: Progress) -> None: ...
 
@@ -47,28 +49,56 @@ def mirror(uri: str, patterns: list[str], revision: str | None, download_dir: st
     """Returns a folder in which the matching files are as they are at the URI now."""
     uri = uri.rstrip("/")
     scheme, _, path = uri.partition("://")
-    if scheme not in ("s3", "gs", "modelscope"):
-        raise SetupError(f"{uri} must begin with s3://, gs:// or modelscope://, or be a hub name such as org/name.")
     digest = sha256(f"{uri} {revision}".encode()).hexdigest()[:16]
     folder = Path(download_dir or HF_HOME).expanduser().absolute() / "rayllm" / f"{scheme}-{Path(path).name}-{digest}"
+    with open_storage(uri, revision) as storage:
+        sync(storage, folder, patterns)
+    return folder
+
+
+def list_remote(uri: str, patterns: list[str], revision: str | None) -> list[RemoteFile]:
+    with open_storage(uri.rstrip("/"), revision) as storage:
+        return list_matching(storage, patterns)
+
+
+@contextmanager
+def open_storage(uri: str, revision: str | None) -> Iterator[Storage]:
+    scheme, _, path = uri.partition("://")
+    if scheme not in ("s3", "gs", "modelscope"):
+        raise SetupError(f"{uri} must begin with s3://, gs:// or modelscope://, or be a hub name such as org/name.")
     try:
-        storage = ModelScope(path, revision) if scheme == "modelscope" else Bucket(scheme, path)
-        sync(storage, folder, lambda name: any(fnmatch(name, pattern) for pattern in patterns))
+        yield ModelScope(path, revision) if scheme == "modelscope" else Bucket(scheme, path)
     except ImportError as error:
         extra = "modelscope" if scheme == "modelscope" else "buckets"
         raise SetupError(f"{uri} needs {error.name}. Run: pip install 'rayllm[{extra}]'") from error
     except Exception as error:  # each client has kinds of its own
         raise SetupError(f"{uri} cannot be downloaded: {error!s:.300}") from error
-    return folder
 
 
-def sync(storage: Storage, folder: Path, wanted: Callable[[str], bool]) -> None:
-    files = storage.list_files(wanted)
+def subfolders_of(patterns: list[str]) -> list[str]:
+    """Those that a pattern names in full, and the top level. A checkpoint's own files cannot lead outside it."""
+    return sorted({""} | {found[0] for pattern in patterns if (found := re.match(r"\w+/", pattern))})
+
+
+def matches(patterns: list[str], name: str) -> bool:
+    return any(fnmatch(name, pattern) and name.count("/") == pattern.count("/") for pattern in patterns)
+
+
+def list_matching(storage: Storage, patterns: list[str]) -> list[RemoteFile]:
+    wanted = partial(matches, patterns)
+    return [file for subfolder in subfolders_of(patterns) for file in storage.list_files(wanted, subfolder)]
+
+
+def sync(storage: Storage, folder: Path, patterns: list[str]) -> None:
+    files = list_matching(storage, patterns)
     versions = folder / ".versions"
-    versions.mkdir(parents=True, exist_ok=True)
-    for path in folder.iterdir():  # a file that has left must not be loaded in place of those that came
-        if path.is_file() and wanted(path.name) and all(file.name != path.name for file in files):
-            path.unlink(missing_ok=True)
+    for subfolder in {Path(), *(Path(file.name).parent for file in files)}:
+        (versions / subfolder).mkdir(parents=True, exist_ok=True)
+        (folder / subfolder).mkdir(exist_ok=True)
+    for path in (path for subfolder in subfolders_of(patterns) for path in folder.glob(f"{subfolder}*")):
+        name = str(path.relative_to(folder))
+        if path.is_file() and matches(patterns, name) and all(file.name != name for file in files):
+            path.unlink(missing_ok=True)  # a file that has left must not be loaded in place of those that came
 
     def is_current(file: RemoteFile) -> bool:
         stamp = versions / file.name
@@ -79,10 +109,10 @@ def sync(storage: Storage, folder: Path, wanted: Callable[[str], bool]) -> None:
         for file in missing:
             with wait_for(FileLock(versions / f"{file.name}.lock"), bar):
                 if not is_current(file):  # another rank or replica may have been first
-                    partial = versions / f"{file.name}.partial"
-                    storage.download(file, partial, bar.update)
+                    unfinished = versions / f"{file.name}.partial"
+                    storage.download(file, unfinished, bar.update)
                     (versions / file.name).unlink(missing_ok=True)
-                    partial.replace(folder / file.name)  # whoever has mapped the old file keeps it
+                    unfinished.replace(folder / file.name)  # whoever has mapped the old file keeps it
                     (versions / file.name).write_text(file.version)
 
 
@@ -107,13 +137,15 @@ class Bucket:
                 endpoint = os.environ.get("AWS_ENDPOINT_URL_S3") or os.environ.get("AWS_ENDPOINT_URL")
                 self.client = s3_client(path.partition("/")[0], endpoint)
 
-    def list_files(self, wanted: Callable[[str], bool]) -> list[RemoteFile]:
+    def list_files(self, wanted: Callable[[str], bool], subfolder: str = "") -> list[RemoteFile]:
         from pyarrow import fs
 
-        entries = self.client.get_file_info(fs.FileSelector(self.path, allow_not_found=True))
-        if not entries:
+        path = f"{self.path}/{subfolder}".rstrip("/")
+        entries = self.client.get_file_info(fs.FileSelector(path, allow_not_found=True))
+        if not (entries or subfolder):
             raise FileNotFoundError("there is nothing under that path")
-        return [self.describe(entry.base_name) for entry in entries if entry.is_file and wanted(entry.base_name)]
+        names = (subfolder + entry.base_name for entry in entries if entry.is_file)
+        return [self.describe(name) for name in names if wanted(name)]
 
     def describe(self, name: str) -> RemoteFile:
         with self.client.open_input_stream(f"{self.path}/{name}", compression=None) as source:
@@ -178,9 +210,10 @@ class ModelScope:
         self.name = name
         self.revision = revision or "master"
 
-    def list_files(self, wanted: Callable[[str], bool]) -> list[RemoteFile]:
+    def list_files(self, wanted: Callable[[str], bool], subfolder: str = "") -> list[RemoteFile]:
         entries = self.api.list_repo_files(self.name, "model", revision=self.revision)
-        files = (entry for entry in entries if not entry.is_dir and "/" not in entry.path and wanted(entry.path))
+        within = (entry for entry in entries if entry.path[: entry.path.rfind("/") + 1] == subfolder)
+        files = (entry for entry in within if not entry.is_dir and wanted(entry.path))
         return [RemoteFile(entry.path, entry.size, entry.sha256 or str(entry.last_modified)) for entry in files]
 
     def download(self, file: RemoteFile, target: Path, progress: Progress) -> None:

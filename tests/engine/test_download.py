@@ -18,6 +18,7 @@ from huggingface_hub import constants
 from moto.server import ThreadedMotoServer
 
 from rayllm import LLM, LoRARequest, RequestError, SamplingParams, SetupError, UnknownModelError
+from rayllm.batch.runner import BatchModel
 from rayllm.engine import storage
 from rayllm.engine.adapters import FILES, digest_of, open_adapter_in
 from rayllm.engine.download import fetch
@@ -185,7 +186,10 @@ def gs(folder, monkeypatch, in_process=False):
         objects = {f"tiny/{name}": data for name, data in read_all(folder).items()}
         if path == "/storage/v1/b/org/o":
             listed = (key for key in objects if key.startswith(query["prefix"]))
-            items = [describe(key, objects[key]) for key in listed if "delimiter" not in query or key.count("/") == 1]
+            depth = query["prefix"].count("/")
+            items = [
+                describe(key, objects[key]) for key in listed if "delimiter" not in query or key.count("/") == depth
+            ]
             return 200, {}, {"items": items}
         if (key := path.removeprefix("/storage/v1/b/org/o/")) not in objects:
             return 404, {}, {"error": {"code": 404, "message": "Not Found"}}
@@ -292,3 +296,28 @@ def test_a_model_in_storage(stand_in, tiny, cpu_llm, tmp_path, monkeypatch):
         assert folder.is_relative_to(tmp_path)
         with pytest.raises(SetupError, match=f"{stand_in.__name__}://org/absent"):
             LLM(uri.replace("tiny", "absent"), download_dir=tmp_path)
+
+        # Subfolders that the model needs. The last module has none.
+        modules = [
+            {"type": kind, "path": kind * (kind != "Transformer")} for kind in ("Transformer", "Pooling", "Normalize")
+        ]
+        files = {"modules.json": json.dumps(modules), "Pooling/config.json": '{"pooling_mode": "max"}'}
+        for name, text in (files | {"additional_chat_templates/tool_use.jinja": "With tools"}).items():
+            (remote / name).parent.mkdir(exist_ok=True)
+            (remote / name).write_text(text)
+        publish()
+        with LLM(uri, download_dir=tmp_path, load_format="dummy", **SMALL) as llm:
+            assert llm.llm_engine.input_processor.checkpoint.pooling.modes == ("max",)
+            assert llm.get_tokenizer().chat_template["tool_use"] == "With tools"
+
+
+def test_a_batch_knows_that_the_weights_in_a_bucket_were_overwritten(tiny, tmp_path, monkeypatch):
+    remote = shutil.copytree(tiny, tmp_path / "remote")
+
+    def identity(weights):
+        (remote / "model.safetensors").write_bytes(weights)
+        publish()
+        return BatchModel.pin("s3://org/tiny", ["m"], {"download_dir": str(tmp_path)}, {}).identity
+
+    with s3(remote, monkeypatch) as publish:
+        assert identity(b"first") == identity(b"first") != identity(b"other")

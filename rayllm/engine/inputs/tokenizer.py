@@ -18,6 +18,7 @@ from rayllm.engine.inputs.tokenizer_conversion import from_qwen_tiktoken, from_s
 from rayllm.errors import SetupError
 
 FILES = ["config.json", "*token*.json", "tokenizer.model", "*.tiktoken", "vocab.*", "merges.txt", "*chat_template*"]
+FILES += ["additional_chat_templates/*.jinja"]
 TEXT_FILES = ["config.json", "*token*.json", "chat_template.*", "additional_chat_templates/*.jinja"]
 REPLACEMENT = "\N{REPLACEMENT CHARACTER}"
 
