@@ -112,8 +112,9 @@ class LiteralGrammar(ValueGrammar):
         self.space = " ?" if lark.exact else SPACE
         self.comma = f"/{self.space},{self.space}/"
 
-    def arguments(self) -> str:
-        return self.lark.rule(*(self.object(branch, self.syntax) for branch in branches(self.root, self.root)))
+    def arguments(self, opened: bool = False) -> str:
+        """If `opened`, the first bracket has been written."""
+        return self.lark.rule(*(self.object(branch, self.syntax, opened) for branch in branches(self.root, self.root)))
 
     def value(self, schema: Any) -> str:
         name, is_new = self.reserve(schema)
@@ -149,16 +150,17 @@ class LiteralGrammar(ValueGrammar):
         within = f" | /{quote}{characters}/ ({tokens} /{characters}/)* {tokens} /{characters}{quote}/" if tokens else ""
         return f"/{quote}{characters}{quote}/{within}"
 
-    def bracketed(self, brackets: str, within: str) -> str:
-        return f"/\\{brackets[0]}{self.space}/ {within} /{self.space}\\{brackets[1]}/"
+    def bracketed(self, brackets: str, within: str, opened: bool = False) -> str:
+        opening = "" if opened else "\\" + brackets[0]
+        return f"/{opening}{self.space}/ {within} /{self.space}\\{brackets[1]}/"
 
-    def object(self, schema: Json, syntax: LiteralSyntax) -> str:
+    def object(self, schema: Json, syntax: LiteralSyntax, opened: bool = False) -> str:
         assign = f"{'' if self.lark.exact else SPACE}{syntax.assign}{self.space}"
         if not (properties := self.properties(schema)):
             others = schema.get("additionalProperties")
             key = r"""("[^"\\\n]*"|'[^'\\\n]*')""" if syntax.quoted_keys else BARE_KEY
             members = "" if others is False else repeated(f"/{key}{assign}/ {self.value(others)}", self.comma, {})
-            return self.bracketed(syntax.brackets, members)
+            return self.bracketed(syntax.brackets, members, opened)
         # From the last member back: those that may follow a member, and those that may come first.
         later, first = "", '""'
         for key, value, required in reversed(properties):
@@ -166,7 +168,7 @@ class LiteralGrammar(ValueGrammar):
             member = f"/({'|'.join(map(literal, sorted(spellings)))}){assign}/ {self.value(value)}"
             first = self.lark.rule(f"{member} {later}", *([] if required else [first]))
             later = self.lark.rule(f"({self.comma} {member}){'' if required else '?'} {later}")
-        return self.bracketed(syntax.brackets, first)
+        return self.bracketed(syntax.brackets, first, opened)
 
 
 class TaggedGrammar(ValueGrammar):

@@ -8,12 +8,16 @@ import json
 import re
 
 from rayllm.chat.markers import literal
+from rayllm.errors import RequestError
 
 MAX_CHARACTERS = 1 << 15
 # One that is left open matches too, so that no text is scanned twice.
 STRING, REGEX = r'"(?:[^"\\\n]|\\.)*+"?', r"/(?:[^/\\\n]|\\.)++/?"
 REPEAT = r"[?*+]|\{\d+(?:,\d*)?\}"
-TOKEN = re.compile(rf"(?://|#).*|->\s*\w+|({STRING}i?|{REGEX}[ims]*|{REPEAT}|%?[\w.-]+|\n\s*+\|?|\S)")
+TIMES = r"~ *+\d+(?: *+\.\. *+\d+)?"
+CHARACTER = r'"(?:[^"\\\n]|\\u\w{4}|\\.)"'
+RANGE = rf"{CHARACTER} *+\.\. *+{CHARACTER}"
+TOKEN = re.compile(rf"(?://|#).*|->\s*\w+|({RANGE}|{STRING}i?|{REGEX}[ims]*|{REPEAT}|{TIMES}|%?[\w.-]+|\n\s*+\|?|\S)")
 BRACKETS = {"(": "(?:", ")": ")", "[": "(?:", "]": ")?", "|": "|"}
 COMMON = {
     "CR": r"\r",
@@ -33,24 +37,35 @@ COMMON = {
 }
 
 
-def as_pattern(syntax: object, definition: str) -> str | None:
-    """One that the whole input must match. None for a grammar that is recursive, huge, or has what is not read here."""
-    if len(definition) > MAX_CHARACTERS:
-        return None
+def as_pattern(name: str, syntax: object, definition: str) -> str:
+    """One that the whole input must match."""
     try:
+        if len(definition) > MAX_CHARACTERS:
+            raise ValueError(f"it has over {MAX_CHARACTERS} characters")
         return f"^(?:{unanchored(definition) if syntax == 'regex' else Rules(definition).pattern('start')})$"
-    except (KeyError, ValueError, RecursionError):
-        return None
+    except (ValueError, RecursionError) as error:
+        cause = error if isinstance(error, ValueError) else "its rules nest too deeply"
+        raise RequestError(
+            f"The grammar of the tool {name!r:.100} cannot be enforced: {cause!s:.200}. "
+            "To only show it to the model, move it to the tool's description.",
+            "tools",
+        ) from None
 
 
 def unanchored(regex: str) -> str:
     return re.sub(r"^\^|(?<!\\)\$\Z", "", regex)
 
 
+def is_terminal(token: str) -> bool:
+    return token[0] in '"/' or token.isupper()
+
+
 class Rules:
     def __init__(self, definition: str) -> None:
         self.bodies: dict[str, list[str]] = {}
         self.patterns: dict[str, str] = {}
+        self.begun: set[str] = set()
+        self.ignored: list[str] = []
         line: list[str] = []
         for token in filter(None, TOKEN.findall(definition + "\n")):
             if not token.isspace():
@@ -58,32 +73,47 @@ class Rules:
             elif line:
                 self.define(line)
                 line = []
+        # What is ignored may follow each terminal of a rule.
+        self.gap = ""
+        self.gap = f"(?:{self.join(self.ignored[1:])})*" if self.ignored else ""
 
     def define(self, line: list[str]) -> None:
         match line:
-            case ["%import", path]:
-                name = path.removeprefix("common.")
+            case ["%import", path] if (name := path.removeprefix("common.")) in COMMON:
                 self.patterns[name] = COMMON[name]
+            case ["%ignore", *body] if body:
+                self.ignored += ["|", *body]
             case ["?" | "!", name, ":", *body] | [name, ":", *body]:
-                self.bodies[name] = body
+                self.bodies[name.partition(".")[0]] = body  # less its priority
             case _:
-                raise ValueError(line)
+                raise ValueError(f"`{' '.join(line)}` is not supported")
 
     def pattern(self, name: str) -> str:
         if name not in self.patterns:
-            pattern = ""
-            for token in self.bodies.pop(name):  # so a rule that refers to itself is not found
-                if len(pattern := pattern + self.translate(token)) > MAX_CHARACTERS:
-                    raise ValueError(name)
-            self.patterns[name] = pattern
+            if name in self.begun or name not in self.bodies:
+                raise ValueError(f"`{name}` is {'recursive' if name in self.begun else 'not defined'}")
+            self.begun.add(name)
+            self.patterns[name] = self.join(self.bodies[name], "" if is_terminal(name) else self.gap)
         return self.patterns[name]
+
+    def join(self, tokens: list[str], gap: str = "") -> str:
+        pattern = ""
+        for token in tokens:
+            pattern += f"(?:{self.translate(token)}{gap})" if gap and is_terminal(token) else self.translate(token)
+            if len(pattern) > MAX_CHARACTERS:
+                raise ValueError(f"its rules expand to over {MAX_CHARACTERS} characters")
+        return pattern
 
     def translate(self, token: str) -> str:
         if token in BRACKETS or re.fullmatch(REPEAT, token):
             return BRACKETS.get(token, token)
+        if re.fullmatch(TIMES, token):
+            return "{" + ",".join(re.findall(r"\d+", token)) + "}"
+        if re.fullmatch(RANGE, token):
+            return f"[{'-'.join(literal(json.loads(end)) for end in re.findall(CHARACTER, token))}]"
         if token[0] not in '"/':
             return f"(?:{self.pattern(token)})"
         text, closed, flags = token[1:].rpartition(token[0])
         if not closed:
-            raise ValueError(token)
+            raise ValueError(f"`{token}` is not closed")
         return f"(?{flags}:{unanchored(text) if token[0] == '/' else literal(json.loads(token.removesuffix('i')))})"

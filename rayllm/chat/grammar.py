@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from rayllm.chat.argument_grammar import arguments_grammar, schema_of, with_definitions
+from rayllm.chat.argument_grammar import LiteralGrammar, arguments_grammar, schema_of, with_definitions
 from rayllm.chat.conversation import Prompt
 from rayllm.chat.format import CallFormat, LiteralSyntax
 from rayllm.chat.lark import TEXT, Lark
@@ -70,7 +70,7 @@ class ReplyGrammar:
         prose = self.prose([call.start for call in announced])
         whole = bool(format.wrappers)  # which may begin as a call does
         calls = [f"{lark.after_text(call.start, whole=whole)} {self.calls_from_name(call)}" for call in announced]
-        bare = [self.bare_calls(call) for call in format.calls if call.bare and "{" in call.start]
+        bare = [self.bare_calls(call) for call in format.calls if call.bare]
         if self.parallel:
             return f"{lark.repeat(bare, '?')} {lark.repeat(prose + calls, '*')} {TEXT}"
         return lark.rule(f"{lark.repeat(prose, '*')} {lark.rule(TEXT, *calls)}", *bare)
@@ -122,10 +122,17 @@ class ReplyGrammar:
 
     def bare_calls(self, call: CallFormat) -> str:
         """Only the name of a real tool tells such a call from an answer in JSON."""
-        lark = self.lark
+        lark, syntax, head = self.lark, call.arguments, call.start + NAME + call.name_end
+        if "{" in call.start or not isinstance(syntax, LiteralSyntax):
+            rests = self.arguments_by_name(call)
+        else:  # a sentence may begin with a tool's name too, so the call is certain only at its bracket
+            head += syntax.brackets[0]
+            rests = [
+                (names, LiteralGrammar(lark, syntax, self.schemas[name] if name else {}).arguments(opened=True))
+                for names, name in self.name_groups()
+            ]
         heads = (
-            f"{lark.rule(lark.spaced(call.start + NAME + call.name_end, fill={NAME: names}), options='[lazy]')} {rest}"
-            for names, rest in self.arguments_by_name(call)
+            f"{lark.rule(lark.spaced(head, fill={NAME: names}), options='[lazy]')} {rest}" for names, rest in rests
         )
         return f"{lark.rule(*heads)} {self.after_first(call)}"
 
@@ -159,11 +166,15 @@ class ReplyGrammar:
             *(f"{self.lark.spell(head, fill={NAME: names})} {rest}" for names, rest in self.arguments_by_name(call))
         )
 
-    def arguments_by_name(self, call: CallFormat) -> list[tuple[str, str]]:
-        """A pattern of names, and the grammar of their arguments. Tools that are held to no schema share one."""
+    def name_groups(self) -> list[tuple[str, str | None]]:
+        """A pattern of names, and the tool whose schema binds them. Tools that are held to no schema share one."""
         loose = "|".join(literal(name) for name in self.tools if name not in self.schemas)
         groups: list[tuple[str, str | None]] = [(literal(name), name) for name in self.schemas]
-        groups += [(f"({loose})", None)] if loose else []
+        return [*groups, (f"({loose})", None)] if loose else groups
+
+    def arguments_by_name(self, call: CallFormat) -> list[tuple[str, str]]:
+        """A pattern of names, and the grammar of their arguments."""
+        groups = self.name_groups()
         space = self.trail(NAME + call.name_end) if self.forced else SPACE * isinstance(call.arguments, LiteralSyntax)
         for _, name in groups:
             if (call.arguments, name) not in self.arguments:

@@ -26,7 +26,7 @@ class Tool:
         grammar, pattern = text_format.get("grammar") or text_format, None
         if isinstance(grammar, dict) and isinstance(definition := grammar.get("definition"), str) and definition:
             description += f"\n\nThe input follows this grammar ({grammar.get('syntax')}):\n{definition}"
-            pattern = as_pattern(grammar.get("syntax"), definition)
+            pattern = as_pattern(name, grammar.get("syntax"), definition)
         return cls(name, description, FREE_TEXT, strict=True, custom=True, pattern=pattern)
 
     def for_template(self, simplify: bool = False) -> Json:

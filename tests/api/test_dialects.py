@@ -234,7 +234,7 @@ def test_custom_and_namespace_tools_beside_hosted_ones(model, responses, stream)
         {
             "type": "custom",
             "name": "edit",
-            "format": {"type": "grammar", "syntax": "lark", "definition": "start: PATCH"},
+            "format": {"type": "grammar", "syntax": "lark", "definition": "start: /.*/s"},
         },
         {"type": "namespace", "name": "sea", "description": "Sea data.", "tools": [*Responses.tools]},
     ]
@@ -243,7 +243,7 @@ def test_custom_and_namespace_tools_beside_hosted_ones(model, responses, stream)
     edit, tide = responses.respond(stream, tools=tools).output
     assert (edit.type, edit.name, edit.input) == ("custom_tool_call", "edit", patch)
     assert (tide.type, tide.namespace, tide.name) == ("function_call", "sea", "tide")
-    assert all(text in model.prompts[0] for text in ("start: PATCH", "Sea data."))
+    assert all(text in model.prompts[0] for text in ("start: /.*/s", "Sea data."))
     assert "web_search" not in model.prompts[0]
     results = [{"type": f"{call.type}_output", "call_id": call.call_id, "output": "ok"} for call in (edit, tide)]
     responses.respond(False, tools=tools, input=[*ASK, edit.to_dict(), tide.to_dict(), *results], max_output_tokens=1)

@@ -241,11 +241,44 @@ def test_a_custom_tool_is_held_to_its_grammar(name):
 
 
 @pytest.mark.parametrize(
-    "definition", ['start: "(" start? ")"', 'start: "a"\n%ignore " "', 'start: "a".."c"', "start: /a"]
+    ("definition", "right", "wrong"),
+    [
+        ('start: AB+ "c"\nAB.2: "a" "b"\n%ignore " "\n%ignore /,/', "ab ,abc", "a bc"),
+        ('start: "a".."c" ~ 2', "ac", "ad"),
+        ('start: ("-" | "\\u00e9") ~ 1..2', "-é", "---"),
+    ],
 )
-def test_a_grammar_that_is_no_pattern_is_only_shown(definition):
-    request = chat("json").request(tools=[custom("lark", definition), tool("edit_done")])
-    assert accepts(chat("json").tokenizer, request.params.guided_grammar, written("json", {"input": "any"}))
+def test_ignored_text_ranges_and_counts_in_a_custom_grammar(definition, right, wrong):
+    grammar = chat("json").request(tools=[custom("lark", definition), tool("edit_done")]).params.guided_grammar
+    taken = [accepts(chat("json").tokenizer, grammar, written("json", {"input": one})) for one in (right, wrong)]
+    assert taken == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("definition", "cause"),
+    [
+        ('start: "(" start? ")"', "`start` is recursive"),
+        ("start: OTHER", "`OTHER` is not defined"),
+        ("start: /a", "`/a` is not closed"),
+        ('start: "a"\n%declare B', "`%declare B` is not supported"),
+        pytest.param("start: " + '"a"' * 20_000, "it has over 32768", id="long"),
+    ],
+)
+def test_a_custom_grammar_that_cannot_be_enforced_is_refused(definition, cause):
+    with pytest.raises(RequestError, match=f"'edit' cannot be enforced: {cause}"):
+        chat("json").request(tools=[custom("lark", definition)])
+
+
+@pytest.mark.parametrize(
+    ("name", "spelling"),
+    [("bare json", "[edit(code={})]"), ("only a list, unexplained", 'edit\n{{"code": {}}}')],
+)
+def test_a_strict_call_that_nothing_announces_obeys_its_schema(name, spelling):
+    request = chat(name).request(tools=[tool("edit", strict=True, code={"type": "integer"}), tool("loose")])
+    replies = {spelling.format(1): True, spelling.format('"a"'): False}
+    replies |= dict.fromkeys(["[edit(), loose(a='b')]", "[loose( )]", "[edit( code = 1 )] Done."], True)
+    replies |= dict.fromkeys(["[editor(1)] is text", "edit it", "edit\nit", "edit\n", "[edit]", "[1, 2]"], True)
+    assert {one: accepts(chat(name).tokenizer, request.params.guided_grammar, one) for one in replies} == replies
 
 
 @EVERY_FORMAT
