@@ -1,8 +1,7 @@
 """How long one costly request holds up another stream: `python -m benchmarks.stalls [NAME ...]`.
 
-A server runs a tiny random model with SmolLM2's tokenizer, so that a step takes next to nothing. For that the
-requests are also greedy: on a CPU, sampling takes a millisecond for each row. One stream reads tokens while each costly
-request runs. The figure is its longest gap between two chunks.
+A server runs a tiny random model with SmolLM2's tokenizer, so that a step takes next to nothing. One stream reads
+tokens while each costly request runs. The figure is its longest gap between two chunks.
 """
 
 import json
@@ -46,7 +45,7 @@ except urllib.error.HTTPError as error: print(error.code)"""
 
 
 def read_stream(times: list[float], done: threading.Event) -> None:
-    body = json.dumps({"prompt": "a", "max_tokens": 30_000, "temperature": 0, "ignore_eos": True, "stream": True})
+    body = json.dumps({"prompt": "a", "max_tokens": 30_000, "ignore_eos": True, "stream": True})
     request = urllib.request.Request(f"{URL}/v1/completions", body.encode(), {"Content-Type": "application/json"})
     with urllib.request.urlopen(request) as response:
         while response.readline() and not done.is_set():
@@ -54,7 +53,7 @@ def read_stream(times: list[float], done: threading.Event) -> None:
 
 
 def measure(name: str) -> None:
-    body = json.dumps({"prompt": "a", "max_tokens": 4, "temperature": 0} | CASES[name], separators=(",", ":"))
+    body = json.dumps({"prompt": "a", "max_tokens": 4} | CASES[name], separators=(",", ":"))
     times: list[float] = []
     reader = threading.Thread(target=read_stream, args=(times, done := threading.Event()))
     reader.start()

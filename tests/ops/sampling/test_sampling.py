@@ -1,9 +1,10 @@
+import numpy as np
 import pytest
 import torch
 
 from rayllm.engine.ops.sampling.logprobs import gather_logprobs, gather_logprobs_reference
 from rayllm.engine.ops.sampling.penalties import mask_tokens, mask_tokens_reference, penalize, penalize_reference
-from rayllm.engine.ops.sampling.sample import SamplingTables, sample, sample_reference
+from rayllm.engine.ops.sampling.sample import SamplingTables, gumbel, sample, sample_reference, uniform
 from tests.models.drive import DEVICES
 from tests.ops.compare import integers, noise
 
@@ -31,6 +32,26 @@ def test_draws_pass_a_chi_square_test(settings, device):
     assert not counts[~kept].any()
     statistic = ((counts - expected)[kept] ** 2 / expected[kept]).sum()
     assert torch.special.gammaincc((kept.sum() - 1) / 2, statistic / 2) > 0.001
+
+
+@pytest.mark.parametrize(("size", "scale"), [(3, 1), (5000, 0), (5000, 4)])
+def test_a_cpu_works_out_the_noise_only_of_tokens_that_could_win(size, scale, monkeypatch):
+    logits, rows, counts = torch.randn(200, size) * scale, torch.arange(200), []
+    scaled = (logits.double() - logits.amax(1, keepdim=True)).numpy()
+    expected = [(row + gumbel(uniform(seed, 7, np.arange(size)))).argmax() for seed, row in enumerate(scaled)]
+    monkeypatch.setattr(f"{sample.__module__}.gumbel", lambda values: counts.append(len(values)) or gumbel(values))
+    tables = SamplingTables(torch.tensor([SETTINGS[0]] * 200).float(), rows)
+    assert sample(logits, rows, torch.full([200], 7).int(), tables).tolist() == expected
+    assert np.mean(counts) < 10
+
+
+@pytest.mark.parametrize("top", [0, 5, 40])
+def test_equal_logits_rank_by_id_on_a_cpu(top):
+    logits, token_ids = torch.randint(4, (40, 40)).float(), torch.arange(40).int()
+    order, logprobs = logits.argsort(descending=True, stable=True), logits.log_softmax(1)
+    ranks, best = order.argsort().diagonal() + 1, order[:, :top]
+    expected = logprobs.diagonal(), ranks.int(), best.int(), logprobs.gather(1, best)
+    torch.testing.assert_close(gather_logprobs(logits, token_ids, top), expected, rtol=0, atol=0)
 
 
 @pytest.mark.gpu

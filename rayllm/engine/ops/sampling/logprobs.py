@@ -1,5 +1,6 @@
 """Log-probabilities of chosen tokens and of the likeliest ones, without a full softmax in memory."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,14 +25,14 @@ def gather_logprobs(logits: Tensor, token_ids: Tensor, top: int) -> Logprobs:
 
 def gather_logprobs_reference(logits: Tensor, token_ids: Tensor, top: int) -> Logprobs:
     logits, chosen = logits.float(), token_ids.long()[:, None]
-    ids = torch.arange(logits.shape[1], device=logits.device)
-    own = logits.gather(1, chosen)
-    ranks = 1 + ((logits > own) | ((logits == own) & (ids < chosen))).sum(1)
-    # Only what reaches the last place is sorted, and stably, which settles ties.
-    floors = logits.topk(max(top, 1)).values[:, -1]
-    top_ids = chosen.new_empty(len(logits), top)
-    for row, floor, best in zip(logits, floors, top_ids, strict=True):
-        near = ids[~(row < floor)]
-        best.copy_(near[row[near].argsort(descending=True, stable=True)[:top]])
-    logprobs = logits.log_softmax(1)
-    return logprobs.gather(1, chosen)[:, 0], ranks.int(), top_ids.int(), logprobs.gather(1, top_ids)
+    ranks, top_ids = np.empty(len(logits), np.int32), np.empty((len(logits), top), np.int32)
+    # By rows and in numpy, which on a CPU is several times quicker than torch's comparisons and topk.
+    for index, (row, token) in enumerate(zip(logits.cpu().numpy(), token_ids.tolist(), strict=True)):
+        ranks[index] = 1 + np.count_nonzero(row[:token] >= row[token]) + np.count_nonzero(row[token:] > row[token])
+        if top:
+            # Only what reaches the last place is sorted, and stably, which settles ties.
+            near = np.flatnonzero(~(row < np.partition(row, -top)[-top]))
+            top_ids[index] = near[torch.from_numpy(row[near]).argsort(descending=True, stable=True)[:top].numpy()]
+    best, logprobs = torch.from_numpy(top_ids).to(logits.device), logits.log_softmax(1)
+    own = logprobs.gather(1, chosen)[:, 0]
+    return own, torch.from_numpy(ranks).to(logits.device), best, logprobs.gather(1, best.long())

@@ -9,6 +9,7 @@ from torch import Tensor
 from rayllm.engine.ops.common.extension import kernels
 
 GREEDY_BELOW, PARTS = 1e-5, 16  # as in kernels/sampling/sample.cu
+ROUNDING = 1e-3  # far more than float32 loses in the noise
 
 
 @dataclass(frozen=True)
@@ -39,9 +40,14 @@ def sample_reference(logits: Tensor, slots: Tensor, positions: Tensor, tables: S
         if temperature < GREEDY_BELOW or not np.isfinite(values.max()):
             tokens.append(values.argmax())
             continue
-        scaled = (values.astype(np.float64) - values.max()) / temperature
-        kept = np.flatnonzero(scaled >= lowest_kept(scaled, int(top_k), top_p, min_p))
-        tokens.append(kept[(scaled[kept] + gumbel(seed, position, kept)).argmax()])
+        scaled = values.astype(np.float64)
+        scaled -= values.max()
+        scaled /= temperature
+        if (floor := lowest_kept(scaled, int(top_k), top_p, min_p)) > -np.inf:
+            kept = np.flatnonzero(scaled >= floor)
+            tokens.append(kept[gumbel_argmax(scaled[kept], uniform(seed, position, kept))])
+        else:
+            tokens.append(gumbel_argmax(scaled, uniform(seed, position, np.arange(len(scaled), dtype=np.uint32))))
     return torch.tensor(tokens, dtype=torch.int32, device=logits.device)
 
 
@@ -56,12 +62,27 @@ def lowest_kept(scaled: np.ndarray, top_k: int, top_p: float, min_p: float) -> f
     return float(floor)
 
 
-def gumbel(seed: int, position: int, token_ids: np.ndarray) -> np.ndarray:
+def gumbel_argmax(scaled: np.ndarray, uniforms: np.ndarray) -> int:
+    """The noise is costly, and at most -log(u). So it is worked out only where that bound could win."""
+    bounds = scaled - np.log(uniforms)
+    best = bounds.argmax(keepdims=True)
+    near = np.flatnonzero(bounds >= scaled[best] + gumbel(uniforms[best]) - ROUNDING)
+    return int(near[(scaled[near] + gumbel(uniforms[near])).argmax()])
+
+
+def gumbel(uniforms: np.ndarray) -> np.ndarray:
+    """Small values give the greatest noise, and float32 is finest there."""
+    return -np.log(-np.log1p(-np.minimum(uniforms, np.float32(1 - 2**-24))))
+
+
+def uniform(seed: int, position: int, token_ids: np.ndarray) -> np.ndarray:
     key = mix64(mix64(seed) + position)
-    bits = mix32(mix32(token_ids.astype(np.uint32) ^ np.uint32(key % 2**32)) + np.uint32(key >> 32))
-    # Small values give the greatest noise, and float32 is finest there.
-    uniform = np.minimum((bits.astype(np.float32) + 0.5) * np.float32(2**-32), np.float32(1 - 2**-24))
-    return -np.log(-np.log1p(-uniform))
+    bits = mix32(token_ids.astype(np.uint32, copy=False) ^ np.uint32(key % 2**32))
+    bits += np.uint32(key >> 32)
+    uniforms = mix32(bits).astype(np.float32)
+    uniforms += 0.5
+    uniforms *= np.float32(2**-32)
+    return uniforms
 
 
 def mix64(x: int) -> int:
@@ -73,7 +94,10 @@ def mix64(x: int) -> int:
 
 
 def mix32(x: np.ndarray) -> np.ndarray:
-    """MurmurHash3's finalizer."""
-    x = (x ^ x >> 16) * np.uint32(0x85EBCA6B)
-    x = (x ^ x >> 13) * np.uint32(0xC2B2AE35)
-    return x ^ x >> 16
+    """MurmurHash3's finalizer, in place."""
+    x ^= x >> 16
+    x *= np.uint32(0x85EBCA6B)
+    x ^= x >> 13
+    x *= np.uint32(0xC2B2AE35)
+    x ^= x >> 16
+    return x
