@@ -62,6 +62,15 @@ def test_a_photo_is_turned_upright(format):
         assert read_size(data) == expected.size and decode(data).tobytes() == expected.tobytes()
 
 
+def test_a_png_whose_exif_follows_its_pixels_is_turned_upright():
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    data = as_file(noise(12, 8), "PNG", exif=exif)
+    first, pixels, end = (data.index(kind) - 4 for kind in (b"eXIf", b"IDAT", b"IEND"))
+    data = data[:first] + data[pixels:end] + data[first:pixels] + data[end:]
+    assert read_size(data) == (8, 12) and decode(data).tobytes() == noise(12, 8).rotate(-90, expand=True).tobytes()
+
+
 def test_a_tiff_that_python_has_opened_is_turned_once():
     exif = Image.Exif()
     exif[0x0112] = 6

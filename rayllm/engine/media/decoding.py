@@ -17,6 +17,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP")
 MAX_PIXELS = 64 << 20
 MAX_ASPECT_RATIO = 200  # a thinner picture is widened, since some processors refuse it and others would swell it
 MIN_SIDE = 4  # or a processor could take a side for the colour channels
+MAX_PNG_CHUNKS = 1 << 14  # 128 MB as libpng writes them; a file of empty chunks must not take seconds
 ORIENTATION = 0x0112
 TRANSPOSES = {2: "FLIP_LEFT_RIGHT", 3: "ROTATE_180", 4: "FLIP_TOP_BOTTOM", 5: "TRANSPOSE"}
 TRANSPOSES |= {6: "ROTATE_270", 7: "TRANSVERSE", 8: "ROTATE_90"}
@@ -49,7 +50,20 @@ def opened(data: bytes) -> Iterator["Image"]:
 
     with decoding_errors(), Image.open(BytesIO(data), formats=FORMATS) as image:
         check_pixels(image)
+        if image.format == "PNG" and "exif" not in image.info and (exif := png_exif(data)):
+            image.info["exif"] = exif
         yield image
+
+
+def png_exif(data: bytes) -> bytes | None:
+    """The chunk may follow the pixels, where pillow finds it only by decoding them."""
+    start = len(b"\x89PNG\r\n\x1a\n")
+    for _ in range(MAX_PNG_CHUNKS):
+        length, kind = int.from_bytes(data[start : start + 4]), data[start + 4 : start + 8]
+        if kind in (b"eXIf", b"IEND", b""):
+            return data[start + 8 : start + 8 + length] if kind == b"eXIf" else None
+        start += 12 + length  # with its length, its kind and its checksum
+    return None
 
 
 @contextmanager
