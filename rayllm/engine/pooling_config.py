@@ -1,5 +1,6 @@
 """How an embedder, a classifier or a reranker reads its input and pools, from the checkpoint's own files. No torch."""
 
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
@@ -149,7 +150,6 @@ def with_input_settings(pooling: PoolingConfig, folder: Path, config: Json) -> P
     model, tokenizer = (read_optional(folder / name) for name in FILES[1:])
     prompts = {name: prompt or "" for name, prompt in (model.get("prompts") or {}).items()}
     messages = (transformer.get("modality_config") or {}).get("message")
-    length = transformer.get("max_seq_length") or tokenizer.get("model_max_length")
     return replace(
         pooling,
         activation=score_activation(model, config) or pooling.activation if pooling.size == 1 else pooling.activation,
@@ -158,8 +158,15 @@ def with_input_settings(pooling: PoolingConfig, folder: Path, config: Json) -> P
         lowercase=transformer.get("do_lower_case", False),
         message_format=messages.get("format", "flat") if messages else None,
         template_variables=(transformer.get("processing_kwargs") or {}).get("chat_template", {}),
-        max_length=int(length) if length and length > 0 else None,
+        max_length=read_length(transformer, "max_seq_length") or read_length(tokenizer, "model_max_length"),
     )
+
+
+def read_length(settings: Json, key: str) -> int | None:
+    length = settings.get(key) or 0
+    if not isinstance(length, int | float) or not -math.inf < length < math.inf:
+        raise SetupError(f"The checkpoint's {key} must be a finite number of tokens, or null. It is {length!r:.100}.")
+    return int(length) if length > 0 else None
 
 
 def score_activation(model: Json, config: Json) -> str | None:

@@ -190,6 +190,14 @@ def test_what_is_not_implemented_is_refused(tmp_path, modules, config, message):
         load(tmp_path)
 
 
+@pytest.mark.parametrize("length", [float("inf"), float("nan"), "256"])
+def test_a_length_that_is_no_finite_number_is_named(tmp_path, length):
+    save_model(tmp_path, "bert")
+    (tmp_path / "sentence_bert_config.json").write_text(json.dumps({"max_seq_length": length}))
+    with pytest.raises(SetupError, match=f"max_seq_length must be a finite number.*It is {length!r}"):
+        load(tmp_path)
+
+
 def test_padded_attention_is_its_reference():
     starts, generator = np.array([0, 1, 71, 135, 140]), torch.Generator().manual_seed(0)
     q, k, v = torch.randn(3, 140, 2, 8, generator=generator)
