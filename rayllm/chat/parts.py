@@ -1,5 +1,6 @@
 """What a reply to a conversation is made of."""
 
+import re
 from dataclasses import dataclass
 from secrets import token_hex
 from typing import Any
@@ -7,6 +8,8 @@ from typing import Any
 import msgspec
 
 Json = dict[str, Any]
+
+OWN_CALL_ID = re.compile("call_[0-9a-f]{24}")
 
 
 @dataclass

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from rayllm.chat import history
 from rayllm.chat.history import Messages, calls_of, replayed_call, system
-from rayllm.chat.parts import Json
+from rayllm.chat.parts import OWN_CALL_ID, Json
 from rayllm.chat.probe import ANSWER, IDS, THOUGHT, Render, assistant, user
 
 MARK = re.compile(r"Z(?:system|question|later|answer|thought|result|value|named)\w*")
@@ -19,19 +19,22 @@ PRINTED_BLOCK = re.compile("['\"]thinking['\"]:")  # by a template that takes an
 IN_ORDER = re.compile(r"Z(?:question|later)\w*")
 
 
-def has_calls(messages: Messages) -> bool:
-    return any(map(calls_of, messages))
+def has_own_calls(messages: Messages) -> bool:
+    """A tool loop that a template takes is rendered as in transformers. But a call that was read here from the model's
+    own text is put back as the model needs it.
+    """
+    return any(OWN_CALL_ID.fullmatch(call["id"]) for message in messages for call in calls_of(message))
 
 
-def has_calls_or_prefill(messages: Messages) -> bool:
-    return has_calls(messages) or messages[-1]["role"] == "assistant"
+def has_own_calls_or_prefill(messages: Messages) -> bool:
+    return has_own_calls(messages) or messages[-1]["role"] == "assistant"
 
 
 @dataclass(frozen=True)
 class Repair:
     apply: Callable[[Messages], Messages]
     sample: Messages
-    when: Callable[[Messages], bool] = bool  # if it would also change histories that the template keeps whole
+    when: Callable[[Messages], bool] = bool
 
 
 def result(number: int = 0, call_id: str | None = None) -> Json:
@@ -52,9 +55,9 @@ FOR_CALLS = [
     Repair(history.empty_thoughts, [user(), assistant(ANSWER), user("Zlater")]),
     Repair(history.arguments_as_text, TOOL_LOOP),
     Repair(history.short_ids, [user(), calling(LONG_ID, "zfirst"), result(call_id=LONG_ID)]),
-    Repair(history.named_ids, [user(), calling(IDS[0], "Znamed"), result()]),
+    Repair(history.named_ids, [user(), calling(IDS[0], "Znamed"), result()], has_own_calls),
     Repair(history.named_results, TOOL_LOOP),
-    Repair(history.thought_as_block, [user(), assistant("", A, reasoning_content=THOUGHT), result()], has_calls),
+    Repair(history.thought_as_block, [user(), assistant("", A, reasoning_content=THOUGHT), result()], has_own_calls),
     Repair(history.merged_turns, [user(), user("Zlater")]),
     Repair(history.user_first, [assistant(ANSWER), user()]),
 ]
@@ -63,7 +66,7 @@ FOR_TURNS = [
     Repair(history.one_call_a_turn, [user(), assistant("", A, B), result(0), result(1)]),
     Repair(history.content_into_thought, [user(), assistant("Both", A, reasoning_content=THOUGHT), result()]),
     Repair(history.system_as_user_text, [system("Zsystem"), user()]),
-    Repair(history.system_as_user_text, [system("Zsystem"), *TOOL_LOOP], has_calls_or_prefill),
+    Repair(history.system_as_user_text, [system("Zsystem"), *TOOL_LOOP], has_own_calls_or_prefill),
     Repair(
         history.one_system_message,
         [system("Zsystem0"), system("Zsystem1"), user(), assistant(ANSWER), system("Zlater0"), user("Zlater1")],

@@ -14,7 +14,7 @@ from rayllm.chat.escaping import Escaper
 from rayllm.chat.format import ANNOUNCED, GUESSES, HARMONY, HERMES, ReplyFormat
 from rayllm.chat.history import Messages
 from rayllm.chat.parts import Json
-from rayllm.chat.repairs import FOR_CALLS, FOR_TURNS, TOOL_LOOP, Repair, Repairs
+from rayllm.chat.repairs import FOR_CALLS, FOR_TURNS, TOOL_LOOP, Repair, Repairs, has_own_calls
 from rayllm.engine.inputs.encoding import Encoder
 from rayllm.engine.inputs.tokenizer import Tokenizer, end_of_text_ids
 from rayllm.errors import RequestError
@@ -152,7 +152,7 @@ class ChatTemplate:
                 "Calls are read as JSON, with or without <tool_call>, or as Python"
             )
         as_text = partial(history.calls_as_text, calls[0]), history.results_as_user_text
-        self.repairs.choose(Repair(change, TOOL_LOOP) for change in as_text)
+        self.repairs.choose(Repair(change, TOOL_LOOP, has_own_calls) for change in as_text)
         return replace(format, calls=calls)
 
     def declared(self, field: str, content: str) -> tuple[str, str] | None:

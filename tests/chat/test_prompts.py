@@ -9,7 +9,7 @@ from tests.chat.templates import HERMES_CALLS, OTHERS, TEMPLATES, THOUGHT, call,
 
 TOOLS = [tool("edit", code={"type": "string"})]
 LISTED = [{"type": "function", "function": {k: v for k, v in TOOLS[0]["function"].items() if k != "strict"}}]
-IDS = [f"toolu_{number}" for number in range(3)]  # as another server gave them
+IDS = [f"call_{str(number) * 24}" for number in range(3)]
 
 
 def say(role, content="", **fields):
@@ -50,7 +50,7 @@ def test_no_history_is_refused_or_lost(name):
         assert not [text for text in [*re.findall(r"Y\w+", json.dumps(messages)), "edit"] if text not in prompt], kind
 
 
-@pytest.mark.parametrize("name", sorted({*TEMPLATES} - {"text arguments", "id for name", "name first"}))
+@pytest.mark.parametrize("name", sorted({*TEMPLATES, "only a list"} - {"text arguments"}))
 def test_a_tool_loop_is_rendered_as_transformers_renders_it(name):
     messages = [
         say("system", "Yone"),
