@@ -1,6 +1,9 @@
+import gc
 from pathlib import Path
 
 import pytest
+
+gc.set_threshold(50_000)  # at the default, collections take a fifth of the time of importing the tests
 
 FOLDERS_WITHOUT_RAY = (
     "api",

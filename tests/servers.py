@@ -29,6 +29,11 @@ def command(name):
     return [sys.executable, "-c", f"from {module} import {function}; {function}()"]
 
 
+def python_path(*folders):
+    """For a server's processes: see `startup/sitecustomize.py`."""
+    return os.pathsep.join(map(str, [ROOT / "tests/startup", *folders]))
+
+
 def free_port():
     """Above the ports of Ray's workers, and below those that the system may hand to Ray meanwhile."""
     for port in random.SystemRandom().sample(range(21000, 30000), 100):
@@ -64,7 +69,7 @@ def write_config(folder, name="smollm2.yaml", edit=lambda args: None):
 def environment(folder, **more):
     """Keeps a Ray that `serve run` starts on loopback, and apart from any other."""
     (folder / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-    return os.environ | LOOPBACK | {"HOME": str(folder), "HF_HOME": HF_HOME, **more}
+    return os.environ | LOOPBACK | {"HOME": str(folder), "HF_HOME": HF_HOME, "PYTHONPATH": python_path(ROOT), **more}
 
 
 @contextmanager

@@ -19,7 +19,7 @@ from rayllm.cli.server import example_request
 from rayllm.deployments import IMPORT_PATH
 from rayllm.deployments.settings import ModelSettings
 from tests.checkpoints import make_checkpoint
-from tests.servers import GPT2, command, free_port, stop, wait_until
+from tests.servers import GPT2, ROOT, command, free_port, python_path, stop, wait_until
 
 SERVE = [*command("rayllm"), "serve"]
 KEY = "a-secret-key"
@@ -30,7 +30,7 @@ def env():
     """With no Ray to join, whatever else runs on this machine."""
     inherited = {name: value for name, value in os.environ.items() if name != "RAY_ADDRESS"}
     with TemporaryDirectory() as folder:  # pytest's own folders are too long for Ray's sockets
-        yield inherited | {"RAY_TMPDIR": folder, "KEYS": KEY}
+        yield inherited | {"RAY_TMPDIR": folder, "KEYS": KEY, "PYTHONPATH": python_path(ROOT)}
 
 
 @contextmanager

@@ -15,11 +15,15 @@ import pytest
 from rayllm.deployments.cluster.local import loopback_environment, stay_on_loopback
 from rayllm.deployments.cluster.proxy import private_haproxy
 from tests.checkpoints import make_checkpoint
-from tests.servers import ROOT, free_port, wait_until
+from tests.servers import ROOT, free_port, python_path, wait_until
 
 stay_on_loopback()
 
 SCRIPTED = "tests.deployments.scripted:build_app"
+# Every process that Serve starts inherits these. A replica that has failed to start would only fail twice more.
+SERVE_ENV = {"PYTHONPATH": python_path(ROOT), "RAY_SERVE_MAX_PER_REPLICA_RETRY_COUNT": "1"}
+# No test reads Ray's own metrics or events. A dead node refuses its checks at once, and a busy one has 10 s for each.
+RAY_CONFIG = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0, "health_check_period_ms": 300}
 
 
 class Site:
@@ -41,7 +45,7 @@ class Site:
 
         if self.haproxy != haproxy:
             self.stop_serve()
-            controller = {"runtime_env": {"env_vars": self.haproxy_env}} if haproxy else None
+            controller = {"runtime_env": {"env_vars": SERVE_ENV | (self.haproxy_env if haproxy else {})}}
             http = {"host": "127.0.0.1", "port": httpx.URL(self.url).port}
             serve.start(proxy_location="HeadOnly", http_options=http, controller_options=controller)
         self.haproxy = haproxy
@@ -138,7 +142,8 @@ def shared_site(tmp_path_factory):
         with loopback_environment(home) as runtime_env:
             resources = {"head": 1, "rank": 1}
             head = {"num_cpus": 2, "num_gpus": 0, "resources": resources, "object_store_memory": 10**8}
-            cluster = Cluster(initialize_head=True, head_node_args=head | {"include_dashboard": False})
+            head |= {"include_dashboard": False, "include_log_monitor": False, "_system_config": RAY_CONFIG}
+            cluster = Cluster(initialize_head=True, head_node_args=head)
             cluster.home = home
             ray.init(cluster.address, namespace="serve", runtime_env=runtime_env, log_to_driver=False)
         yield (site := Site(cluster, folder))

@@ -12,7 +12,8 @@ import httpx
 import psutil
 import pytest
 
-from tests.deployments.scripted import BLOCK, reply_of, write_model
+from tests.deployments.scripted import reply_of, write_model
+from tests.deployments.scripted_worker import BLOCK
 from tests.servers import wait_until
 
 pytestmark = pytest.mark.slow
