@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from zipfile import ZipFile
 
 import httpx
 import openai
@@ -12,13 +13,23 @@ import pytest
 import yaml
 
 from tests.references import generate, tokenizer_of
-from tests.servers import ROOT, SMOLLM2, serve_run, write_config
+from tests.servers import ROOT, SMOLLM2, python_path, serve_run, write_config
 
 pytestmark = pytest.mark.slow
 PIP = [sys.executable, "-m", "pip"]
 
 
-def test_from_git_without_nvcc(tmp_path):
+@pytest.mark.built
+def test_a_wheel_has_the_kernels(tmp_path):
+    subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
+    (wheel,) = tmp_path.glob("*.whl")
+    with ZipFile(wheel) as archive:
+        names = archive.namelist()
+    assert "-py3-none-linux_" in wheel.name and ("rayllm/libkernels.so" in names) == bool(shutil.which("nvcc"))
+    assert "rayllm/api/page/index.html" in names
+
+
+def test_from_git_without_nvcc_it_serves_the_text_of_transformers(tmp_path):
     (tmp_path / "bin").mkdir()
     for tool in "git", "git-upload-pack", "sh":
         (tmp_path / "bin" / tool).symlink_to(shutil.which(tool))
@@ -26,15 +37,7 @@ def test_from_git_without_nvcc(tmp_path):
     install = [*PIP, "install", "-v", "--no-deps", "--target", site, f"git+{ROOT.as_uri()}"]
     assert b"this install is CPU-only" in subprocess.check_output(install, env=env, stderr=subprocess.STDOUT)
     assert not (site / "rayllm/libkernels.so").exists() and (site / "rayllm/api/page/index.html").exists()
-
-
-@pytest.mark.built
-def test_from_a_wheel_it_serves_the_text_of_transformers(tmp_path):
-    subprocess.run([*PIP, "wheel", "--no-deps", "--wheel-dir", tmp_path, ROOT], check=True)
-    (wheel,), site = tmp_path.glob("*.whl"), tmp_path / "site"
-    subprocess.run([*PIP, "install", "--no-deps", "--target", site, wheel], check=True)
-    assert "-py3-none-linux_" in wheel.name and (site / "rayllm/libkernels.so").exists() == bool(shutil.which("nvcc"))
-    env = {"PYTHONPATH": str(site)}
+    env = {"PYTHONPATH": python_path(site)}
     where = [sys.executable, "-c", "import rayllm; print(rayllm.__file__, end='')"]
     assert Path(subprocess.check_output(where, cwd=tmp_path, env=os.environ | env, text=True)).is_relative_to(site)
 
