@@ -25,7 +25,7 @@ def test_a_wheel_has_the_kernels(tmp_path):
     (wheel,) = tmp_path.glob("*.whl")
     with ZipFile(wheel) as archive:
         names = archive.namelist()
-    assert "-py3-none-linux_" in wheel.name and ("rayllm/libkernels.so" in names) == bool(shutil.which("nvcc"))
+    assert ("-py3-none-linux_" in wheel.name) == ("rayllm/libkernels.so" in names) == bool(shutil.which("nvcc"))
     assert "rayllm/api/page/index.html" in names
 
 
