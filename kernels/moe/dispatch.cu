@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(32 * FUSED_TOKENS) route_and_copy(const __grid
   pdl_launch_dependents();
   pdl_wait();
   if (token < d.tokens) {
-    Choice choice = route<T, EACH>(d.router, token);
+    Choice choice = route<EACH>(d.router, token);
     if (lane < d.router.choices()) atomicOr(&choosers[choice.expert], 1u << token);
     if (token == blockIdx.x) own[lane] = lane < d.router.choices() ? choice : Choice{};
   }
@@ -78,14 +78,14 @@ __global__ void __launch_bounds__(32 * FUSED_TOKENS) route_and_copy(const __grid
 }
 
 // Leaves the experts in `rows`.
-template <class T, int EACH>
+template <int EACH>
 __global__ void route_tokens(const __grid_constant__ Dispatch d) {
   pdl_launch_dependents();
   pdl_wait();
   int token = blockIdx.x * ROUTE_WARPS + threadIdx.x / 32, lane = threadIdx.x % 32,
       choices = d.router.choices();
   if (token >= d.tokens) return;
-  Choice choice = route<T, EACH>(d.router, token);
+  Choice choice = route<EACH>(d.router, token);
   if (lane < choices)
     d.rows[token * choices + lane] = choice.expert, d.weights[token * choices + lane] = choice.weight;
 }
@@ -129,8 +129,8 @@ void dispatch(Tensor sorted, Tensor rows, Tensor weights, Tensor tiles, Tensor x
               int top_groups, OptionalTensor correction_bias, OptionalTensor expert_scales, int shared,
               bool gated_shared, bool weighs_inputs) {
   REQUIRE(experts <= MAX_ROUTED && top_k <= experts && top_k + shared <= 32 && groups <= 32);
-  REQUIRE(x.is_contiguous() && x.size(1) % 8 == 0);
-  Router router = {data(logits),
+  REQUIRE(x.is_contiguous() && x.size(1) % 8 == 0 && logits.dtype().bits == 32);
+  Router router = {data<float>(logits),
                    data<float>(correction_bias),
                    data<float>(expert_scales),
                    logits.stride(0),
@@ -164,7 +164,7 @@ void dispatch(Tensor sorted, Tensor rows, Tensor weights, Tensor tiles, Tensor x
           int threads = std::max({32 * tokens, round_up(experts + shared, 32), COPY_THREADS});
           if (tokens <= FUSED_TOKENS)
             return launch(route_and_copy<T, each>, x, {.grid = tokens, .block = threads, .pdl = true}, d);
-          launch(route_tokens<T, each>, x,
+          launch(route_tokens<each>, x,
                  {.grid = ceil_div(tokens, ROUTE_WARPS), .block = 32 * ROUTE_WARPS, .pdl = true}, d);
           launch(sort_choices, x, {.grid = 1, .block = SORT_THREADS, .pdl = true}, d);
           launch(copy_tokens<T>, x, {.grid = tokens, .block = COPY_THREADS, .pdl = true}, d);

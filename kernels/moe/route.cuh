@@ -8,8 +8,7 @@ constexpr int MAX_ROUTED = 512;
 
 // The fields are those of `Routing` in `ops/moe/route.py`.
 struct Router {
-  const void* logits;
-  const float *correction_bias, *expert_scales;
+  const float *logits, *correction_bias, *expert_scales;
   int64_t stride;
   int experts, top_k, groups, top_groups, shared;
   bool sigmoid, renormalized, gated_shared;
@@ -50,12 +49,12 @@ DEVICE unsigned choose_groups(const Router& r, const float (&scores)[EACH]) {
   return __ballot_sync(FULL_MASK, lane < r.groups && rank < r.top_groups);
 }
 
-template <class T, int EACH>
+template <int EACH>
 DEVICE Choice route(const Router& r, int token) {
   int lane = threadIdx.x % 32;
-  const T* row = static_cast<const T*>(r.logits) + token * r.stride;
+  const float* row = r.logits + token * r.stride;
   // A graph's padding may not be numbers, and must still choose experts.
-  auto logit = [&](int expert) { return fminf(fmaxf(float(row[expert]), -1e30f), 1e30f); };
+  auto logit = [&](int expert) { return fminf(fmaxf(row[expert], -1e30f), 1e30f); };
   float scores[EACH], max_logit = -INFINITY;
 #pragma unroll
   for (int i = 0; i < EACH; i++) {

@@ -8,8 +8,10 @@ from rayllm.engine.layers.linear import Linear, Projection
 from rayllm.engine.layers.ranks import Group, Partial
 from rayllm.engine.ops.elementwise.activation import Activation, activate
 from rayllm.engine.ops.elementwise.norm import Norm, normalize
+from rayllm.engine.ops.gemm.lora import LoRAWeights, lora_linear
 from rayllm.engine.ops.moe.adapted_moe import ExpertLoRA, adapted_moe
 from rayllm.engine.ops.moe.fused_moe import Experts, fused_moe
+from rayllm.engine.ops.moe.router_logits import router_logits
 
 
 @dataclass(frozen=True)
@@ -30,10 +32,23 @@ class FeedForward:
 
 
 @dataclass(frozen=True)
+class Router:
+    weight: Tensor  # its outputs are padded; the one after the experts' is the gate of the shared expert
+    bias: Tensor | None
+    lora: LoRAWeights | None = None
+
+    def __call__(self, x: Tensor, adapters: Tensor | None) -> Tensor:
+        logits = router_logits(x, self.weight, self.bias)
+        if adapters is not None and self.lora:
+            logits += lora_linear(x, lambda x: x.new_zeros(logits.shape), self.lora, adapters)
+        return logits
+
+
+@dataclass(frozen=True)
 class MoE:
     """Each rank has a share of every expert."""
 
-    router: Linear  # its outputs are padded; the one after the experts' is the gate of the shared expert
+    router: Router
     experts: Experts
     summed_over: Group
     shared: FeedForward | None = None  # an expert that every token uses, unless it is among `experts`

@@ -39,7 +39,7 @@ def check(experts, dtype):
         return replace(weights, matrix=matrix, bias=None if weights.bias is None else weights.bias.float())
 
     x = noise(max(TOKENS), experts.up.matrix.inputs, dtype=dtype)
-    logits = noise(len(x), experts.routing.experts + 12, dtype=dtype)[:, :-4]
+    logits = noise(len(x), experts.routing.experts + 12)[:, :-4]
     logits[:, 1] += 2  # an expert that is in demand
     whole = fused_moe(x, logits, experts)
     expected = fused_moe_reference(x.float(), logits, replace(experts, up=exact(experts.up), down=exact(experts.down)))
@@ -98,7 +98,7 @@ def test_experts_that_multiply_in_fp8(dtype, name, blocks):
         for rows in (768, 384)
     )
     experts = Experts(routing, up, down, Activation.SILU)
-    x, logits = noise(max(TOKENS), 384, dtype=dtype), noise(max(TOKENS), routing.experts + 4, dtype=dtype)
+    x, logits = noise(max(TOKENS), 384, dtype=dtype), noise(max(TOKENS), routing.experts + 4)
     whole, expected = fused_moe(x, logits, experts), fused_moe_reference(x, logits, experts).float()
     # A few roundings of the inner activations tip, each by up to an eighth of one number.
     assert ((whole - expected).norm(dim=1) / expected.norm(dim=1)).max() < 0.03

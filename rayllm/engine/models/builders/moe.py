@@ -6,8 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rayllm.engine.layers.feed_forward import MoE, SideMoE
-from rayllm.engine.layers.linear import Linear
+from rayllm.engine.layers.feed_forward import MoE, Router, SideMoE
 from rayllm.engine.models.builders.feed_forward import feed_forward, select_neurons, stored_mlp
 from rayllm.engine.models.builders.weight_loader import StoredLinear, WeightLoader, whole
 from rayllm.engine.models.lora.experts import expert_module, router_module
@@ -19,7 +18,6 @@ from rayllm.engine.ops.moe.fused_moe import Experts
 from rayllm.engine.ops.moe.grouped_gemm import ExpertWeights
 from rayllm.engine.ops.moe.route import Routing
 from rayllm.engine.weights.quantized import fp8
-from rayllm.engine.weights.weight import Dense
 
 StoredExpert = tuple[list[StoredLinear], StoredLinear]  # as `stored_mlp` gives it
 
@@ -96,8 +94,7 @@ def with_lora(moe: MoE, loader: WeightLoader, prefix: str, style: ExpertStyle) -
         [ModuleSlice(expert_module(prefix, expert, "down"), (inputs, size), range(inputs), neurons)]
         for expert in range(style.count)
     ]
-    assert isinstance(moe.router.weight, Dense)
-    outputs, hidden = moe.router.weight.matrix.shape
+    outputs, hidden = moe.router.weight.shape
     router = ModuleSlice(router_module(prefix), (style.count, hidden), range(outputs), range(hidden))
     lora = ExpertLoRA(targets.add_group(ups), targets.add_group(downs))
     return replace(moe, router=replace(moe.router, lora=targets.add([router])), lora=lora)
@@ -125,7 +122,7 @@ def joins_experts(loader: WeightLoader, style: ExpertStyle, shared: StoredExpert
     )
 
 
-def build_router(loader: WeightLoader, block: str, style: ExpertStyle) -> Linear:
+def build_router(loader: WeightLoader, block: str, style: ExpertStyle) -> Router:
     hidden, take = loader.shard.model.hidden_size, loader.inventory.take
     name = loader.spelling(block, style.router)
     rows = [take(f"{name}.weight", style.count, hidden)]
@@ -133,7 +130,7 @@ def build_router(loader: WeightLoader, block: str, style: ExpertStyle) -> Linear
         rows.append(take(f"{block}{style.shared_gate}.weight", 1, hidden))
     padding = -sum(map(len, rows)) % 8
     bias = loader.copier.place([take(f"{name}.bias", style.count), torch.zeros(padding)]) if style.bias else None
-    return Linear(Dense(loader.copier.place([*rows, torch.zeros(padding, hidden)])), bias)
+    return Router(loader.copier.place([*rows, torch.zeros(padding, hidden)]), bias)
 
 
 def stored_experts(loader: WeightLoader, module: str, style: ExpertStyle) -> list[StoredExpert]:

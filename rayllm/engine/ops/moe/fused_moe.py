@@ -37,7 +37,7 @@ class Experts:
 
 
 def fused_moe(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
-    """logits is [tokens, experts or more]. A token's results are summed in the order of its choices."""
+    """logits is float32 [tokens, experts or more]. A token's results are summed in the order of its choices."""
     if not uses_kernels(x) or not len(x):
         return fused_moe_reference(x, logits, experts)
     routing, tiles = experts.routing, empty_tiles(x, experts)
