@@ -97,6 +97,11 @@ struct MergeAttnStates {
   DEVICE float operator()(float a, float b) const { return __fmaf_rn(a, earlier, __fmul_rn(b, later)); }
 };
 
+DEVICE float quad_sum(float value) {
+  for (int lanes = 1; lanes < 4; lanes *= 2) value = __fadd_rn(value, __shfl_xor_sync(FULL_MASK, value, lanes));
+  return value;
+}
+
 // A warp's 16 query rows, in the layout of `common/mma.cuh`: each thread has part of two, h = 0 and 1.
 // An item's row r is head r % group of token r / group, so that a group reads its keys once.
 // The warp makes V_DIM columns of their results.
@@ -161,7 +166,6 @@ struct QueryTile {
       for (int i = 2 * h; i < BLOCK_N / 2; i += 4) top = fmaxf(top, fmaxf(scores[i], scores[i + 1]));
       for (int lanes = 1; lanes < 4; lanes *= 2) top = fmaxf(top, __shfl_xor_sync(FULL_MASK, top, lanes));
       top = fmaxf(row_max[h], __fmul_rn(top, scale));
-      float rescale = fast_exp2(__fsub_rn(row_max[h], top));
 #pragma unroll
       for (int i = 2 * h; i < BLOCK_N / 2; i += 4) {
         float first = fast_exp2(__fmaf_rn(scores[i], scale, -top));
@@ -169,11 +173,18 @@ struct QueryTile {
         added = __fadd_rn(added, __fadd_rn(first, second));
         probs[i / 8][i / 2 % 4] = pack<T>(first, second);
       }
-      row_max[h] = top, row_sum[h] = __fmaf_rn(row_sum[h], rescale, added);
-#pragma unroll
-      for (int i = 2 * h; i < V_DIM / 2; i += 4)
-        acc[i] = __fmul_rn(acc[i], rescale), acc[i + 1] = __fmul_rn(acc[i + 1], rescale);
+      row_sum[h] = __fmaf_rn(row_sum[h], raise_max(h, top), added);
     }
+  }
+
+  // Rescales a row's accumulators, and gives the factor.
+  DEVICE float raise_max(int h, float top) {
+    float rescale = fast_exp2(__fsub_rn(row_max[h], top));
+    row_max[h] = top;
+#pragma unroll
+    for (int i = 0; i < V_DIM / 2; i++)
+      if (i / 2 % 2 == h) acc[i] = __fmul_rn(acc[i], rescale);
+    return rescale;
   }
 
   // The soft cap, ALiBi and the mask, on scores that are not scaled yet.
@@ -209,8 +220,7 @@ struct QueryTile {
   DEVICE void end_split(Earlier earlier) {
 #pragma unroll
     for (int h = 0; h < 2; h++) {
-      for (int lanes = 1; lanes < 4; lanes *= 2)
-        row_sum[h] = __fadd_rn(row_sum[h], __shfl_xor_sync(FULL_MASK, row_sum[h], lanes));
+      row_sum[h] = quad_sum(row_sum[h]);
       if (!has_earlier) continue;
       MergeAttnStates merge(earlier_max[h], row_max[h]);
       row_max[h] = merge.row_max, row_sum[h] = merge(earlier_sum[h], row_sum[h]);

@@ -1,7 +1,7 @@
 // Paged attention on Hopper, for prefill and decode alike, on a persistent grid.
 //
 // Tiles:  128 query rows by 128 keys for heads of 64 and 128; by 64 keys for 192 and 256. With values of 512
-//         there are 64 rows, and each warpgroup computes their scores and half of their results.
+//         there are 64 rows: the first warpgroup computes their scores, and each makes half of their results.
 // Stages: a tile of keys or of values each, in 160 KiB. Queries past 192 wide stay in shared memory too.
 // Warps:  two consumer warpgroups in ping-pong, and the producer warpgroup of `attention/kv_producer.cuh`.
 //         Items of up to 64 rows go to each consumer in turn, so one loads queries while the other
@@ -13,14 +13,47 @@ namespace {
 
 constexpr int CONSUMER_THREADS = 256, FP8_PIPELINE_BYTES = 64 * 1024;
 
+// A tile's softmax, on its way from the warpgroup that computed it to the other.
+struct SharedSoftmax {
+  uint4 probs[4][128];
+  float2 states[2][32];  // row_max and row_sum, of each quad's two rows
+
+  template <class Rows>
+  DEVICE void write(const Rows& rows, const uint32_t (&from)[4][4]) {
+#pragma unroll
+    for (int k = 0; k < 4; k++) probs[k][threadIdx.x] = {from[k][0], from[k][1], from[k][2], from[k][3]};
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+      float2 state = {rows.row_max[h], quad_sum(rows.row_sum[h])};
+      if (threadIdx.x % 4 == 0) states[h][threadIdx.x / 4] = state;
+    }
+  }
+
+  template <class Rows>
+  DEVICE void read(Rows& rows, uint32_t (&to)[4][4]) const {
+#pragma unroll
+    for (int k = 0; k < 4; k++) {
+      uint4 words = probs[k][threadIdx.x % 128];
+      memcpy(to[k], &words, sizeof(words));
+    }
+#pragma unroll
+    for (int h = 0; h < 2; h++) {
+      auto [row_max, row_sum] = states[h][threadIdx.x % 128 / 4];
+      rows.raise_max(h, row_max);
+      rows.row_sum[h] = threadIdx.x % 4 ? 0 : row_sum;
+    }
+  }
+};
+
 template <int QK, int V>
 struct Layout : HeadDims<QK, V> {
   static constexpr bool SHARED_ROWS = V > 256, Q_IN_SMEM = QK > 192;
   static constexpr int V_EACH = SHARED_ROWS ? V / 2 : V, Q_BYTES = 64 * QK * 2;
   static constexpr int PIPELINE_BYTES = (SHARED_ROWS ? 144 : 160) * 1024;
   // After the pipeline come the queries; or, if those are in registers, the accumulators of earlier splits.
-  static constexpr int OTHER_BYTES =
-      Q_IN_SMEM ? (SHARED_ROWS ? 1 : 2) * Q_BYTES : CONSUMER_THREADS * V / 2 * 4;
+  static constexpr int OTHER_BYTES = SHARED_ROWS ? Q_BYTES + sizeof(SharedSoftmax)
+                                     : Q_IN_SMEM ? 2 * Q_BYTES
+                                                 : CONSUMER_THREADS * V / 2 * 4;
 };
 
 // 64 rows as [chunks of the head, rows, 64], swizzled. All THREADS that will read them call this.
@@ -42,6 +75,20 @@ DEVICE void stage_queries(const Attention& a, const WorkItem& item, int first_ro
   named_barrier_sync(barrier, THREADS);
 }
 
+// The queries are in `q`, or in shared memory at `q_at`.
+template <class T, class L>
+DEVICE void multiply_keys(float (&scores)[L::BLOCK_N / 2], const uint32_t (*q)[4], uint32_t q_at, uint64_t tile) {
+  wgmma_fence();
+#pragma unroll
+  for (int c = 0; c < L::QK_DIM / 16; c++) {
+    uint64_t keys = tile + c / 4 * 64 + c % 4 * 2;
+    if constexpr (L::Q_IN_SMEM) wgmma<T>(scores, smem_descriptor(q_at) + c / 4 * 512 + c % 4 * 2, keys, c);
+    else wgmma<T, false>(scores, q[c], keys, c);
+  }
+  wgmma_commit();
+  wgmma_wait<0>();
+}
+
 template <class T, class L>
 DEVICE void consume(const Attention& a, KVPipeline tiles) {
   constexpr int BLOCK_N = L::BLOCK_N, K_GROUP_BYTES = 8 * L::QK_DIM * 2;
@@ -57,11 +104,12 @@ DEVICE void consume(const Attention& a, KVPipeline tiles) {
     else return generic_address<float>(other)[threadIdx.x * 4 + i / 4 * 4 * CONSUMER_THREADS + i % 4];
   };
   if (warpgroup == 1) pingpong_arrive(1);
+  auto& shared_softmax = *generic_address<SharedSoftmax>(other + L::Q_BYTES);
+  bool has_scores = !L::SHARED_ROWS || warpgroup == 0;
+  // The first item needs no announcement, so its queries load beside its keys.
+  WorkItem item = a.take(blockIdx.x, BLOCK_N);
   pdl_wait();
-  for (int taker = 0;; taker ^= 1) {
-    pipe.wait_full();
-    WorkItem item = tiles.item();
-    if (item.tokens == 0) break;
+  for (int taker = 0; item.tokens; taker ^= 1, pipe.wait_full(), item = tiles.item()) {
     bool stacked = !L::SHARED_ROWS && item.tokens * a.group > 64, both = stacked || L::SHARED_ROWS;
     if (!both && warpgroup != taker) {
       for (int left = L::loads_of(item); left; left--, pipe.next()) pipe.wait_full(), pipe.release();
@@ -77,33 +125,32 @@ DEVICE void consume(const Attention& a, KVPipeline tiles) {
     bool has_rows = warp_uniform(rows.first_row < item.tokens * a.group);
     for (int key = item.key_begin; key < item.key_end; key += BLOCK_N) {
       if (has_rows) rows.begin_tile(key, earlier);
-      float scores[BLOCK_N / 2];
       uint32_t probs[BLOCK_N / 16][4];
+      // The warpgroups take turns at the softmax, so that one has the tensor cores meanwhile.
+      auto take_turn = [&] {
+        if (!L::LATENT) pipe.release(), pipe.next();
+        if (both) pingpong_wait(warpgroup);
+        if (!has_rows) memset(probs, 0, sizeof(probs));
+      };
 
       pipe.wait_full();
-      uint64_t tile = smem_descriptor(tiles.tile(), K_GROUP_BYTES);
-      wgmma_fence();
-#pragma unroll
-      for (int c = 0; c < L::QK_DIM / 16; c++) {
-        uint64_t keys = tile + c / 4 * 64 + c % 4 * 2;
-        if constexpr (L::Q_IN_SMEM)
-          wgmma<T>(scores, smem_descriptor(q_at) + c / 4 * 512 + c % 4 * 2, keys, c);
-        else wgmma<T, false>(scores, q[c], keys, c);
+      if (has_scores) {
+        float scores[BLOCK_N / 2];
+        multiply_keys<T, L>(scores, q, q_at, smem_descriptor(tiles.tile(), K_GROUP_BYTES));
+        take_turn();
+        fence_registers(scores);
+        if (has_rows) rows.online_softmax(scores, probs, key);
+        if constexpr (L::SHARED_ROWS)
+          if (has_rows) shared_softmax.write(rows, probs);
+      } else if constexpr (L::SHARED_ROWS) {
+        take_turn();
+        if (has_rows) shared_softmax.read(rows, probs);
       }
-      wgmma_commit();
-      wgmma_wait<0>();
-      if (!L::LATENT) pipe.release(), pipe.next();
-
-      // The warpgroups take turns at the softmax, so that one has the tensor cores meanwhile.
-      if (both) pingpong_wait(warpgroup);
-      fence_registers(scores);
-      if (has_rows) rows.online_softmax(scores, probs, key);
-      else memset(probs, 0, sizeof(probs));
       fence_registers(rows.acc);
       if (both) pingpong_arrive(warpgroup);
 
       if (!L::LATENT) pipe.wait_full();
-      tile = smem_descriptor(tiles.tile() + (L::LATENT + first_column / 64) * 1024, V_GROUP_BYTES, 1024);
+      uint64_t tile = smem_descriptor(tiles.tile() + (L::LATENT + first_column / 64) * 1024, V_GROUP_BYTES, 1024);
       wgmma_fence();
 #pragma unroll
       for (int k = 0; k < BLOCK_N / 16; k++)
