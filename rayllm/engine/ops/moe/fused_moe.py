@@ -1,6 +1,8 @@
 """A mixture of experts in four steps: route, dispatch, grouped GEMM, combine. No host waits for any."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -35,35 +37,46 @@ class Experts:
     def gate(self) -> Activation | None:
         return self.activation if self.gated else None
 
+    def activate_ungated(self, x: Tensor) -> Tensor:
+        """A gate is the GEMM's to apply."""
+        return x if self.gated else activate(x, self.activation, gated=False)
+
+
+class Dispatched(NamedTuple):
+    inputs: Tensor  # a row for each of a token's choices, sorted by expert
+    rows: Tensor  # int32 [tokens, choices], in `inputs`
+    weights: Tensor  # float32 [tokens, choices]
+    tiles: Tiles
+
 
 def fused_moe(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
     """logits is float32 [tokens, experts or more]. A token's results are summed in the order of its choices."""
     if not uses_kernels(x) or not len(x):
         return fused_moe_reference(x, logits, experts)
+    if isinstance(experts.up.matrix, Fp8Matrix):
+        # Where dispatch only copies, a token is quantized once.
+        is_copied = not experts.routing.weighs_inputs
+        routed = dispatch(quantize(x, DYNAMIC).view(x.dtype) if is_copied else x, logits, experts)
+        inputs = routed.inputs.view(torch.uint8) if is_copied else quantize(routed.inputs, DYNAMIC)
+        inner = grouped_fp8_linear(inputs, experts.up, routed.tiles, True, x.dtype)
+        inner = activate(inner, experts.activation, experts.gated, DYNAMIC)
+        return combine(grouped_fp8_linear(inner, experts.down, routed.tiles, False, x.dtype), routed)
+    routed = dispatch(x, logits, experts)
+    inner = experts.activate_ungated(grouped_linear(routed.inputs, experts.up, experts.gate, routed.tiles, first=True))
+    return combine(grouped_linear(inner, experts.down, None, routed.tiles, first=False), routed)
+
+
+def dispatch(x: Tensor, logits: Tensor, experts: Experts) -> Dispatched:
     routing, tiles = experts.routing, empty_tiles(x, experts)
     rows = x.new_empty(len(x), routing.top_k + routing.shared, dtype=torch.int32)
-    weights = torch.empty_like(rows, dtype=torch.float32)
+    inputs, weights = x.new_empty(rows.numel(), x.shape[1]), torch.empty_like(rows, dtype=torch.float32)
+    kernels().dispatch(inputs, rows, weights, tiles.entries, x, logits, tiles.block_m, *vars(routing).values())
+    return Dispatched(inputs, rows, weights, tiles)
 
-    def dispatch(x: Tensor) -> Tensor:
-        inputs = x.new_empty(rows.numel(), x.shape[1])
-        kernels().dispatch(inputs, rows, weights, tiles.entries, x, logits, tiles.block_m, *vars(routing).values())
-        return inputs
 
-    if isinstance(experts.up.matrix, Fp8Matrix):
-        if routing.weighs_inputs:
-            inputs = quantize(dispatch(x), DYNAMIC)
-        else:  # dispatch only copies, so a token is quantized once
-            inputs = dispatch(quantize(x, DYNAMIC).view(x.dtype)).view(torch.uint8)
-        inner = grouped_fp8_linear(inputs, experts.up, tiles, True, x.dtype)
-        inner = activate(inner, experts.activation, experts.gated, DYNAMIC)
-        results = grouped_fp8_linear(inner, experts.down, tiles, False, x.dtype)
-    else:
-        inner = grouped_linear(dispatch(x), experts.up, experts.gate, tiles, first=True)
-        if not experts.gated:
-            inner = activate(inner, experts.activation, gated=False)
-        results = grouped_linear(inner, experts.down, None, tiles, first=False)
-    out = torch.empty_like(x)
-    kernels().combine(out, results, rows, weights)
+def combine(results: Tensor, routed: Dispatched) -> Tensor:
+    out = results.new_empty(len(routed.rows), results.shape[1])
+    kernels().combine(out, results, routed.rows, routed.weights)
     return out
 
 
@@ -80,23 +93,29 @@ def empty_tiles(x: Tensor, experts: Experts) -> Tiles:
     return Tiles(entries, block_m, round(max(active, routed / block_m)) + shared, portable)
 
 
-def fused_moe_reference(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
-    def project(x: Tensor, weights: ExpertWeights, expert: int, gate: Activation | None) -> Tensor:
-        rows = slice(expert * weights.rows, (expert + 1) * weights.rows)
-        matrix, bias = weights.matrix.select(rows), None if weights.bias is None else weights.bias[rows]
-        if not isinstance(matrix, Fp8Matrix):
-            return quantized_linear(x, matrix, bias, gate)
-        out = fp8_linear(quantize(x, DYNAMIC), matrix, bias, x.dtype)
-        return out if gate is None else activate(out, gate, gated=True)
+def expert_linear(weights: ExpertWeights, expert: int, x: Tensor, gate: Activation | None = None) -> Tensor:
+    rows = slice(expert * weights.rows, (expert + 1) * weights.rows)
+    matrix, bias = weights.matrix.select(rows), None if weights.bias is None else weights.bias[rows]
+    if not isinstance(matrix, Fp8Matrix):
+        return quantized_linear(x, matrix, bias, gate)
+    out = fp8_linear(quantize(x, DYNAMIC), matrix, bias, x.dtype)
+    return out if gate is None else activate(out, gate, gated=True)
 
-    ids, weights = route_reference(logits, experts.routing)
-    weighs_inputs = experts.routing.weighs_inputs
+
+def fused_moe_reference(x: Tensor, logits: Tensor, experts: Experts) -> Tensor:
+    def run(expert: int, tokens: Tensor, inputs: Tensor) -> Tensor:
+        inner = experts.activate_ungated(expert_linear(experts.up, expert, inputs, experts.gate))
+        return expert_linear(experts.down, expert, inner)
+
+    return mix_reference(x, logits, experts.routing, run)
+
+
+def mix_reference(x: Tensor, logits: Tensor, routing: Routing, run: Callable[[int, Tensor, Tensor], Tensor]) -> Tensor:
+    """`run` takes an expert, the indices of its tokens, and their inputs."""
+    ids, weights = route_reference(logits, routing)
     results = x.new_empty(*ids.shape, x.shape[1])
     for expert in ids.unique().tolist():
         tokens, choices = (ids == expert).nonzero(as_tuple=True)
-        inputs = (x[tokens] * weights[tokens, choices, None]).to(x.dtype) if weighs_inputs else x[tokens]
-        inner = project(inputs, experts.up, expert, experts.gate)
-        if not experts.gated:
-            inner = activate(inner, experts.activation, gated=False)
-        results[tokens, choices] = project(inner, experts.down, expert, None)
-    return (results.float() if weighs_inputs else results * weights[:, :, None]).sum(1).to(x.dtype)
+        inputs = (x[tokens] * weights[tokens, choices, None]).to(x.dtype) if routing.weighs_inputs else x[tokens]
+        results[tokens, choices] = run(expert, tokens, inputs)
+    return (results.float() if routing.weighs_inputs else results * weights[:, :, None]).sum(1).to(x.dtype)
