@@ -113,10 +113,10 @@ def eagle3() -> None:
         def compare(label: str, *counts: int) -> None:
             print(label, *(f"{n} streams {decode_step_ms(llm, n) / plain[n]:.3f} x;" for n in counts), flush=True)
 
-        compare("a step with a head that misses:", *plain)
-        print("prefill with a head:", warm_speed(llm, prefill))
         with patch.object(SteadyDraftLength, "update"):  # never back off
             compare("a step that drafts 3 and checks them:", 1, 32)
+        compare("a step with a head that misses:", *plain)
+        print("prefill with a head:", warm_speed(llm, prefill))
         print(f"{llm.stats().draft_acceptance_rate:.1%} accepted")
 
 

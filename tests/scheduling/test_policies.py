@@ -106,8 +106,8 @@ def test_a_recurrent_model_computes_little_more_than_what_is_new():
 
 def speedup_of_a_head(rate, cost):
     rng, policy, tokens, time = random.Random(0), SteadyDraftLength(5, 5, cost), 0, 0
-    for _ in range(5000):
-        drafts = policy.next()
+    for step in range(5000):
+        drafts = policy.next(step)
         accepted = next((index for index in range(drafts) if rng.random() >= rate), drafts)
         if drafts:
             policy.update(drafts, accepted)
@@ -121,3 +121,14 @@ def test_a_head_that_misses_costs_little_and_one_that_hits_drafts_as_much_as_pay
     for rate in 0.5, 0.7, 0.9:
         best = max(sum(rate**index for index in range(drafts + 1)) / (1 + cost * drafts) for drafts in range(6))
         assert speedup_of_a_head(rate, cost) > 0.97 * best
+
+
+def test_sequences_whose_head_misses_probe_in_the_same_steps_and_recover():
+    overall = SteadyDraftLength(3, 3, 0.08)
+    for _ in range(20):
+        overall.update(1, 0)
+    policies = {arrival: overall.for_new_sequence() for arrival in range(0, 100, 3)}
+    probes = {step for arrival, policy in policies.items() for step in range(arrival, 128) if policy.next(step)}
+    assert probes == {32, 64, 96}
+    policies[0].update(1, 1)
+    assert policies[0].next(128) and policies[0].next(129)

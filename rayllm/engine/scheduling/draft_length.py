@@ -1,6 +1,6 @@
 """How many drafts a sequence is worth, judged by how its last ones fared."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from rayllm.engine.step import Capacity
 
@@ -18,7 +18,10 @@ class AdaptiveDraftLength:
     backoff: int = 0  # steps until it tries a draft again
     next_backoff: int = 1
 
-    def next(self) -> int:
+    def for_new_sequence(self) -> "AdaptiveDraftLength":
+        return AdaptiveDraftLength(self.max_drafts, self.max_drafts)
+
+    def next(self, step: int) -> int:
         if not self.backoff:
             return self.drafts
         self.backoff -= 1
@@ -47,13 +50,16 @@ class SteadyDraftLength:
     cost: float  # of a draft, as a share of a step
     hits: float = 1.0
     tries: float = 2.0  # a draft after a miss is none
-    rested: int = 0
+    interval: int = -1  # that its last step was in
 
-    def next(self) -> int:
-        if self.drafts:
-            return self.drafts
-        self.rested += 1
-        return int(self.rested % PROBE_INTERVAL == 0)
+    def for_new_sequence(self) -> "SteadyDraftLength":
+        """It starts from this rate, and soon follows its own."""
+        return replace(self, hits=2 * self.hits / self.tries, tries=2.0, interval=-1)
+
+    def next(self, step: int) -> int:
+        """Resting sequences probe in the same steps, since one probe costs the whole batch a pass of the head."""
+        before, self.interval = self.interval, step // PROBE_INTERVAL
+        return self.drafts or int(0 <= before < self.interval)
 
     def update(self, checked: int, accepted: int) -> None:
         self.hits = DECAY * self.hits + accepted

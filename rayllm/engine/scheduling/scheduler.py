@@ -53,6 +53,7 @@ class Scheduler:
         self.arrivals = count()
         self.running: dict[int, RunningSequence] = {}  # by id, sorted by `Sequence.order`
         self.waiting = WaitingQueue()
+        self.draft_length = start_draft_length(capacity)  # by how all sequences fare
 
     def add(self, request: SequenceRequest) -> None:
         group_id = None if self.prefix_caching else request.group_id
@@ -127,7 +128,7 @@ class Scheduler:
     def reserve_drafts(self, seq: RunningSequence, scheduled: ScheduledStep) -> int:
         """Gives the sequence room for the drafts of its next step, from pages that nobody needs yet."""
         room = min(seq.max_positions, self.capacity.max_draft_position) - seq.num_tokens
-        drafts = min(seq.draft_length.next(), scheduled.max_proposals, room)
+        drafts = min(seq.draft_length.next(self.totals.steps), scheduled.max_proposals, room)
         spare = (len(self.running) - 1) * self.cache.growth_pages
         while drafts > 0 and not self.cache.allocate(seq, seq.num_tokens + drafts, scheduled.step, spare):
             drafts -= 1
@@ -158,7 +159,7 @@ class Scheduler:
             max_positions=min(sequence.positions, capacity.rope_switch)
             if length <= capacity.rope_switch
             else sequence.positions,
-            draft_length=start_draft_length(capacity),
+            draft_length=self.draft_length.for_new_sequence(),
         )
         self.cache.start(seq, match, step)
         step.admissions.append(sequence.admission(seq.slot, seq.num_computed_tokens, seq.adapter_slot))
@@ -204,6 +205,7 @@ class Scheduler:
         seq.num_computed_tokens -= drafts - accepted
         seq.num_tokens -= drafts - accepted
         seq.draft_length.update(drafts, accepted)
+        self.draft_length.update(drafts, accepted)
         self.totals.draft_tokens += drafts
         self.totals.accepted_tokens += accepted
 
@@ -214,6 +216,7 @@ class Scheduler:
             self.waiting.add(seq.sequence)
         self.cache = KVCacheManager(self.capacity)
         self.adapters = AdapterSlots(self.capacity.max_loras)
+        self.draft_length = start_draft_length(self.capacity)  # new weights may suit the drafter better
 
     def preempt(self, seq: RunningSequence) -> None:
         self.end(seq)
