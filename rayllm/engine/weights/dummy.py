@@ -33,6 +33,8 @@ class Dummy(Source):
             (".weight", "scalar", "router.scale", "expert_scale")
         ):  # of a norm, or its like
             return self.noise.new_ones(shape)
+        if name.endswith("bias"):  # noise here is the same for every token, and would draw all to the same experts
+            return self.noise.new_zeros(shape)
         noise = self.noise
         if "scale" in name and dtype == torch.uint8:
             noise = self.exponents
