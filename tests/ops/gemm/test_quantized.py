@@ -1,6 +1,7 @@
 """The kernels for quantized weights and for FP8."""
 
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from rayllm.engine.ops.common.extension import has_hopper_kernels
 from rayllm.engine.ops.elementwise import fp8
 from rayllm.engine.ops.elementwise.activation import Activation, activate
 from rayllm.engine.ops.elementwise.norm import Norm, normalize
+from rayllm.engine.ops.gemm import linear, quantized
 from rayllm.engine.ops.gemm.dequantize import dequantize, dequantize_reference
 from rayllm.engine.ops.gemm.fp8_linear import fp8_linear, fp8_linear_reference
 from tests.models.quantizers import WEIGHTS_ONLY
@@ -41,6 +43,17 @@ def test_inputs_that_end_within_a_block(tmp_path, dtype):
     for tokens in TOKENS:
         x = noise(tokens, 672, dtype=dtype)
         assert_rounded(weight.multiply(x, None), x.double() @ matrix.double().T, roundings=4)
+
+
+def test_without_hoppers_kernels_a_large_step_dequantizes_once_and_keeps_its_bits(tmp_path, dtype, monkeypatch):
+    for module in linear, quantized:
+        monkeypatch.setattr(module, "has_hopper_gemm", lambda outputs, inputs: False)
+    monkeypatch.setattr(quantized, "gemms_agree", quantized.gemms_agree.__wrapped__)
+    monkeypatch.setattr(quantized, "dequantize", spy := Mock(wraps=dequantize))
+    weight, _ = load_weight("gptq-4", (4096, 1024), dtype, tmp_path)
+    x = noise(2100, 1024, dtype=dtype)
+    assert weight.multiply(x, None)[:200].equal(weight.multiply(x[:200], None))
+    assert spy.call_count == 1
 
 
 @pytest.mark.parametrize("scale", [fp8.DYNAMIC, 0.004])

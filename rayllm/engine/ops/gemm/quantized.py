@@ -1,5 +1,7 @@
 """GEMMs with weights that stay quantized. For one matrix, every way here gives a row the same bits."""
 
+from functools import cache
+
 import torch
 from torch import Tensor
 
@@ -15,7 +17,7 @@ MIN_SPLIT_K = 512
 WGMMA_FORMATS = (QuantFormat.INTEGERS, QuantFormat.FLOATS, QuantFormat.MXFP4, QuantFormat.NVFP4)
 WGMMA_BLOCK_M = (16, 64, 128)
 # Past so many tokens it is faster to dequantize the whole matrix once, and run the 16-bit GEMM.
-MAX_WGMMA_TOKENS, MAX_MMA_TOKENS = 768, 64
+MAX_WGMMA_TOKENS, MAX_MMA_TOKENS, MAX_PORTABLE_TOKENS = 768, 64, 256
 
 
 def quantized_linear(x: Tensor, matrix: QuantizedMatrix, bias: Tensor | None, gate: Activation | None) -> Tensor:
@@ -24,11 +26,25 @@ def quantized_linear(x: Tensor, matrix: QuantizedMatrix, bias: Tensor | None, ga
     if not uses_kernels(x) or not tokens:
         return dequantized_linear(x, matrix, bias, gate, splits=1)
     if not has_hopper_gemm(rows, matrix.inputs) or matrix.inputs % QUANT_BLOCK_K:
+        if tokens > MAX_PORTABLE_TOKENS and gemms_agree(rows, matrix.inputs, bias is not None, x.dtype, x.device):
+            return dequantized_linear(x, matrix, bias, gate, splits=1)
         return portable_quantized_linear(x, matrix, bias, gate, rows, 8 if tokens <= 8 else 32)
     if has_wgmma_kernel(matrix, rows) and SMALL_M < tokens <= MAX_WGMMA_TOKENS:
         return wgmma_quantized_linear(x, matrix, bias, gate, count_splits(matrix))
     gemm = tma_quantized_linear if tokens <= MAX_MMA_TOKENS else dequantized_linear
     return gemm(x, matrix, bias, gate, count_splits(matrix))
+
+
+@cache
+def gemms_agree(rows: int, inputs: int, biased: bool, dtype: torch.dtype, device: torch.device) -> bool:
+    """Whether the 16-bit GEMM gives the portable kernel's bits for this shape. cuBLAS does not promise that."""
+    generator = torch.Generator(device).manual_seed(0)
+    x, weight, bias = (
+        torch.randn(shape, generator=generator, dtype=dtype, device=device)
+        for shape in ((MAX_PORTABLE_TOKENS, inputs), (rows, inputs), (rows,))
+    )
+    matrix, added = QuantizedMatrix(QuantFormat.PLAIN, inputs, weight), bias if biased else None
+    return portable_quantized_linear(x, matrix, added, None, rows, 32).equal(linear(x, weight, added, True))
 
 
 def count_splits(matrix: QuantizedMatrix) -> int:
