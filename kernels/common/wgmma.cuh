@@ -34,7 +34,9 @@ DEVICE void fence_registers(float (&acc)[COUNT]) {
 #define ACC_8(i) \
   "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3]), \
   "+f"(d[i + 4]), "+f"(d[i + 5]), "+f"(d[i + 6]), "+f"(d[i + 7])
+#define ACC_N8 "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])
 #define ACC_N16 ACC_8(0)
+#define ACC_N24 ACC_N16, "+f"(d[8]), "+f"(d[9]), "+f"(d[10]), "+f"(d[11])
 #define ACC_N32 ACC_N16, ACC_8(8)
 #define ACC_N48 ACC_N32, ACC_8(16)
 #define ACC_N64 ACC_N48, ACC_8(24)
@@ -44,8 +46,10 @@ DEVICE void fence_registers(float (&acc)[COUNT]) {
 #define ACC_N192 ACC_N160, ACC_8(80), ACC_8(88)
 #define ACC_N224 ACC_N192, ACC_8(96), ACC_8(104)
 #define ACC_N256 ACC_N224, ACC_8(112), ACC_8(120)
-#define NAMES_N16 "%0,%1,%2,%3,%4,%5,%6,%7"
-#define NAMES_N32 NAMES_N16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define NAMES_N8 "%0,%1,%2,%3"
+#define NAMES_N16 NAMES_N8 ",%4,%5,%6,%7"
+#define NAMES_N24 NAMES_N16 ",%8,%9,%10,%11"
+#define NAMES_N32 NAMES_N24 ",%12,%13,%14,%15"
 #define NAMES_N48 NAMES_N32 ",%16,%17,%18,%19,%20,%21,%22,%23"
 #define NAMES_N64 NAMES_N48 ",%24,%25,%26,%27,%28,%29,%30,%31"
 #define NAMES_N96 NAMES_N64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
@@ -72,6 +76,9 @@ DEVICE void fence_registers(float (&acc)[COUNT]) {
       WGMMA(N, "k32.f32.e4m3.e4m3", flag, a_and_b ", add, 1, 1", "r"(add), "l"(a), "l"(b));          \
     else WGMMA_FOR_T(N, flag, a_and_b ", add, 1, 1, 0, 0", "r"(add), "l"(a), "l"(b));                \
   }
+FROM_SHARED(8, "%4", "%5, %6")
+FROM_SHARED(16, "%8", "%9, %10")
+FROM_SHARED(24, "%12", "%13, %14")
 FROM_SHARED(32, "%16", "%17, %18")
 FROM_SHARED(48, "%24", "%25, %26")
 FROM_SHARED(64, "%32", "%33, %34")
@@ -90,6 +97,7 @@ FROM_SHARED(256, "%128", "%129, %130")
                 "r"(a[3]), "l"(b), "n"(TRANSPOSED_B));                                                \
   }
 FROM_REGISTERS(16, "%8", "{%9, %10, %11, %12}, %13", "%14")
+FROM_REGISTERS(32, "%16", "{%17, %18, %19, %20}, %21", "%22")
 FROM_REGISTERS(64, "%32", "{%33, %34, %35, %36}, %37", "%38")
 FROM_REGISTERS(128, "%64", "{%65, %66, %67, %68}, %69", "%70")
 FROM_REGISTERS(256, "%128", "{%129, %130, %131, %132}, %133", "%134")

@@ -1,5 +1,7 @@
-// 16-bit GEMM with a fused bias and gate: `gemm/small_m.cuh` up to 32 tokens, else `gemm/large_m.cuh`.
+// 16-bit GEMM with a fused bias and gate: `gemm/small_m.cuh` or `gemm/narrow.cuh` up to 32 tokens, else
+// `gemm/large_m.cuh`.
 #include "gemm/large_m.cuh"
+#include "gemm/narrow.cuh"
 #include "gemm/small_m.cuh"
 
 namespace {
@@ -12,7 +14,7 @@ void linear(Tensor out, Tensor x, Tensor weight, OptionalTensor bias, int activa
   p.fresh_weight = fresh_weight, p.splits = splits;
   REQUIRE(splits == 1 || (p.parts == 1 && block_m > SMALL_M && x.size(1) % (splits * k_chunks * 64) == 0));
   with_half_type(out, [&]<class T>(T) {
-    if (block_m <= SMALL_M) launch_small_m<T>(out, p);
+    if (block_m <= SMALL_M) is_narrow(p) ? launch_narrow<T>(out, p) : launch_small_m<T>(out, p);
     else if (splits > 1) launch_large_m<T, T, false, KLoop::SPLIT, 64, 128>(out, p);
     else if (p.parts == 2) launch_large_m<T, T, true, KLoop::PLAIN, 32, 64, 128, 224, 256>(out, p);
     else launch_large_m<T, T, false, KLoop::PLAIN, 32, 48, 64, 96, 128, 160, 192, 224, 256>(out, p);

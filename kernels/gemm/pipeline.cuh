@@ -127,8 +127,8 @@ DEVICE void produce(const Problem& p, Pipeline pipe) {
   };
 
   int tiles = p.tiles(), lead = min(p.stages, p.steps), step = 0;
+  Tile tile = p.tile(p.first_tile());  // before the test, so that a list's two loads overlap
   if (p.first_tile() >= tiles) return pdl_wait();
-  Tile tile = p.tile(p.first_tile());
   prefetch_tensor_map(p.x);
 #pragma unroll 1
   for (Pipeline ahead = pipe; step < lead; step++, ahead.next()) load_weights(tile, step, ahead);

@@ -41,8 +41,7 @@ __global__ void __launch_bounds__(256 / 16 * 32 + 32, 1) small_m_gemm(const __gr
       for (int step = 0; step < p.steps; step++, pipe.next()) {
         uint32_t x = first_x + pipe.stage * stage_bytes, weights = first_weights + pipe.stage * stage_bytes;
         pipe.wait_full();
-        if (p.k_chunks == 8) add_chunks<8>(acc, x, weights, p.block_n);
-        else if (p.k_chunks == 4) add_chunks<4>(acc, x, weights, p.block_n);
+        if (p.k_chunks == 4) add_chunks<4>(acc, x, weights, p.block_n);
         else
 #pragma unroll 1
           for (int chunk = 0; chunk < p.k_chunks; chunk++)

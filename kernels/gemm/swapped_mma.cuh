@@ -1,6 +1,5 @@
 // The accumulator of small-M GEMMs, with swapped operands: a warp's 16 weight rows are mma's A.
 //
-// A narrow tile is bound by its chain of dependent MMAs, and mma.sync has half the latency of wgmma.
 // If gated, a warp's rows are eight gates and then their ups, so that a lane holds both.
 #pragma once
 

@@ -47,7 +47,9 @@ def test_no_tiling_changes_a_bit(monkeypatch, gated, cluster, multicast_weights)
     gate = Activation.SILU if gated else None
     expected = gemm.hopper_linear(x, weight, None, gate, fresh_weight=False)
     for block_n in BLOCK_N[gated]:
-        for rows, depth, stages in (8, 2, 3), (24, 1, 3), (40, 1, 5), (104, 2, 2), (128, 1, 4):
+        for rows, depth, stages in (8, 2, 3), (16, 4, 2), (24, 1, 3), (32, 4, 2), (40, 1, 5), (104, 2, 2), (128, 1, 4):
+            if (rows + block_n) * depth * stages > 1600:  # more than shared memory holds
+                continue
             tiling = Tiling(rows, block_n, depth, stages, cluster, multicast_weights)
             monkeypatch.setattr(gemm, "choose_tiling", lambda *_, chosen=tiling: chosen)
             assert gemm.hopper_linear(x, weight, None, gate, fresh_weight=False).equal(expected), tiling
