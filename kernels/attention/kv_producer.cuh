@@ -71,6 +71,9 @@ DEVICE void produce(const Attention& a, const KVMaps& maps, KVPipeline to) {
       if (!Dims::LATENT) tma_prefetch(maps.values, ahead);
     }
   pdl_wait();
+  // A step this small leaves most of the bandwidth to the next GEMM's weights. Any sooner, they would queue
+  // ahead of our first keys.
+  if (work <= gridDim.x) pdl_launch_dependents();
   while (true) {
     unsigned taken;
     if (lane == 0) taken = atomicInc(&a.counts->taken, work - 1);

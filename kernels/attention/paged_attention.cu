@@ -83,6 +83,7 @@ void paged_attention(Tensor out, Tensor queries, Tensor keys, Tensor values, Ten
       .group = group,
       .head_groups = heads / group,
       .groups_per_kv_head = int(heads / group / keys.size(1)),
+      .group_inverse = (1 << 16) / group + 1,
       .pages = int(keys.size(0)),
       .top_k = selected.has_value() ? int(selected.value().size(1)) : 0,
       .window = {window, chunked},

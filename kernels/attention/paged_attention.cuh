@@ -52,6 +52,7 @@ struct Attention {
   const int* selected;  // sparse attention: [tokens, top_k], the positions that stand for keys 0, 1, ...
   int64_t query_stride;
   int heads, group, head_groups, groups_per_kv_head;  // `group` heads share an item, and a KV head
+  int group_inverse;                                  // just over 2^16 / group
   int pages, top_k;
   Window window;
   float scale, soft_cap, value_scale;
@@ -98,7 +99,8 @@ struct MergeAttnStates {
 };
 
 DEVICE float quad_sum(float value) {
-  for (int lanes = 1; lanes < 4; lanes *= 2) value = __fadd_rn(value, __shfl_xor_sync(FULL_MASK, value, lanes));
+  for (int lanes = 1; lanes < 4; lanes *= 2)
+    value = __fadd_rn(value, __shfl_xor_sync(FULL_MASK, value, lanes));
   return value;
 }
 
@@ -115,14 +117,15 @@ struct QueryTile {
   bool has_earlier = false;
 
   DEVICE int row(int h) const { return first_row + threadIdx.x % 32 / 4 + 8 * h; }
-  DEVICE int token(int h) const { return row(h) / a.group; }
-  DEVICE int head(int h) const { return item.head_group * a.group + row(h) % a.group; }
+  DEVICE int token(int h) const { return row(h) * a.group_inverse >> 16; }
+  DEVICE int head(int h) const { return (item.head_group - token(h)) * a.group + row(h); }
   DEVICE int columns(int h) const { return token(h) < item.tokens ? a.values.size - first_column : 0; }
   DEVICE static int column(int i) { return i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2; }
 
   DEVICE QueryTile(const Attention& a, const WorkItem& item, int first_row, int first_column)
       : a(a), item(item), first_row(first_row), first_column(first_column) {
     begin_split();
+    if (a.sinks) prefetch(a.sinks + head(0));
   }
 
   // As mma's A operand.
@@ -253,12 +256,18 @@ struct QueryTile {
 
   DEVICE void store_result(int h) const {
     T* out = static_cast<T*>(a.out) + (int64_t(item.token + token(h)) * a.heads + head(h)) * a.values.size +
-             first_column;
+             first_column + joined_column();
     float inverse = a.normalizer(head(h), row_max[h], row_sum[h]);
     auto word = [&](int i) { return pack<T>(__fmul_rn(acc[i], inverse), __fmul_rn(acc[i + 1], inverse)); };
-    int end = columns(h);
+    // All the shuffles come first, since each would wait for the store before it.
+    uint2 pieces[V_DIM / 16];
 #pragma unroll
-    for (int i = 2 * h; i < V_DIM / 2; i += 8) store_fragments(out, i / 4 * 8, end, word(i), word(i + 4));
+    for (int n = 0; n < V_DIM / 16; n++)
+      pieces[n] = join_fragments(word(8 * n + 2 * h), word(8 * n + 2 * h + 4));
+    int end = columns(h) - joined_column();
+#pragma unroll
+    for (int n = 0; n < V_DIM / 16; n++)
+      if (16 * n < end) reinterpret_cast<uint2*>(out)[4 * n] = pieces[n];
   }
 
   DEVICE void store_partial(int h) const {

@@ -77,7 +77,8 @@ DEVICE void stage_queries(const Attention& a, const WorkItem& item, int first_ro
 
 // The queries are in `q`, or in shared memory at `q_at`.
 template <class T, class L>
-DEVICE void multiply_keys(float (&scores)[L::BLOCK_N / 2], const uint32_t (*q)[4], uint32_t q_at, uint64_t tile) {
+DEVICE void multiply_keys(float (&scores)[L::BLOCK_N / 2], const uint32_t (*q)[4], uint32_t q_at,
+                          uint64_t tile) {
   wgmma_fence();
 #pragma unroll
   for (int c = 0; c < L::QK_DIM / 16; c++) {
@@ -150,7 +151,8 @@ DEVICE void consume(const Attention& a, KVPipeline tiles) {
       if (both) pingpong_arrive(warpgroup);
 
       if (!L::LATENT) pipe.wait_full();
-      uint64_t tile = smem_descriptor(tiles.tile() + (L::LATENT + first_column / 64) * 1024, V_GROUP_BYTES, 1024);
+      uint64_t tile =
+          smem_descriptor(tiles.tile() + (L::LATENT + first_column / 64) * 1024, V_GROUP_BYTES, 1024);
       wgmma_fence();
 #pragma unroll
       for (int k = 0; k < BLOCK_N / 16; k++)
@@ -171,8 +173,6 @@ __global__ void __launch_bounds__(CONSUMER_THREADS + 128, 1)
   constexpr int WIDE_BYTES = L::PIPELINE_BYTES - FP8 * FP8_PIPELINE_BYTES;
   __shared__ KVPipeline::Shared shared[1 + FP8];
   if (blockIdx.x >= a.work()) return;
-  // A step this small leaves most of the memory's bandwidth to the next GEMM's weights.
-  if (a.work() <= gridDim.x) pdl_launch_dependents();
   KVPipeline wide(shared[0], aligned_shared_memory(), WIDE_BYTES, L::BLOCK_N * L::QK_DIM * 2);
   KVPipeline narrow(shared[FP8], wide.memory + WIDE_BYTES, FP8_PIPELINE_BYTES, L::BLOCK_N * L::QK_DIM);
   if (threadIdx.x == CONSUMER_THREADS && !FP8)
@@ -180,7 +180,7 @@ __global__ void __launch_bounds__(CONSUMER_THREADS + 128, 1)
   wide.pipe.init(CONSUMER_THREADS / 32);
   if (FP8) narrow.pipe.init(CONVERTER_WARPS);
   __syncthreads();
-  if (threadIdx.x < CONSUMER_THREADS) {
+  if (warp_uniform(threadIdx.x) < CONSUMER_THREADS) {
     warpgroup_reg_alloc();
     consume<T, L>(a, wide);
   } else {

@@ -59,13 +59,20 @@ DEVICE void cp_async_wait() {
   asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
 }
 
-// Stores one row of two neighbouring fragments, which begin at `column`, up to column `end`.
-// Lanes swap a word first, so that they write whole sectors. The whole warp must call this.
-template <class T>
-DEVICE void store_fragments(T* row, int column, int end, uint32_t left, uint32_t right) {
+// Of one row of two neighbouring fragments, each lane gets four numbers that begin at `joined_column()`.
+// So a quad writes a whole sector. The whole warp must call this.
+DEVICE uint2 join_fragments(uint32_t left, uint32_t right) {
   bool odd = threadIdx.x & 1;
   uint32_t traded = __shfl_xor_sync(FULL_MASK, odd ? left : right, 1);
-  column += odd * 8 + (threadIdx.x & 2) * 2;
-  if (column < end)
-    *reinterpret_cast<uint2*>(row + column) = odd ? uint2{traded, right} : uint2{left, traded};
+  return odd ? uint2{traded, right} : uint2{left, traded};
+}
+
+DEVICE int joined_column() { return (threadIdx.x & 1) * 8 + (threadIdx.x & 2) * 2; }
+
+// Stores such a row, which begins at `column`, up to column `end`.
+template <class T>
+DEVICE void store_fragments(T* row, int column, int end, uint32_t left, uint32_t right) {
+  uint2 joined = join_fragments(left, right);
+  column += joined_column();
+  if (column < end) *reinterpret_cast<uint2*>(row + column) = joined;
 }
