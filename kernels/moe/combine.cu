@@ -3,16 +3,18 @@
 
 namespace {
 
-constexpr int THREADS = 64, AHEAD = 5;
+constexpr int THREADS = 64, AHEAD = 11;
 
 template <class T>
 __global__ void combine_rows(T* out, const T* results, const int* rows, const float* weights, int size,
                              int choices) {
   pdl_launch_dependents();
-  pdl_wait();
   int64_t token = blockIdx.x, at = (blockIdx.y * THREADS + threadIdx.x) * 8;
-  int own = token * choices + min(int(threadIdx.x % 32), choices - 1), row = rows[own];
-  float weight = weights[own], acc[8] = {};
+  int own = token * choices + min(int(threadIdx.x % 32), choices - 1);
+  // A grouped GEMM lets us start only after its own wait, so dispatch has ended.
+  int row = __ldcg(rows + own);
+  float weight = __ldcg(weights + own), acc[8] = {};
+  pdl_wait();
   for (int first = 0; first < choices; first += AHEAD) {
     uint4 words[AHEAD];
 #pragma unroll

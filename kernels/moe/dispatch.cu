@@ -32,13 +32,18 @@ DEVICE int list_tiles(const Dispatch& d, int count, bool writes) {
   return first;
 }
 
-// A block copies its token. In every warp, lane i has the row and the weight of choice i.
 template <class T>
-DEVICE void copy_token(const Dispatch& d, int row, float weight) {
+DEVICE Vec8<T> load_piece(const Dispatch& d, int at) {
+  return Vec8<T>::load(static_cast<const T*>(d.x) + int64_t(blockIdx.x) * d.size + min(at, d.size - 8));
+}
+
+// A block copies its token, of which a thread has loaded its first `values`. In every warp, lane i has the
+// row and the weight of choice i.
+template <class T>
+DEVICE void copy_token(const Dispatch& d, Vec8<T> values, int row, float weight) {
   int choices = d.router.choices(), lane = threadIdx.x % 32;
   for (int at = threadIdx.x * 8; at - lane * 8 < d.size; at += blockDim.x * 8) {
-    Vec8<T> values =
-        Vec8<T>::load(static_cast<const T*>(d.x) + int64_t(blockIdx.x) * d.size + min(at, d.size - 8));
+    if (at != threadIdx.x * 8) values = load_piece<T>(d, at);
     for (int c = 0; c < choices; c++) {
       int64_t to = __shfl_sync(FULL_MASK, row, c);
       Vec8<T> copy = values;
@@ -65,6 +70,7 @@ __global__ void __launch_bounds__(32 * FUSED_TOKENS) route_and_copy(const __grid
   __syncthreads();
   pdl_launch_dependents();
   pdl_wait();
+  Vec8<T> values = load_piece<T>(d, threadIdx.x * 8);
   if (token < d.tokens) {
     Choice choice = route<EACH>(d.router, token);
     if (lane < d.router.choices()) atomicOr(&choosers[choice.expert], 1u << token);
@@ -74,7 +80,7 @@ __global__ void __launch_bounds__(32 * FUSED_TOKENS) route_and_copy(const __grid
   firsts[threadIdx.x] = list_tiles(d, __popc(choosers[threadIdx.x]), blockIdx.x == 0);
   __syncthreads();
   auto [expert, weight] = own[lane];
-  copy_token<T>(d, firsts[expert] + __popc(choosers[expert] & ((1u << blockIdx.x) - 1)), weight);
+  copy_token<T>(d, values, firsts[expert] + __popc(choosers[expert] & ((1u << blockIdx.x) - 1)), weight);
 }
 
 // Leaves the experts in `rows`.
@@ -121,7 +127,7 @@ __global__ void copy_tokens(const __grid_constant__ Dispatch d) {
   pdl_launch_dependents();
   pdl_wait();
   int choices = d.router.choices(), at = blockIdx.x * choices + min(int(threadIdx.x % 32), choices - 1);
-  copy_token<T>(d, d.rows[at], d.weights[at]);
+  copy_token<T>(d, load_piece<T>(d, threadIdx.x * 8), d.rows[at], d.weights[at]);
 }
 
 void dispatch(Tensor sorted, Tensor rows, Tensor weights, Tensor tiles, Tensor x, Tensor logits, int block_m,
@@ -161,7 +167,8 @@ void dispatch(Tensor sorted, Tensor rows, Tensor weights, Tensor tiles, Tensor x
         : experts <= 256 ? 8
                          : 16,
         [&](auto each) {
-          int threads = std::max({32 * tokens, round_up(experts + shared, 32), COPY_THREADS});
+          int threads = std::max(
+              {32 * tokens, round_up(experts + shared, 32), std::min(round_up(d.size / 8, 32), 512)});
           if (tokens <= FUSED_TOKENS)
             return launch(route_and_copy<T, each>, x, {.grid = tokens, .block = threads, .pdl = true}, d);
           launch(route_tokens<each>, x,

@@ -55,13 +55,14 @@ DEVICE Choice route(const Router& r, int token) {
   const float* row = r.logits + token * r.stride;
   // A graph's padding may not be numbers, and must still choose experts.
   auto logit = [&](int expert) { return fminf(fmaxf(row[expert], -1e30f), 1e30f); };
-  float scores[EACH], max_logit = -INFINITY;
+  auto own_expert = [&](int i) { return min(32 * i + lane, r.experts - 1); };
+  // No branch lies between the loads, so they are all in flight at once.
+  float scores[EACH], max_logit = -INFINITY, shared_gate = logit(r.gated_shared ? r.experts : 0);
 #pragma unroll
-  for (int i = 0; i < EACH; i++) {
-    int expert = min(32 * i + lane, r.experts - 1);
-    scores[i] = logit(expert), max_logit = fmaxf(max_logit, scores[i]);
-    if (r.correction_bias) scores[i] = sigmoid(scores[i]) + r.correction_bias[expert];
-  }
+  for (int i = 0; i < EACH; i++) scores[i] = logit(own_expert(i)), max_logit = fmaxf(max_logit, scores[i]);
+  if (r.correction_bias)
+#pragma unroll
+    for (int i = 0; i < EACH; i++) scores[i] = sigmoid(scores[i]) + r.correction_bias[own_expert(i)];
   unsigned allowed = r.groups > 1 ? choose_groups(r, scores) : 1, keys[EACH];
 #pragma unroll
   for (int i = 0; i < EACH; i++) {
@@ -93,5 +94,5 @@ DEVICE Choice route(const Router& r, int token) {
   if (!r.sigmoid || r.renormalized) own.weight /= warp_sum(total) + 1e-20f;
   own.weight *= r.scale * (r.expert_scales ? r.expert_scales[own.expert] : 1);
   if (lane < r.top_k) return own;
-  return {r.experts + lane - r.top_k, r.gated_shared ? sigmoid(logit(r.experts)) : 1};
+  return {r.experts + lane - r.top_k, r.gated_shared ? sigmoid(shared_gate) : 1};
 }

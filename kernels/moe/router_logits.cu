@@ -1,8 +1,8 @@
 // A router's GEMM. Its logits stay in float32, since rounding them would change which experts are chosen.
 //
 // Tiles: 16 experts by 8 tokens, up to 64 by 64. Operands go from global memory straight to registers.
-// Warps: eight, which take pieces of 32 inputs in turn, and are summed from first to last. A router is narrow,
-//        so one chain of MMAs over all of K would be most of its time.
+// Warps: eight, which take pieces of 32 inputs in turn, and are summed from first to last. A router is
+//        narrow, so one chain of MMAs over all of K would be most of its time.
 // K may be walked in any fixed order, so a lane takes eight neighbours at once as its part of two MMAs.
 #include "common/mma.cuh"
 
@@ -67,7 +67,8 @@ __global__ void __launch_bounds__(WARPS * 32) router_gemm(const __grid_constant_
     if (m) __syncthreads();
 #pragma unroll
     for (int i = 0; i < TOKENS / 2; i++)
-      of_warps[threadIdx.x / 32][i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i / 2 % 2 * 8] = acc[m][i / 4][i % 4];
+      of_warps[threadIdx.x / 32][i / 4 * 8 + lane % 4 * 2 + i % 2][lane / 4 + i / 2 % 2 * 8] =
+          acc[m][i / 4][i % 4];
     __syncthreads();
     int expert = first_expert + 16 * m + lane % 16;
     for (int token = threadIdx.x / 16; token < min(TOKENS, p.tokens - first_token); token += 2 * WARPS) {
