@@ -1,12 +1,12 @@
 // A small GEMM for each head, as latent attention needs: out[t, h] = weights[h] x[t, h].
 //
-// Tiles: a block keeps 64 weight rows of one head in shared memory, and a warp takes 16 tokens at a time.
-// K may be walked in any fixed order, so a lane takes eight neighbours at once as its part of two MMAs.
+// Tiles: a block keeps 32 to 192 weight rows of one head in shared memory, and a warp takes 16 tokens at a
+// time. K may be walked in any fixed order, so a lane takes eight neighbours at once as its part of two MMAs.
 #include "common/mma.cuh"
 
 namespace {
 
-constexpr int WARPS = 8, BLOCK_N = 64, AHEAD = 8, TOKENS_EACH = 512;
+constexpr int WARPS = 8, AHEAD = 8, TOKENS_EACH = 512;
 
 struct Problem {
   void* out;
@@ -18,7 +18,7 @@ struct Problem {
   __host__ __device__ int row_stride() const { return round_up(inputs, 64) / 8 + 4; }
 };
 
-template <class T>
+template <class T, int BLOCK_N>
 __global__ void __launch_bounds__(WARPS * 32) batched_gemm(const __grid_constant__ Problem p) {
   extern __shared__ uint4 weights[];
   pdl_launch_dependents();
@@ -70,11 +70,23 @@ void batched_linear(Tensor out, Tensor x, Tensor weights) {
   Problem p = {data(out),   data(x),     data(weights),  out.stride(0),    out.stride(1),
                x.stride(0), x.stride(1), int(x.size(0)), int(out.size(2)), int(x.size(2))};
   REQUIRE(p.inputs % 8 == 0 && p.inputs <= 704 && p.outputs % 4 == 0 && weights.is_contiguous());
-  Launch how = {.grid = dim3(ceil_div(p.tokens, TOKENS_EACH), x.size(1), ceil_div(p.outputs, BLOCK_N)),
-                .block = WARPS * 32,
-                .shared_bytes = BLOCK_N * p.row_stride() * 16,
-                .pdl = true};
-  with_half_type(x, [&]<class T>(T) { launch(batched_gemm<T>, x, how, p); });
+  auto with_rows = [&](int block_n) {
+    return Launch{.grid = dim3(ceil_div(p.tokens, TOKENS_EACH), x.size(1), ceil_div(p.outputs, block_n)),
+                  .block = WARPS * 32,
+                  .shared_bytes = block_n * p.row_stride() * 16,
+                  .pdl = true};
+  };
+  // The widest tile that fills the GPU, since each reads all of its x.
+  int block_n = 32, max_bytes = (runs_hopper_code() ? 200 : 99) * 1024;
+  for (int wider : {64, 128, 192}) {
+    auto [across, heads, down] = with_rows(wider).grid;
+    if (wider <= p.outputs && across * heads * down >= 1.25 * num_sms() &&
+        with_rows(wider).shared_bytes <= max_bytes)
+      block_n = wider;
+  }
+  with_half_type(x, [&]<class T>(T) {
+    with_constant<32, 64, 128, 192>(block_n, [&](auto n) { launch(batched_gemm<T, n>, x, with_rows(n), p); });
+  });
 }
 
 }  // namespace
