@@ -29,10 +29,10 @@ class Dummy(Source):
         return ()
 
     def get(self, name: str, shape: tuple[int, ...], dtype: torch.dtype | None) -> Tensor:
-        if len(shape) == 1 and name.endswith(
-            (".weight", "scalar", "router.scale", "expert_scale")
-        ):  # of a norm, or its like
+        if len(shape) == 1 and name.endswith((".weight", "router.scale", "expert_scale")):  # of a norm, or its like
             return self.noise.new_ones(shape)
+        if name.endswith("scalar"):  # a layer skips a scale of 1
+            return self.noise.new_full(shape, 0.9)
         if name.endswith("bias"):  # noise here is the same for every token, and would draw all to the same experts
             return self.noise.new_zeros(shape)
         noise = self.noise
@@ -42,6 +42,7 @@ class Dummy(Source):
             noise = self.scales
         elif dtype:
             noise = self.floats if dtype.is_floating_point else self.bits.view(dtype)
-        rows, columns = math.prod(shape[:-1]), math.prod(shape[-1:])
+        inner = min(len(shape) - 1, 2)  # a row of stacked experts may be cut into blocks
+        rows, columns = math.prod(shape[:inner]), math.prod(shape[inner:])
         step = min(columns, (NOISE - columns) // rows)  # the rows of a large matrix overlap
         return noise.as_strided((rows, columns), (step, 1), zlib.crc32(name.encode()) % NOISE).view(shape)
