@@ -1,4 +1,4 @@
-// Small-M GEMM with quantized weights, which are dequantized in registers.
+// Small-M GEMM with quantized weights, dense or grouped, which are dequantized in registers.
 //
 // Tiles:  8 or 32 tokens by up to 256 weight rows, one for each block. A narrow matrix has too few to fill
 //         the GPU, so the blocks of a cluster may take a split of K each, and add up at the end.
@@ -8,6 +8,7 @@
 #include "common/tma.cuh"
 #include "gemm/dequantizers.cuh"
 #include "gemm/swapped_mma.cuh"
+#include "moe/experts.cuh"
 
 namespace {
 
@@ -22,7 +23,9 @@ struct Problem {
   Matrix matrix;
   void* out;
   const void* bias;
-  int tokens, outputs, parts;  // two parts if gated
+  const ExpertTile* list;      // null unless the GEMM is grouped
+  bool fresh_list;             // the kernel before writes it
+  int tokens, outputs, parts;  // two parts if gated; `outputs` is one expert's
   int splits, blocks;          // of inputs, in a split
   int rows, stages;
   SigmoidGate gate;
@@ -39,28 +42,32 @@ struct Problem {
 
   DEVICE int split() const { return blockIdx.x & (splits - 1); }
   DEVICE int first_output() const { return blockIdx.x / splits * (rows / parts); }
-  DEVICE int first_token() const { return blockIdx.y * TOKENS; }
+  DEVICE ExpertTile tile() const {
+    int first = blockIdx.y * TOKENS;
+    return list ? ExpertTile::load(list + blockIdx.y) : ExpertTile{0, first, tokens - first};
+  }
 
   // A gated block's rows are its gates and then its ups.
   DEVICE int row(int quad, int h) const {
     return threadIdx.x / 32 * (16 / parts) + quad + h * (parts == 2 ? rows / 2 : 8);
   }
-  DEVICE int64_t row_in_matrix(int quad, int h) const {
+  DEVICE int64_t row_in_matrix(int expert, int quad, int h) const {
     bool gated = parts == 2;
-    return (gated ? h * outputs : 0) + min(first_output() + row(quad, gated ? 0 : h), outputs - 1);
+    return int64_t(expert * parts + (gated && h)) * outputs +
+           min(first_output() + row(quad, gated ? 0 : h), outputs - 1);
   }
 };
 
-// The first weights are read while the kernel before still runs.
+// The first weights are read while the kernel before still runs, unless that one chooses the experts.
 template <class Dequantizer, int TOKENS>
-DEVICE void produce(const Problem<Dequantizer, TOKENS>& p, Pipeline pipe) {
+DEVICE void produce(const Problem<Dequantizer, TOKENS>& p, ExpertTile tile, Pipeline pipe) {
   int first = p.split() * p.blocks, end = first + p.blocks,
-      lead_end = min(first + p.stages * p.K_CHUNKS, end);
+      lead_end = p.fresh_list ? first : min(first + p.stages * p.K_CHUNKS, end);
   auto load_qweight = [&](int block, const Pipeline& at) {
     at.wait_empty();
     at.expect_tx(p.stage_bytes());
-    tma_load(p.stage_at(at.stage) + p.X_BYTES, p.qweight, {p.first_output(), 0, block}, at.full(),
-             gridDim.y == 1 ? EVICT_FIRST : EVICT_NORMAL);
+    tma_load(p.stage_at(at.stage) + p.X_BYTES, p.qweight, {p.first_output(), tile.expert * p.parts, block},
+             at.full(), gridDim.y == 1 || p.list ? EVICT_FIRST : EVICT_NORMAL);
   };
   prefetch_tensor_map(p.x);
   Pipeline ahead = pipe;
@@ -71,12 +78,12 @@ DEVICE void produce(const Problem<Dequantizer, TOKENS>& p, Pipeline pipe) {
 #pragma unroll 1
   for (int block = first; block < end; block += p.K_CHUNKS, pipe.next()) {
     if (block >= lead_end) load_qweight(block, pipe);
-    tma_load(p.stage_at(pipe.stage), p.x, {p.first_token(), 0, 2 * block}, pipe.full(), EVICT_NORMAL);
+    tma_load(p.stage_at(pipe.stage), p.x, {tile.first, 0, 2 * block}, pipe.full(), EVICT_NORMAL);
   }
 }
 
 template <class Dequantizer, int TOKENS>
-DEVICE void load_scales(const Problem<Dequantizer, TOKENS>& p) {
+DEVICE void load_scales(const Problem<Dequantizer, TOKENS>& p, int expert) {
   uint32_t* scales_zeros = generic_address<uint32_t>(p.acc_at() + p.acc_bytes());
   int words = p.blocks * Dequantizer::SCALE_WORDS;
 #pragma unroll 1
@@ -84,16 +91,17 @@ DEVICE void load_scales(const Problem<Dequantizer, TOKENS>& p) {
 #pragma unroll 4
     for (int i = 0; i < 16; i++)
       cp_async<4>(scales_zeros + p.row(i / 2, i % 2) * p.scale_stride() + word,
-                  p.matrix.scales_zeros + p.row_in_matrix(i / 2, i % 2) * p.matrix.scale_words +
+                  p.matrix.scales_zeros + p.row_in_matrix(expert, i / 2, i % 2) * p.matrix.scale_words +
                       p.split() * words + word,
                   true);
   cp_async_commit();
 }
 
 template <class T, class Dequantizer, int TOKENS>
-DEVICE void consume(const Problem<Dequantizer, TOKENS>& p, Pipeline pipe, SwappedMma<T, TOKENS>& acc) {
+DEVICE void consume(const Problem<Dequantizer, TOKENS>& p, int expert, Pipeline pipe,
+                    SwappedMma<T, TOKENS>& acc) {
   int lane = threadIdx.x % 32, rows[2] = {p.row(lane / 4, 0), p.row(lane / 4, 1)};
-  int64_t in_matrix[2] = {p.row_in_matrix(lane / 4, 0), p.row_in_matrix(lane / 4, 1)};
+  int64_t in_matrix[2] = {p.row_in_matrix(expert, lane / 4, 0), p.row_in_matrix(expert, lane / 4, 1)};
   uint32_t* scales_zeros = generic_address<uint32_t>(p.acc_at() + p.acc_bytes());
   cp_async_wait<0>(), __syncwarp();
 #pragma unroll 1
@@ -160,31 +168,35 @@ __global__ void __launch_bounds__(MAX_WARPS * 32 + 32, 1)
   pipe.init(warps), split_k_barrier.init(1);
   if (threadIdx.x == 0) split_k_barrier.expect_tx(round_up(warps - p.split(), p.splits) * 16 * TOKENS * 4);
   if (p.splits > 1) cluster_arrive_relaxed();
-  if (threadIdx.x < producer_thread) load_scales(p);  // first, or they would queue behind all the weights
+  if (p.fresh_list) pdl_wait();
+  ExpertTile tile = p.tile();
+  if (!tile.count) return;
+  if (threadIdx.x < producer_thread)
+    load_scales(p, tile.expert);  // first, or they would queue behind all the weights
   __syncthreads();
-  if (threadIdx.x == producer_thread) produce(p, pipe);
+  if (threadIdx.x == producer_thread) produce(p, tile, pipe);
   if (p.splits > 1) cluster_wait();  // nobody may write to a block that has not begun
   if (threadIdx.x >= producer_thread) return;
 
   SwappedMma<T, TOKENS> acc;
-  T* out = static_cast<T*>(p.out) + int64_t(p.first_token()) * p.outputs;
+  T* out = static_cast<T*>(p.out) + int64_t(tile.first) * p.outputs;
   uint32_t room = p.acc_at();
   int first = p.first_output() + p.row(0, 0);
-  consume(p, pipe, acc);
+  consume(p, tile.expert, pipe, acc);
   apply_output_scale<Dequantizer>(acc.acc);
   if (p.splits == 1 || reduce_splits(acc, room, split_k_barrier, p.split(), p.splits))
-    acc.store([&](int token) { return out + token * p.outputs; }, p.tokens - p.first_token(), first,
-              p.outputs, static_cast<const T*>(p.bias), p.parts == 2, p.gate);
+    acc.store([&](int token) { return out + token * p.outputs; }, tile.count, first, p.outputs,
+              expert_bias<T>(p.bias, tile.expert, p.parts * p.outputs), p.parts == 2, p.gate);
 }
 
 // A block takes as few rows as let all run in one round. It takes most of shared memory even if it needs
 // less, since small blocks that start early would crowd onto the few SMs that are free.
 template <class T, class Dequantizer, int TOKENS>
-void launch_tma(Problem<Dequantizer, TOKENS> p, Tensor x) {
+void launch_tma(Problem<Dequantizer, TOKENS> p, Tensor x, int experts, int m_tiles) {
   constexpr int SHARED_BYTES = 160 * 1024;
   // With the fewest tokens a longer pipeline measures slower.
-  constexpr int MAX_STAGES = TOKENS == 8 ? 4 : Pipeline::MAX_STAGES;
-  int m_tiles = ceil_div(p.tokens, TOKENS), row_tiles = ceil_div(p.outputs * p.parts, 16);
+  int max_stages = p.list ? 3 : TOKENS == 8 ? 4 : Pipeline::MAX_STAGES;
+  int row_tiles = ceil_div(p.outputs * p.parts, 16);
   // A cluster lies within one GPC, whose SMs are no multiple of four.
   int sms = p.splits > 2 ? num_sms() * 7 / 8 : num_sms();
   int across = std::max(sms / (p.splits * m_tiles), 1);
@@ -192,7 +204,7 @@ void launch_tma(Problem<Dequantizer, TOKENS> p, Tensor x) {
   p.rows = 16 * ceil_div(row_tiles, across * rounds);
   auto stages = [&] { return (SHARED_BYTES - 1024 - p.scale_bytes() - p.acc_bytes()) / p.stage_bytes(); };
   while (stages() < 2 && p.rows > 16) p.rows = round_up(p.rows / 2, 16);
-  p.stages = std::min(stages(), MAX_STAGES);
+  p.stages = std::min(stages(), max_stages);
   REQUIRE(p.stages >= 2) << "A quantized matrix has " << x.size(1) << " inputs.";
 
   int inputs = x.size(1), width = Dequantizer::BYTES / 2, row = p.matrix.row_bytes / 2;
@@ -201,7 +213,7 @@ void launch_tma(Problem<Dequantizer, TOKENS> p, Tensor x) {
                              {inputs / 64, 64, 2 * p.K_CHUNKS}});
   p.qweight = tensor_map(p.matrix.qweight,
                          {{p.outputs, row, p.rows / p.parts},
-                          {p.parts, int64_t(p.outputs) * row, p.parts},
+                          {experts * p.parts, int64_t(p.outputs) * row, p.parts},
                           {p.matrix.blocks, width, p.K_CHUNKS}},
                          width);
   Launch how = {.grid = dim3(ceil_div(row_tiles * 16, p.rows) * p.splits, m_tiles),
@@ -212,25 +224,27 @@ void launch_tma(Problem<Dequantizer, TOKENS> p, Tensor x) {
   launch(tma_quantized_gemm<T, Dequantizer, TOKENS>, x, how, p);
 }
 
-// Gated if the matrix has twice out's columns.
+// Gated if an expert has twice out's columns.
 void tma_quantized_linear(Tensor out, Tensor x, int format, Tensor qweight, OptionalTensor scales_zeros,
                           OptionalTensor per_row, OptionalTensor tables, OptionalTensor bias, int activation,
-                          int splits) {
-  REQUIRE(x.stride(1) == 1 && x.size(1) % (splits * QUANT_BLOCK_K) == 0);
+                          int experts, OptionalTensor tiles, bool fresh_tiles, int block_m, int splits) {
+  REQUIRE(x.stride(1) == 1 && x.size(1) % (splits > 1 ? splits * QUANT_BLOCK_K : 64) == 0);
   Matrix matrix = matrix_of(qweight, scales_zeros, per_row, tables, x.size(1));
   with_half_type(x, [&]<class T>(T) {
     with_dequantizer<T>(format, matrix, [&]<class Dequantizer>(Dequantizer*) {
-      with_constant<8, 32>(out.size(0) <= 8 ? 8 : 32, [&](auto tokens) {
+      with_constant<8, 32>(block_m, [&](auto tokens) {
         Problem<Dequantizer, tokens> p = {.matrix = matrix,
                                           .out = data(out),
                                           .bias = data(bias),
+                                          .list = data<ExpertTile>(tiles),
+                                          .fresh_list = fresh_tiles,
                                           .tokens = int(out.size(0)),
                                           .outputs = int(out.size(1)),
-                                          .parts = int(qweight.size(0) / out.size(1)),
+                                          .parts = int(qweight.size(0) / experts / out.size(1)),
                                           .splits = splits,
                                           .blocks = matrix.blocks / splits,
                                           .gate = SigmoidGate::of(activation)};
-        launch_tma<T>(p, x);
+        launch_tma<T>(p, x, experts, tiles ? tiles->size(0) : ceil_div(p.tokens, tokens));
       });
     });
   });

@@ -1,7 +1,7 @@
 // GEMM with quantized weights, dense or grouped, that dequantizes in its main loop. The operands are swapped:
 // the weights are wgmma's A, from registers, and the tokens are its N.
 //
-// Tiles:  16 to 128 tokens by 64 to 256 weight rows, on a persistent grid. A dense matrix may be cut into
+// Tiles:  16 to 256 tokens by 64 to 256 weight rows, on a persistent grid. A dense matrix may be cut into
 //         splits of K, which leave float32 parts for `sum_splits`.
 // Stages: x as [2 chunks, tokens, 128 bytes], and then one block of K of qweight as [row].
 // Warps:  a consumer warpgroup for each 64 weight rows, and a TMA producer. A warpgroup dequantizes
@@ -15,10 +15,12 @@
 
 namespace {
 
-constexpr int SHARED_BYTES = 200 * 1024;
+constexpr int SHARED_BYTES = 216 * 1024;
 
-// A fourth would leave too few registers for the accumulators of 128 tokens.
-constexpr int max_warpgroups(int tokens) { return tokens > 64 ? 3 : 4; }
+// More would leave too few registers for the accumulators. Those of 256 tokens take a producer warpgroup's
+// too.
+constexpr int max_warpgroups(int tokens) { return tokens > 128 ? 2 : tokens > 64 ? 3 : 4; }
+constexpr int producer_threads(int tokens) { return tokens > 128 ? 128 : 32; }
 
 struct Tile {
   ExpertTile rows;
@@ -169,7 +171,7 @@ DEVICE void store_split(const float (&acc)[TOKENS / 2], const Problem& p, Tile t
 }
 
 template <class T, class Dequantizer, int TOKENS>
-__global__ void __launch_bounds__(max_warpgroups(TOKENS) * 128 + 32, 1)
+__global__ void __launch_bounds__(max_warpgroups(TOKENS) * 128 + producer_threads(TOKENS), 1)
     quantized_wgmma_gemm(const __grid_constant__ Problem p) {
   __shared__ Pipeline::Barriers barriers;
   Pipeline pipe = {shared_address(barriers), p.stages};
@@ -179,8 +181,12 @@ __global__ void __launch_bounds__(max_warpgroups(TOKENS) * 128 + 32, 1)
   __syncthreads();
   if (p.fresh_list) pdl_wait();
   int tiles = p.tiles();
-  if (threadIdx.x == producer_thread) produce(p, pipe, tiles);
-  if (warp_uniform(threadIdx.x) >= producer_thread) return;
+  if (warp_uniform(threadIdx.x) >= producer_thread) {
+    if (TOKENS > 128) warpgroup_reg_dealloc();
+    if (threadIdx.x == producer_thread) produce(p, pipe, tiles);
+    return;
+  }
+  if (TOKENS > 128) warpgroup_reg_alloc();
   for (int index = blockIdx.x; index < tiles; index += gridDim.x) {
     float acc[TOKENS / 2] = {};
     Tile tile = p.tile(index);
@@ -229,6 +235,7 @@ void quantized_wgmma_linear(Tensor out, Tensor x, int format, Tensor qweight, Op
                .gate = SigmoidGate::of(activation)};
   REQUIRE(x.stride(1) == 1 && inputs % 64 == 0 && outputs % 8 == 0);
   REQUIRE(block_n % 64 == 0 && block_n <= 64 * max_warpgroups(block_m));
+  REQUIRE(block_m <= 128 || block_n == 128);
   REQUIRE(p.splits == 1 || (p.parts == 1 && !p.list && p.matrix.blocks % p.splits == 0));
   int bytes = p.matrix.row_bytes / p.matrix.blocks, row = p.matrix.row_bytes / 2;
   p.blocks = p.matrix.blocks / p.splits, p.n_tiles = ceil_div(outputs * p.parts, block_n);
@@ -241,7 +248,7 @@ void quantized_wgmma_linear(Tensor out, Tensor x, int format, Tensor qweight, Op
       tensor_map(p.matrix.qweight,
                  {{outputs, row, block_n / p.parts}, matrices, {p.matrix.blocks, bytes / 2, 1}}, bytes / 2);
   Launch how = {.grid = std::min(p.m_tiles * p.n_tiles * p.splits, num_sms()),
-                .block = 2 * block_n + 32,
+                .block = 2 * block_n + producer_threads(block_m),
                 .shared_bytes = SHARED_BYTES + 1024,
                 .pdl = true};
   with_half_type(x, [&]<class T>(T) {
@@ -249,7 +256,7 @@ void quantized_wgmma_linear(Tensor out, Tensor x, int format, Tensor qweight, Op
       constexpr bool BUILT = Dequantizer::SCALE_WORDS > 0 && Dequantizer::BYTES >= 64;
       REQUIRE(BUILT) << "This kernel takes integers of 4 or 8 bits, FP8 and FP4.";
       if constexpr (BUILT)
-        with_constant<16, 64, 128>(
+        with_constant<16, 32, 64, 128, 256>(
             block_m, [&](auto n) { launch(quantized_wgmma_gemm<T, Dequantizer, n>, x, how, p); });
     });
     int count = tokens * outputs / 4;

@@ -45,6 +45,16 @@ def test_inputs_that_end_within_a_block(tmp_path, dtype):
         assert_rounded(weight.multiply(x, None), x.double() @ matrix.double().T, roundings=4)
 
 
+@pytest.mark.parametrize("name", ["gptq-4", "mxfp4"])
+def test_no_tile_changes_a_bit(tmp_path, dtype, monkeypatch, name):
+    weight, x = load_weight(name, (608, 1280), dtype, tmp_path)[0], noise(300, 1280, dtype=dtype)
+    expected = torch.cat([weight.multiply(rows, None) for rows in x.split(32)])
+    for block_m, widths in quantized.WGMMA_BLOCK_N.items():
+        for block_n in widths:
+            monkeypatch.setattr(quantized, "choose_wgmma_tile", lambda *_, tile=(block_m, block_n): tile)
+            assert weight.multiply(x, None).equal(expected), (block_m, block_n)
+
+
 def test_without_hoppers_kernels_a_large_step_dequantizes_once_and_keeps_its_bits(tmp_path, dtype, monkeypatch):
     for module in linear, quantized:
         monkeypatch.setattr(module, "has_hopper_gemm", lambda outputs, inputs: False)

@@ -15,7 +15,7 @@ from rayllm.engine.rounding import ceil_div
 FILLING_ROWS = 20480  # about as many as keep a large GPU busy
 MIN_SPLIT_K = 512
 WGMMA_FORMATS = (QuantFormat.INTEGERS, QuantFormat.FLOATS, QuantFormat.MXFP4, QuantFormat.NVFP4)
-WGMMA_BLOCK_M = (16, 64, 128)
+WGMMA_BLOCK_N = dict.fromkeys((16, 32, 64), (256, 192, 128, 64)) | {128: (192, 128, 64), 256: (128,)}  # by block_m
 # Past so many tokens it is faster to dequantize the whole matrix once, and run the 16-bit GEMM.
 MAX_WGMMA_TOKENS, MAX_MMA_TOKENS, MAX_PORTABLE_TOKENS = 768, 64, 256
 
@@ -72,7 +72,9 @@ def tma_quantized_linear(
     x: Tensor, matrix: QuantizedMatrix, bias: Tensor | None, gate: Activation | None, splits: int
 ) -> Tensor:
     out = empty_result(x, len(matrix.qweight), gate)
-    kernels().tma_quantized_linear(out, x, *matrix.arguments, bias, int(gate or 0), splits)
+    kernels().tma_quantized_linear(
+        out, x, *matrix.arguments, bias, int(gate or 0), 1, None, False, 8 if len(x) <= 8 else 32, splits
+    )
     return apply_unfused(out, gate)
 
 
@@ -81,10 +83,15 @@ def has_wgmma_kernel(matrix: QuantizedMatrix, rows: int) -> bool:
     return matrix.format in WGMMA_FORMATS and has_four_bits and rows % 16 == 0 and has_hopper_gemm(rows, matrix.inputs)
 
 
-def wgmma_block_n(block_m: int, m_tiles: int, rows: int) -> int:
-    """A lone warpgroup leaves the tensor cores idle while it dequantizes, so it counts for more than its rows."""
-    widths = (192, 128, 64) if block_m > 64 else (256, 192, 128, 64)
-    return min(widths, key=lambda block_n: waves(m_tiles, rows, block_n) * (block_n + 32))
+def choose_wgmma_tile(m_tiles: dict[int, int], rows: int) -> tuple[int, int]:
+    """Takes the number of tiles down for each block_m, and gives block_m and block_n."""
+
+    def cost(tile: tuple[int, int]) -> int:
+        # Fitted. Dequantizing takes as long for few tokens, and a lone warpgroup idles the tensor cores meanwhile.
+        block_m, block_n = tile
+        return waves(m_tiles[block_m], rows, block_n) * (max(block_m, 80) + 40) * (block_n + 32)
+
+    return min(((block_m, block_n) for block_m in m_tiles for block_n in WGMMA_BLOCK_N[block_m]), key=cost)
 
 
 def wgmma_quantized_linear(
@@ -93,8 +100,7 @@ def wgmma_quantized_linear(
     tokens, rows = len(x), len(matrix.qweight)
     if splits > 1 and gate is not None:
         return activate(wgmma_quantized_linear(x, matrix, bias, None, splits), gate, gated=True)
-    block_m = 64 if ceil_div(tokens, 64) in (1, 3) else 128
-    block_n = wgmma_block_n(block_m, ceil_div(tokens, block_m) * splits, rows)
+    block_m, block_n = choose_wgmma_tile({size: ceil_div(tokens, size) * splits for size in (64, 128, 256)}, rows)
     out = empty_result(x, rows, gate)
     parts = x.new_empty(splits, tokens, rows, dtype=torch.float32) if splits > 1 else None
     kernels().quantized_wgmma_linear(

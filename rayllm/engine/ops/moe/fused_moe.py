@@ -90,7 +90,7 @@ def empty_tiles(x: Tensor, experts: Experts) -> Tiles:
     shared = routing.shared * ceil_div(tokens, block_m)
     active = routing.experts * (1 - (1 - routing.top_k / routing.experts) ** tokens)
     entries = x.new_empty(min(routed, routing.experts + routed // block_m) + shared, 4, dtype=torch.int32)
-    return Tiles(entries, block_m, round(max(active, routed / block_m)) + shared, portable)
+    return Tiles(entries, block_m, tokens, round(max(active, routed / block_m)) + shared, portable)
 
 
 def expert_linear(weights: ExpertWeights, expert: int, x: Tensor, gate: Activation | None = None) -> Tensor:

@@ -11,12 +11,11 @@ from rayllm.engine.ops.gemm.dequantize import QuantFormat, QuantizedMatrix
 from rayllm.engine.ops.gemm.fp8_linear import Fp8Matrix
 from rayllm.engine.ops.gemm.linear import has_hopper_gemm
 from rayllm.engine.ops.gemm.quantized import (
-    WGMMA_BLOCK_M,
     apply_unfused,
+    choose_wgmma_tile,
     empty_result,
     has_wgmma_kernel,
     portable_quantized_linear,
-    wgmma_block_n,
 )
 from rayllm.engine.ops.gemm.tiling import (
     GROUPED_BLOCK_N,
@@ -27,7 +26,9 @@ from rayllm.engine.ops.gemm.tiling import (
 )
 
 PLAIN_BLOCK_M = (8, 16, 32, 64, 128)
+WGMMA_BLOCK_M = (16, 32, 64, 128)
 PORTABLE_BLOCK_M = (8, 32)
+MAX_MMA_TOKENS = 2  # of a step, for quantized experts; with more, the persistent wgmma kernel is as fast
 
 
 @dataclass(frozen=True)
@@ -58,6 +59,7 @@ class Tiles:
 
     entries: Tensor
     block_m: int
+    tokens: int  # of the step, so no tile has more
     expected: int  # about so many of them are in use
     portable: bool
 
@@ -74,9 +76,11 @@ def grouped_linear(x: Tensor, weights: ExpertWeights, gate: Activation | None, t
         widths = SMALL_M_BLOCK_N if tiles.block_m <= SMALL_M else GROUPED_BLOCK_N
         tiling = choose_grouped_tiling(tiles.block_m, tiles.expected, rows, matrix.inputs, widths)
         kernels().grouped_linear(out, x, matrix.qweight, bias, *grouping, *tiling[:4])
+    elif tiles.tokens <= MAX_MMA_TOKENS:
+        kernels().tma_quantized_linear(out, x, *matrix.arguments, bias, *grouping, 8, 1)
     else:
-        block_n = wgmma_block_n(tiles.block_m, tiles.expected, rows)
-        kernels().quantized_wgmma_linear(out, x, *matrix.arguments, bias, *grouping, None, tiles.block_m, block_n)
+        tile = choose_wgmma_tile({tiles.block_m: tiles.expected}, rows)
+        kernels().quantized_wgmma_linear(out, x, *matrix.arguments, bias, *grouping, None, *tile)
     return apply_unfused(out, gate)
 
 
