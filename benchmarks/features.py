@@ -150,9 +150,13 @@ def fp8_cache() -> None:
 
 
 def experts() -> None:
-    for label, keys in ("bf16", {}), ("FP8 in blocks", {"quantization_config": FORMATS["FP8 in blocks"]}):
-        with start(QWEN3_30B_A3B | keys, max_num_seqs=256) as llm:
+    def measure(label: str, config: dict[str, Any], **settings: Any) -> None:
+        with start(config, max_num_seqs=256, **settings) as llm:
             report(llm, f"Qwen3-30B-A3B's shapes, {label}", *STREAMS)
+
+    measure("bf16", QWEN3_30B_A3B)
+    measure("FP8", QWEN3_30B_A3B, quantization="fp8")
+    measure("FP8 in blocks", QWEN3_30B_A3B | {"quantization_config": FORMATS["FP8 in blocks"]})
 
 
 def small() -> None:
