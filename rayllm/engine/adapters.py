@@ -61,8 +61,11 @@ def open_adapter_in(adapters_dir: str, folder: str, name: str, download_dir: str
 
 @cache
 def locate(path: str, download_dir: str | None) -> Path:
-    """Asks the hub once, not for every request."""
-    return fetch(path, FILES, None, download_dir)
+    """Asks the hub or the bucket once, not for every request. An upload that is not yet whole is not remembered."""
+    folder = fetch(path, FILES, None, download_dir)
+    if missing := [name for name in FILES if not (folder / name).exists()]:
+        raise FileNotFoundError(f"{path} has no {' or '.join(missing)}.")
+    return folder
 
 
 def digest_of(folder: Path) -> str:

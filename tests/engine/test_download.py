@@ -20,7 +20,7 @@ from moto.server import ThreadedMotoServer
 from rayllm import LLM, LoRARequest, RequestError, SamplingParams, SetupError, UnknownModelError
 from rayllm.batch.runner import BatchModel
 from rayllm.engine import storage
-from rayllm.engine.adapters import FILES, digest_of, open_adapter_in
+from rayllm.engine.adapters import FILES, digest_of, open_adapter, open_adapter_in
 from rayllm.engine.download import fetch
 from tests.checkpoints import CHAT_TEMPLATE, edit_config
 from tests.servers import free_port
@@ -250,9 +250,14 @@ def test_a_slow_request_to_s3_holds_up_no_other(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("scheme", "stand_in"), [("s3", s3), ("gs", partial(gs, in_process=True))])
 def test_an_adapter_from_a_bucket_comes_without_holding_the_gil(scheme, stand_in, tmp_path, monkeypatch):
     (remote := tmp_path / "remote").mkdir()
-    for name in FILES:
-        (remote / name).write_text(name)
+    (remote / FILES[0]).write_text("config")
     with stand_in(remote, monkeypatch) as publish:
+        publish()
+        with pytest.raises(UnknownModelError):  # its upload has only begun, which must not be remembered
+            open_adapter_in(f"{scheme}://org/", "tiny", "m:tiny", str(tmp_path))
+        with pytest.raises(RequestError, match=f"{scheme}://org/tiny has no adapter_model.safetensors"):
+            open_adapter("a", f"{scheme}://org/tiny", str(tmp_path))
+        (remote / FILES[1]).write_text("weights")
         publish()
         assert open_adapter_in(f"{scheme}://org/", "tiny", "m:tiny", str(tmp_path)).digest == digest_of(remote)
         with pytest.raises(UnknownModelError, match="'m:tin' does not exist"):
