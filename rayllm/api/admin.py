@@ -1,10 +1,11 @@
 """The routes that change a model, with vLLM's and SGLang's names. To any key but an admin's they do not exist."""
 
 import asyncio
+from collections.abc import Callable, Coroutine
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Query, Response
+from fastapi import APIRouter, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.routing import Match
 from starlette.types import Scope
@@ -13,7 +14,7 @@ from rayllm.api.context import request_context
 from rayllm.api.errors import known_as
 from rayllm.api.model import Catalog, Model, Models, Target
 from rayllm.api.reply import Reply
-from rayllm.api.wire import JsonResponse, JsonRoute
+from rayllm.api.wire import JsonRequest, JsonResponse, JsonRoute
 from rayllm.engine.adapters import locate
 from rayllm.engine.async_control import PauseMode
 from rayllm.engine.params import SamplingParams, Segments
@@ -25,6 +26,22 @@ class AdminRoute(JsonRoute):
     def matches(self, scope: Scope) -> tuple[Match, Scope]:
         caller = request_context().caller
         return super().matches(scope) if caller and caller.scope == "admin" else (Match.NONE, {})
+
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        """An option that is ignored leaves its default, which for a pause aborts every request of every model."""
+        handle = super().get_route_handler()
+        known = [field.alias for field in self.dependant.query_params]
+        takes = "a JSON body" if self.body_field else f"only these in its query: {', '.join(known)}"
+
+        async def handle_strictly(request: Request) -> Response:
+            for name in request.query_params:
+                require(name in known, name, f"is an unknown query parameter. {self.path} takes {takes}")
+            if not self.body_field:
+                body = await JsonRequest(request.scope, request.receive).body()
+                require(body.strip() in (b"", b"{}"), "body", f"must be empty. {self.path} takes {takes}")
+            return await handle(request)
+
+        return handle_strictly
 
 
 router = APIRouter(route_class=AdminRoute, include_in_schema=False)

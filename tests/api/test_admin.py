@@ -88,8 +88,14 @@ def test_an_admin_key_from_the_file(serve, tmp_path):
         ("/wake_up?tags=cache", {}, 400, "tags.0"),
         ("/resume?model=other", {}, 404, "model"),
         ("/update_weights_from_disk", {"model_path": "new", "version": "1"}, 400, "version"),
+        ("/update_weights_from_disk?weight_version=9", {"model_path": "new"}, 400, "weight_version"),
+        ("/pause?wait_for_inflight_requests=true", {}, 400, "wait_for_inflight_requests"),
+        ("/pause", {"mode": "wait"}, 400, "body"),
+        ("/sleep", {"model": "m", "options": {"level": 2}}, 400, "body"),
     ]:
+        before = server.catalog.controls["m"].state
         assert (response := call(path, body)).status_code == status and response.json()["error"]["param"] == field
+        assert server.catalog.controls["m"].state == before
 
 
 def test_loading_and_unloading(serve, tmp_path):
