@@ -9,12 +9,25 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+import msgspec
+
 from rayllm.api.wire import MAX_BODY_BYTES_WITH_IMAGES
 from rayllm.errors import SetupError
 
 MAX_LINE_BYTES = MAX_BODY_BYTES_WITH_IMAGES + (1 << 16)
-RESULT_ID = re.compile(rb'\{"id":"batch_req_(\d+)_([0-9a-f]{16})"')
-SUCCESS = b'"error":null}'  # how the line of a result ends
+RESULT_ID = re.compile(r"batch_req_(\d+)_([0-9a-f]{16})")
+RESULT_START = b'{"id":"batch_req_'
+
+
+class Failure(msgspec.Struct):
+    message: str
+
+
+class Result(msgspec.Struct):
+    """What is read back from a line of the output, which a script or an editor may have saved again."""
+
+    id: str
+    error: Failure | None = None
 
 
 class Line(NamedTuple):
@@ -91,21 +104,30 @@ class BatchFiles:
         checksum = size = 0
         max_number = self.input_path.stat().st_size
         self.output.seek(0)
-        for text in self.output:
-            if not text.endswith(b"\n") and b'{"id":"batch_req_'.startswith(text[:17]):
-                break
-            if not (match := RESULT_ID.match(text)) or int(match[1]) > max_number:
-                raise self.mismatch()
-            self.done.add(int(match[1]))
-            self.count(text)
-            checksum += int(match[2], 16)
-            size += len(text)
+        for line in self.output:
+            is_whole = line.endswith(b"\n")
+            if text := line.removeprefix(codecs.BOM_UTF8).strip():
+                if not is_whole and RESULT_START.startswith(text[: len(RESULT_START)]):
+                    break
+                try:
+                    result = msgspec.json.decode(text, type=Result)
+                except ValueError:
+                    raise self.mismatch() from None
+                if not (match := RESULT_ID.fullmatch(result.id)) or int(match[1]) > max_number:
+                    raise self.mismatch()
+                if not is_whole:  # or the next result would join its line
+                    break
+                self.done.add(int(match[1]))
+                self.count(result)
+                checksum += int(match[2], 16)
+            size += len(line)
         return checksum, size
 
     def mismatch(self) -> SetupError:
         return SetupError(
             f"{self.output.name} holds something other than these weights' results for {self.input_path}. "
-            "Remove it, or choose another output. If the hub's branch has moved, give the earlier --revision."
+            "If you have changed a line of the input, delete its result. If the hub's branch has moved, give the "
+            "earlier --revision. Otherwise choose another output."
         )
 
     def remaining(self) -> Iterator[Line]:
@@ -114,11 +136,10 @@ class BatchFiles:
     def write(self, result: bytes) -> None:
         self.output.write(result)
         self.output.flush()
-        self.count(result)
+        self.count(msgspec.json.decode(result, type=Result))
 
-    def count(self, result: bytes) -> None:
+    def count(self, result: Result) -> None:
         self.num_results += 1
-        if not result.rstrip().endswith(SUCCESS):
+        if result.error:
             self.num_failed += 1
-            message = result.rpartition(b'"message":')[2].rstrip(b"}\r\n")
-            self.first_error = self.first_error or message[:500].decode(errors="replace")
+            self.first_error = self.first_error or f'"{result.error.message:.500}"'

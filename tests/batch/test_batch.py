@@ -40,7 +40,7 @@ def run(model, tmp_path):
         (tmp_path / "in").write_bytes(lines if isinstance(lines, bytes) else "\n".join(lines).encode())
         arguments = ["batch", model, "-i", tmp_path / "in", "-o", tmp_path / "out", "--device=cpu", *flags]
         run.output = CliRunner().invoke(app, [*map(str, arguments)], catch_exceptions=False).output
-        results = map(json.loads, (tmp_path / "out").read_bytes().splitlines())
+        results = map(json.loads, filter(None, (tmp_path / "out").read_bytes().splitlines()))
         return sorted(results, key=lambda result: int(result["id"].split("_")[2]))
 
     return run
@@ -109,6 +109,15 @@ def test_a_line_whose_result_was_deleted_is_tried_again(run, tmp_path):
     kept = [line for line in (tmp_path / "out").read_text().splitlines() if '"wrong"' not in line]
     (tmp_path / "out").write_bytes("".join(f"{line}\r\n" for line in kept).encode())
     assert len(run([request("right", prompt="a"), *numbered(2)])) == 3 and "of which 0 are errors" in run.output
+
+
+def test_an_output_that_a_script_or_an_editor_has_saved(run, tmp_path):
+    results = run(lines := ["no request", *numbered(3)])
+    failed, kept, unended = (json.dumps(one, sort_keys=True) for one in results[:3])
+    (tmp_path / "out").write_text(f"{failed}\r\n\r\n{kept}\r\n{unended}", "utf-8-sig")
+    again = run(lines)
+    assert again[:2] == results[:2] and texts(again[1:]) == texts(results[1:])
+    assert "4 results, of which 1 are errors" in run.output
 
 
 def test_a_seed_gives_each_line_its_own_sample_wherever_the_run_began(run, tmp_path):
