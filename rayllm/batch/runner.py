@@ -100,7 +100,8 @@ class BatchRunner:
         headers = [(b"content-type", b"application/json")]
         scope = {"type": "http", "method": "POST", "path": path, "query_string": b"", "headers": headers}
         incoming: asyncio.Queue[dict[str, Any]] = asyncio.Queue()  # after the body it stays silent, as a client does
-        incoming.put_nowait({"type": "http.request", "body": msgspec.json.encode(request.body | {"stream": False})})
+        body = request.body | {"stream": False, "store": False}  # no line can refer to another's reply
+        incoming.put_nowait({"type": "http.request", "body": msgspec.json.encode(body)})
         sent: list[MutableMapping[str, Any]] = []
 
         async def send(message: MutableMapping[str, Any]) -> None:

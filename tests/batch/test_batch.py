@@ -8,6 +8,7 @@ from transformers import AutoModelForSequenceClassification
 from typer.testing import CliRunner
 
 from rayllm import LLM, SamplingParams, SetupError
+from rayllm.api.item_store import RecentItems
 from rayllm.batch import files
 from rayllm.batch.runner import BatchRunner
 from rayllm.cli import app
@@ -50,7 +51,8 @@ def texts(results):
     return [(result["custom_id"], result["response"]["body"]["choices"][0]["text"]) for result in results]
 
 
-def test_every_route(run):
+def test_every_route(run, monkeypatch):
+    monkeypatch.delattr(RecentItems, "put")  # or memory would grow with the file
     routes = {
         "/v1/chat/completions": {"messages": HELLO, "max_tokens": 3, "model": "second", "stream": True},
         "/v1/completions": {"prompt": "b", "max_tokens": 3, "model": "first"},
