@@ -48,6 +48,8 @@ def open_adapter_in(adapters_dir: str, folder: str, name: str, download_dir: str
     unknown = UnknownModelError(f"The adapter {name!r:.200} does not exist.", "model")
     is_local = not is_uri(adapters_dir)
     path = f"{Path(adapters_dir).absolute() if is_local else adapters_dir.rstrip('/')}/{folder}"
+    if is_local and not Path(adapters_dir).is_dir():  # a trainer may yet make it, so the server has started
+        logger.warning("adapters_dir is %s, which is no folder on this node.", Path(adapters_dir).absolute())
     if not FOLDER_NAME.fullmatch(folder) or (is_local and not Path(path).is_dir()):
         raise unknown
     try:

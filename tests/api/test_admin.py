@@ -118,7 +118,7 @@ def test_loading_and_unloading(serve, tmp_path):
     assert [one.status_code for one in unloads] == [200, 404, 400] and served() == 404
 
 
-def test_a_name_reaches_only_into_the_adapters_dir(serve, tmp_path):
+def test_a_name_reaches_only_into_the_adapters_dir(serve, tmp_path, caplog):
     server, inside = serve(None), write_adapter(tmp_path / "adapters/sql")
     write_adapter(tmp_path / "secret"), write_adapter(tmp_path / "adapters/sql/checkpoint")
     (tmp_path / "adapters/empty").mkdir()
@@ -143,6 +143,9 @@ def test_a_name_reaches_only_into_the_adapters_dir(serve, tmp_path):
         assert response.status_code == 404 and "adapters" not in response.json()["error"]["message"].replace(folder, "")
     assert not server.model.requests
     assert [server.call(f"/v1/models/m:{name}").status_code for name in ("sql", "absent")] == [200, 404]
+    assert "adapters_dir" not in caplog.text
+    server.catalog.adapters_dirs["m"] = str(tmp_path / "typo")
+    assert server.call("/v1/models/m:sql").status_code == 404 and f"{tmp_path}/typo" in caplog.text
 
 
 @pytest.mark.parametrize("path", ROUTES)
