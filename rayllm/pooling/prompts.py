@@ -186,8 +186,13 @@ class PromptBuilder:
         return self.cut_text(self.checked(text), limit) if limit else self.checked(text)
 
     def from_token_ids(self, given: Any) -> PoolingPrompt:
+        """The special tokens that they come with are not cut off, since a model may pool just one of those."""
         token_ids = check_token_ids(given, self.field, self.encoder.checkpoint.vocab_size)
-        return self.finish(self.cut(token_ids, self.room(len(token_ids), 0)))
+        before, after = layout_of(self.tokenizer, 1).gaps if self.encoder.tokenizer else ([], [])
+        start = len(before) if token_ids[: len(before)] == before else 0
+        end = len(token_ids) - (len(after) if token_ids[start:][-len(after) :] == after else 0)
+        kept = self.cut(token_ids[start:end], self.room(end - start, len(token_ids) - (end - start)))
+        return self.finish([*token_ids[:start], *kept, *token_ids[end:]])
 
     def from_template(self, texts: dict[str, str], instruction: str) -> PoolingPrompt:
         """Takes the texts by role. They are cut, and never the template's own end, on which the result depends."""

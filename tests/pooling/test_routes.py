@@ -73,11 +73,15 @@ def test_the_ids_of_another_tokenizer_are_refused(url, llms, monkeypatch):
 
 
 def test_truncation_keeps_the_special_tokens(url, llms):
+    llm, text = llms["embedder"], "abcd" + "-" * 300 + "wxyz"
+    token_ids = llm.llm_engine.tokenizer.encode(text)
     for side, kept in ("right", "abcd"), ("left", "wxyz"):
-        body = {"input": "abcd" + "-" * 300 + "wxyz", "truncate_prompt_tokens": 6, "truncation_side": side}
+        body = {"input": [text, token_ids], "truncate_prompt_tokens": 6, "truncation_side": side}
         reply = httpx.post(f"{url}/v1/embeddings", json=body).json()
-        assert reply["usage"]["prompt_tokens"] == 6
-        assert_allclose(reply["data"][0]["embedding"], embed(llms["embedder"], kept)[0], atol=1e-5)
+        assert reply["usage"]["prompt_tokens"] == 12
+        assert_allclose([one["embedding"] for one in reply["data"]], embed(llm, [kept] * 2), atol=1e-5)
+    bare, unclosed = llm.embed([token_ids[1:-1], token_ids[:-1]], truncate_prompt_tokens=3, truncation_side="left")
+    assert bare.prompt_token_ids == token_ids[-4:-1] and unclosed.prompt_token_ids == [token_ids[0], *token_ids[-3:-1]]
 
 
 def test_cohere_reranks_and_vllm_scores(url, llms):
