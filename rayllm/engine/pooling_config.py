@@ -53,6 +53,8 @@ class PoolingConfig:
     message_format: str | None = None  # set if the input goes through the chat template: flat or structured
     template_variables: Json = field(default_factory=dict)
     max_length: int | None = None
+    truncation_side: str = "right"
+    truncate_dim: int | None = None  # how many dimensions are kept, after normalizing
 
     @property
     def task(self) -> Literal["embed", "classify", "score"]:
@@ -150,6 +152,7 @@ def with_input_settings(pooling: PoolingConfig, folder: Path, config: Json) -> P
     model, tokenizer = (read_optional(folder / name) for name in FILES[1:])
     prompts = {name: prompt or "" for name, prompt in (model.get("prompts") or {}).items()}
     messages = (transformer.get("modality_config") or {}).get("message")
+    processing = transformer.get("processing_kwargs") or {}
     return replace(
         pooling,
         activation=score_activation(model, config) or pooling.activation if pooling.size == 1 else pooling.activation,
@@ -157,15 +160,19 @@ def with_input_settings(pooling: PoolingConfig, folder: Path, config: Json) -> P
         default_prompt=prompts[model["default_prompt_name"]] if model.get("default_prompt_name") else "",
         lowercase=transformer.get("do_lower_case", False),
         message_format=messages.get("format", "flat") if messages else None,
-        template_variables=(transformer.get("processing_kwargs") or {}).get("chat_template", {}),
-        max_length=read_length(transformer, "max_seq_length") or read_length(tokenizer, "model_max_length"),
+        template_variables=processing.get("chat_template", {}),
+        max_length=read_length(processing.get("text") or {}, "max_length")
+        or read_length(transformer, "max_seq_length")
+        or read_length(tokenizer, "model_max_length"),
+        truncation_side="left" if tokenizer.get("truncation_side") == "left" else "right",
+        truncate_dim=None if pooling.labels else read_length(model, "truncate_dim"),
     )
 
 
 def read_length(settings: Json, key: str) -> int | None:
     length = settings.get(key) or 0
     if not isinstance(length, int | float) or not -math.inf < length < math.inf:
-        raise SetupError(f"The checkpoint's {key} must be a finite number of tokens, or null. It is {length!r:.100}.")
+        raise SetupError(f"The checkpoint's {key} must be a finite number, or null. It is {length!r:.100}.")
     return int(length) if length > 0 else None
 
 

@@ -14,7 +14,7 @@ class PoolingParams(Struct, kw_only=True, omit_defaults=True):
     dimensions: int | None = None
     use_activation: bool = True
     truncate_prompt_tokens: int | None = None
-    truncation_side: Literal["left", "right"] = "right"
+    truncation_side: Literal["left", "right"] | None = None
     max_tokens_per_doc: int | None = None
     add_special_tokens: bool = True
     prompt_name: str | None = None
@@ -28,5 +28,5 @@ class PoolingParams(Struct, kw_only=True, omit_defaults=True):
             if getattr(self, field) is not None:
                 check_text(getattr(self, field), field)
         require(self.truncate_prompt_tokens != 0, "truncate_prompt_tokens", "must be positive, or -1")
-        require(self.truncation_side in ("left", "right"), "truncation_side", "must be left or right")
+        require(self.truncation_side in (None, "left", "right"), "truncation_side", "must be left or right")
         require(self.instruction is None or self.prompt_name is None, "prompt_name", "cannot go with an instruction")

@@ -78,6 +78,7 @@ class PromptBuilder:
         self.context = encoder.checkpoint.max_model_len
         wanted = params.truncate_prompt_tokens
         self.limit = min(wanted, self.context) if wanted and wanted > 0 else self.context
+        self.side = params.truncation_side or self.config.truncation_side
         self.is_templated = bool(self.config.message_format or self.config.answer_token_ids or encoder.own_template)
 
     @cached_property
@@ -114,7 +115,7 @@ class PromptBuilder:
         repeats = len(documents) if len(queries) == 1 else 1
         if self.is_templated:
             if repeats > 1 and self.params.truncate_prompt_tokens:  # or all of it is tokenized for each document
-                queries = [self.cut_text(self.checked(queries[0]), self.limit, self.params.truncation_side)]
+                queries = [self.cut_text(self.checked(queries[0]), self.limit, self.side)]
             for query, document in zip([*queries] * repeats, documents, strict=True):
                 yield self.from_template({"query": query, "document": self.cut_document(document)}, instruction)
             return
@@ -173,7 +174,7 @@ class PromptBuilder:
         return self.limit - fixed
 
     def cut(self, token_ids: list[int], keep: int) -> list[int]:
-        return token_ids[:keep] if self.params.truncation_side == "right" else token_ids[len(token_ids) - keep :]
+        return token_ids[:keep] if self.side == "right" else token_ids[len(token_ids) - keep :]
 
     def cut_text(self, text: str, keep: int, side: str = "right") -> str:
         offsets = self.tokenizer.backend.encode_batch([text], add_special_tokens=False)[0].offsets
@@ -203,7 +204,7 @@ class PromptBuilder:
         first, second, *_ = *map(len, self.tokenize([*texts.values()])), 0
         fixed = len(self.render(dict.fromkeys(texts, ""), instruction))
         room = self.room(len(token_ids) - fixed, fixed)
-        keep, side = min(room, first + second), self.params.truncation_side
+        keep, side = min(room, first + second), self.side
         while keep:
             sizes = share_room(first, second, keep)
             kept = {role: self.cut_text(texts[role], size, side) for role, size in zip(texts, sizes, strict=False)}

@@ -64,9 +64,9 @@ class Task(ABC):
         vectors = np.frombuffer(b"".join(pooled), np.float32).reshape(-1, self.config.size)[:, : self.params.dimensions]
         if not np.isfinite(vectors).all():
             raise EngineError("The model's numbers have overflowed. Set its dtype to bfloat16 or float32.")
-        if not self.params.use_activation:
-            return vectors
-        return unit_rows(vectors) if self.config.normalize else ACTIVATIONS[self.config.activation](vectors)
+        if self.params.use_activation:
+            vectors = unit_rows(vectors) if self.config.normalize else ACTIVATIONS[self.config.activation](vectors)
+        return vectors[:, : self.params.dimensions or self.config.truncate_dim]
 
 
 class Embed(Task):

@@ -115,6 +115,23 @@ def test_the_files_choose_pooling_dense_layers_and_prompts(tmp_path):
         assert_allclose(embed(llm, long, truncate_prompt_tokens=-1), reference.encode(long), atol=1e-5)
 
 
+def test_the_files_choose_what_is_cut(tmp_path):
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.base.modules import Normalize
+
+    save_embedder(tmp_path, "bert", "mean", Normalize(), truncate_dim=16)
+    for name, settings in (
+        ("tokenizer_config.json", {"truncation_side": "left"}),
+        ("sentence_bert_config.json", {"processing_kwargs": {"text": {"max_length": 12}}}),
+    ):
+        (tmp_path / name).write_text(json.dumps(json.loads((tmp_path / name).read_text()) | settings))
+    reference = SentenceTransformer(str(tmp_path), device="cpu")
+    with load(tmp_path) as llm:
+        assert_allclose(embed(llm, TEXTS, truncate_prompt_tokens=-1), reference.encode(TEXTS), atol=1e-5)
+        own = embed(llm, TEXTS[1], truncate_prompt_tokens=-1, truncation_side="right", dimensions=128)
+        assert_allclose(own, reference.encode([TEXTS[1][:10]], truncate_dim=128), atol=1e-5)
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("model_type", "mode", "config", "is_cached"),
