@@ -150,6 +150,18 @@ def test_a_tools_result_may_be_an_image(llm, url, monkeypatch):
     assert len({tuple(request.prompt_token_ids) for request in requests}) == 1
 
 
+def test_a_block_without_its_list_is_refused_and_a_hosted_result_is_left_out(url):
+    def count(content):
+        return httpx.post(f"{url}/v1/messages/count_tokens", json={"messages": [{"role": "user", "content": content}]})
+
+    text = {"type": "text", "text": "What?"}
+    for content in block(CAT), text, [{"type": "tool_result", "tool_use_id": "a", "content": block(CAT)}]:
+        assert "content: Input should be a valid list" in refusal(count(content))
+    hosted = {"web_fetch_tool_result": {"type": "web_fetch_result"}, "mcp_tool_result": [block(CAT)]}
+    for kind, content in hosted.items():
+        assert count([{"type": kind, "content": content}, text]).json() == count([text]).json()
+
+
 def test_a_typed_image_token_stays_text(url):
     plain, typed = (
         httpx.post(f"{url}/tokenize", json={"messages": [{"role": "user", "content": [part(CAT), {"text": text}]}]})

@@ -42,8 +42,6 @@ class AnthropicTool(Fields):
 
 
 def as_blocks(value: Any) -> Any:
-    if isinstance(value, dict):  # the result of a hosted tool
-        return []
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
 
 
@@ -67,6 +65,13 @@ class Block(Fields):
 
     def images(self) -> list[ImagePart]:
         return [self.image] if self.type == "image" else [image for block in self.content for image in block.images()]
+
+    @model_validator(mode="before")
+    @classmethod
+    def drop_hosted_result(cls, data: Any) -> Any:
+        """Each hosted tool's has a shape of its own, and none is shown to the model."""
+        is_hosted = isinstance(data, dict) and str(data.get("type")).endswith("_tool_result")
+        return data | {"content": []} if is_hosted else data
 
     @field_validator("type")
     @classmethod
