@@ -27,6 +27,8 @@ class PoolingParams(Struct, kw_only=True, omit_defaults=True):
         for field in "prompt_name", "instruction":
             if getattr(self, field) is not None:
                 check_text(getattr(self, field), field)
+        for field in "use_activation", "add_special_tokens":
+            require(getattr(self, field) in (True, False), field, "must be true or false")
         require(self.truncate_prompt_tokens != 0, "truncate_prompt_tokens", "must be positive, or -1")
         require(self.truncation_side in (None, "left", "right"), "truncation_side", "must be left or right")
         require(self.instruction is None or self.prompt_name is None, "prompt_name", "cannot go with an instruction")

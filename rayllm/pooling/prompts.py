@@ -11,7 +11,7 @@ from rayllm.engine.inputs.tokenizer import Tokenizer
 from rayllm.engine.params import Segments
 from rayllm.errors import RequestError
 from rayllm.pooling.params import PoolingParams
-from rayllm.validation import check_text, check_token_ids, require
+from rayllm.validation import check_text, check_token_ids, is_list, require
 
 BATCH_TEXTS, BATCH_CHARACTERS = 128, 1 << 18  # that are tokenized at once, on all cores
 
@@ -125,7 +125,7 @@ class PromptBuilder:
         firsts = (first for first in self.tokenize(queries, instruction) for _ in range(repeats))
         for first, second in zip(firsts, self.tokenize(documents), strict=True):
             second = second[: self.params.max_tokens_per_doc]
-            sizes = share_room(len(first), len(second), self.room(len(first) + len(second), layout.size))
+            sizes = share_room(len(first), len(second), self.room(len(first) + len(second), layout.size, is_pair=True))
             keeps_query = sizes[0] > instructed or sizes[0] == len(first) or not instructed
             require(keeps_query, "instruction", "leaves no room for the query beside so long a document")
             typed = 0 if layout.first_typed is None else len(before) + sizes[0] + layout.first_typed
@@ -161,15 +161,13 @@ class PromptBuilder:
         require(tokens < self.limit, field, complaint)
         return tokens - layout.size
 
-    def room(self, tokens: int, fixed: int) -> int:
+    def room(self, tokens: int, fixed: int, is_pair: bool = False) -> int:
         """How many of the texts' tokens may stay, beside those that cannot be cut."""
         if tokens + fixed <= self.limit:
             return tokens
         if not self.params.truncate_prompt_tokens:
-            detail = (
-                f"{self.field}[{self.made}] makes {tokens + fixed} tokens. Set truncate_prompt_tokens to -1 to cut it"
-            )
-            raise too_long(self.context, detail, self.field)
+            detail = f"{self.field}[{self.made}] makes {tokens + fixed} tokens{' with its query' * is_pair}"
+            raise too_long(self.context, f"{detail}. Set truncate_prompt_tokens to -1 to cut it", self.field)
         require(fixed < self.limit, "truncate_prompt_tokens", f"leaves no room beside {fixed} tokens that must stay")
         return self.limit - fixed
 
@@ -188,6 +186,9 @@ class PromptBuilder:
 
     def from_token_ids(self, given: Any) -> PoolingPrompt:
         """The special tokens that they come with are not cut off, since a model may pool just one of those."""
+        if not is_list(given):
+            complaint = f"must be text or a list of token ids, not {type(given).__name__}"
+            raise RequestError(f"{self.field}[{self.made}] {complaint}.", self.field)
         token_ids = check_token_ids(given, self.field, self.encoder.checkpoint.vocab_size)
         before, after = layout_of(self.tokenizer, 1).gaps if self.encoder.tokenizer else ([], [])
         start = len(before) if token_ids[: len(before)] == before else 0
@@ -203,7 +204,7 @@ class PromptBuilder:
             return self.finish(token_ids)
         first, second, *_ = *map(len, self.tokenize([*texts.values()])), 0
         fixed = len(self.render(dict.fromkeys(texts, ""), instruction))
-        room = self.room(len(token_ids) - fixed, fixed)
+        room = self.room(len(token_ids) - fixed, fixed, is_pair="query" in texts)
         keep, side = min(room, first + second), self.side
         while keep:
             sizes = share_room(first, second, keep)

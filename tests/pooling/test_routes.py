@@ -106,6 +106,14 @@ def test_python_drops_no_image_and_reads_no_bytes_as_ids(llms):
             llms["embedder"].embed(given)
 
 
+def test_python_takes_no_none_for_a_text_or_for_false(llms):
+    with pytest.raises(RequestError, match=r"input\[1\] must be text or a list of token ids, not NoneType"):
+        llms["embedder"].embed(["a", None])
+    for field in "use_activation", "add_special_tokens":
+        with pytest.raises(RequestError, match=f"{field} must be true or false"):
+            llms["embedder"].embed("a", **{field: None})
+
+
 def test_classify_names_the_likeliest_label(url, llms):
     outputs = llms["classifier"].classify(TEXTS, use_tqdm=False)
     for output, item in zip(outputs, httpx.post(f"{url}/classify", json={"input": TEXTS}).json()["data"], strict=True):
@@ -142,6 +150,7 @@ HELLO = [{"role": "user", "content": "Hi"}]
         ),
         ("/rerank", {"query": "a", "documents": ["b" * 200], "instruction": "c" * 120}, "no room for the query"),
         ("/score", {"queries": ["a", "b"], "documents": ["c"] * 3}, "queries must be one, or as many"),
+        ("/score", {"queries": "a" * 200, "documents": "b"}, "documents[0] makes 204 tokens with its query"),
         ("/rerank", {"query": "a", "documents": []}, "documents"),
     ],
 )
