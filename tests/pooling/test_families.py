@@ -72,7 +72,7 @@ def test_a_bare_encoder_gives_the_mean_of_transformers_states(tmp_path, model_ty
     kind = AutoModelForCausalLM if settings else AutoModelForMaskedLM
     model = save_model(tmp_path, model_type, kind, **settings).base_model
     with load(tmp_path, device) as llm:
-        for output in llm.embed(TEXTS, use_tqdm=False):
+        for output in llm.embed(["a[PAD]b[PAD][PAD]c", *TEXTS, "[PAD]d"], use_tqdm=False):
             expected = model(torch.tensor([output.prompt_token_ids]), **settings).last_hidden_state[0].mean(0)
             assert_allclose(output.outputs.embedding, expected, atol=TOLERANCE[device])
 

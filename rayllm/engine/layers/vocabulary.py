@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from rayllm.engine.layers.linear import Linear, Projection
@@ -23,6 +24,7 @@ class Embedding:
     positions: Tensor | None  # [positions, hidden], where they are learned
     norm: Norm | None
     token_types: Tensor | None = None  # [types, hidden]
+    padding_id: int | None = None  # see `Quirks`
 
     def __call__(self, batch: Batch) -> Tensor:
         x = self.look_up(batch.token_ids)
@@ -36,8 +38,16 @@ class Embedding:
             types = batch.shared.get(TOKEN_TYPES) if len(self.token_types) > 1 else None
             x.add_(self.token_types[0] if types is None else self.token_types.index_select(0, types))
         if self.positions is not None:
-            x.add_(self.positions.index_select(0, batch.positions))
+            x.add_(self.positions.index_select(0, self.position_ids(batch)))
         return normalize(x, self.norm) if self.norm else x
+
+    def position_ids(self, batch: Batch) -> Tensor:
+        if self.padding_id is None:
+            return batch.positions
+        counts = batch.token_ids != self.padding_id
+        total = counts.cumsum(0)
+        first = (torch.arange(len(total), device=total.device) - batch.positions).clamp_(min=0)  # of its sequence
+        return self.padding_id + counts * (total - (total - counts.long())[first])
 
     def look_up(self, token_ids: Tensor) -> Tensor:
         if self.group.size == 1:

@@ -53,12 +53,12 @@ def bert(config: Config) -> Architecture:
 
 def roberta(config: Config) -> Architecture:
     """Its positions are counted from after the id of the padding token."""
-    model, skipped = bert(config), config.get("pad_token_id", 1) + 1
+    model, padding_id = bert(config), config.get("pad_token_id", 1)
     return replace(
         model,
-        learned_positions=model.learned_positions - skipped,
+        learned_positions=model.learned_positions - padding_id - 1,
         classifier=ClassifierStyle("classifier.out_proj", bias=True, dense="classifier.dense"),
-        quirks=replace(model.quirks, skipped_positions=skipped),
+        quirks=replace(model.quirks, skipped_positions=padding_id + 1, padding_id=padding_id),
     )
 
 
