@@ -43,13 +43,13 @@ class Trainer:
     def __init__(self, device):
         self.model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32).to(device)
         self.optimizer = torch.optim.Adam(self.model.parameters(), lr=3e-5, fused=True)
-        self.sender = WeightSender(self.model.named_parameters(), host=ray.util.get_node_ip_address())
+        self.sender = WeightSender(self.model.state_dict(), host=ray.util.get_node_ip_address())
 
     def broadcast(self):
         return self.sender.broadcast_for()
 
     def send_weights(self):
-        self.sender.send()
+        self.sender.send(self.model.state_dict())
 
     def learn(self, output):
         """One step of REINFORCE, with the group's mean as its baseline. Gives that mean, and how off-policy it was."""

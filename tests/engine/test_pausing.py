@@ -198,7 +198,7 @@ def test_kept_requests_outlast_a_refused_update(run, other, tmp_path):
         partial = load_file(other / "model.safetensors")
         del partial["model.norm.weight"]
         sender = WeightSender(partial)
-        sent = asyncio.create_task(asyncio.to_thread(sender.send))
+        sent = asyncio.create_task(asyncio.to_thread(sender.send, partial))
         for weights in tmp_path, partial, sender.broadcast_for():
             with pytest.raises(SetupError, match=r"no config\.json|lacks the tensor"):
                 await llm.update_weights(weights)

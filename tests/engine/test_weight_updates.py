@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from rayllm import LLM, EngineError, LLMEngine, LoRARequest, SamplingParams, SetupError
 from rayllm.engine.worker import weight_broadcast
 from rayllm.engine.worker.control import WorkerControl
+from rayllm.engine.worker.weight_channels import SocketChannel
 from rayllm.rl import SharedWeights, WeightSender
 from tests.checkpoints import edit_config, make_checkpoint, make_model
 from tests.models.cases import CASES
@@ -43,9 +44,10 @@ def tensors_of(folder, device="cpu"):
     return load_file(folder / "model.safetensors", device=device)
 
 
-def broadcast(llm, sender):
+def broadcast(llm, tensors, sender=None, ranks=1):
+    sender = sender or WeightSender(tensors, ranks)
     with ThreadPoolExecutor(1) as trainer:
-        sent = trainer.submit(sender.send)
+        sent = trainer.submit(sender.send, tensors)
         try:
             llm.update_weights(pickle.loads(pickle.dumps(sender.broadcast_for())))
         finally:
@@ -98,7 +100,7 @@ def test_a_quantized_checkpoint(tmp_path, name):
     spoiled = {key: x * 2 if x.dtype == torch.float32 else x for key, x in tensors_of(folder).items()}
     with LLM(folder, device="cpu", **SMALL) as llm:
         expected = answers(llm)
-        broadcast(llm, WeightSender(spoiled))
+        broadcast(llm, spoiled)
         assert answers(llm) != expected
         llm.update_weights(folder)
         assert answers(llm) == expected
@@ -119,12 +121,12 @@ def test_ranks_and_stages_each_hold_one_layer_of_a_broadcast(tmp_path, monkeypat
     with LLM(first, device="cpu", **SMALL) as llm, LLM(second, device="cpu", **SMALL) as expected:
         split_into_ranks(llm), split_into_ranks(expected)
         before = answers(llm)
-        broadcast(llm, WeightSender(tensors_of(second), ranks=4))
+        broadcast(llm, tensors_of(second), ranks=4)
         assert answers(llm) == answers(expected) and max(held) == 1
         # Only the last stage has a use for this one.
         partial = {name: x for name, x in tensors_of(first).items() if name != "model.norm.weight"}
         with pytest.raises(SetupError, match=r"lacks the tensor norm\.weight"):
-            broadcast(llm, WeightSender(partial, ranks=4))
+            broadcast(llm, partial, ranks=4)
         assert uncached(llm) == uncached(expected)
         llm.update_weights(SharedWeights(tensors_of(first), ranks=4))
         assert answers(llm) == before
@@ -182,26 +184,42 @@ def test_a_broadcast_whose_other_end_never_comes_changes_nothing(engine, other):
             engine.update_weights(sender.broadcast_for())
     assert uncached(engine) == before
     with pytest.raises(EngineError, match="stood still"):
-        WeightSender(tensors_of(other), timeout_s=0.05).send()
+        WeightSender(tensors_of(other), timeout_s=0.05).send(tensors_of(other))
     with pytest.raises(SetupError, match="timeout_s must be"):
         WeightSender(tensors_of(other), timeout_s=float("inf"))
 
 
+def test_a_sender_gives_the_weights_of_each_call_and_none_to_an_engine_that_is_not_there(engine, other):
+    tensors = tensors_of(other)
+    sender = WeightSender(zeros := {name: torch.zeros_like(tensor) for name, tensor in tensors.items()})
+    broadcast(engine, zeros, sender)
+    with pytest.raises(SetupError, match=r"lack tensors that were announced: .*lm_head"):
+        sender.send({name: tensor for name, tensor in tensors.items() if name != "lm_head.weight"})
+    broadcast(engine, iter(tensors.items()), sender)
+    assert answers(engine) == fresh(other)
+    sender.channel.timeout_s = 0.05
+    with pytest.raises(EngineError, match="stood still"):  # or they would wait there, and pass for the next update's
+        sender.send(zeros)
+
+
 def test_after_a_broadcast_that_stops_halfway_it_serves_nothing(engine, other):
     sender = WeightSender(tensors := tensors_of(other))
-    broadcast(engine, sender)
-    with pytest.raises(SetupError, match="was announced as"):
-        sender.send(tensors | {"model.layers.1.input_layernorm.weight": torch.ones(1)})
     channel = weight_broadcast.join(sender.group, 1, sender.channel.timeout_s)
-    assert channel.socket.poll(60_000)  # so that the short limit cannot cut the first tensor
-    channel.timeout_s = 0.05
-    with pytest.raises(EngineError, match="stood still"):
-        engine.update_weights(sender.broadcast_for())
+
+    def receive():  # the short limit must not cut the first tensor
+        received = SocketChannel.receive(channel)
+        channel.timeout_s = 0.05
+        return received
+
+    channel.receive = receive
+    with pytest.raises(SetupError, match="was announced as") as failure:
+        broadcast(engine, tensors | {"model.layers.1.input_layernorm.weight": torch.ones(1)}, sender)
+    assert "stood still" in str(failure.value.__context__)
     with pytest.raises(EngineError, match="make a new WeightSender"):
-        sender.send()
+        sender.send(tensors)
     with pytest.raises(EngineError, match="no whole weights"):
         answers(engine)
-    broadcast(engine, WeightSender(tensors))
+    broadcast(engine, tensors)
     assert answers(engine) == fresh(other)
 
 

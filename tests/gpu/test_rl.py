@@ -86,7 +86,7 @@ def train(folder, how, pipe):
     else:
         sender = WeightSender(tensors)
         pipe.send(sender.broadcast_for())
-        sender.send()
+        sender.send(tensors)
     pipe.recv()
 
 
@@ -120,7 +120,7 @@ def train_unreliably(models, pipe):
     pipe.recv()  # the engine has started
     idle, absent, dying = (WeightSender(tensors, timeout_s=seconds) for seconds in (60, 1, 15))
     pipe.send([sender.broadcast_for() for sender in (idle, absent, dying)])
-    idle.send()
+    idle.send(tensors)
     pipe.recv()
     dying.send(Dying(tensors))
 

@@ -15,7 +15,7 @@ from rayllm.engine.weights.source import Source, Tensors
 from rayllm.engine.worker.collectives import load_nccl
 from rayllm.engine.worker.shared_weights import NamedTensors, by_name, wait_for_writers
 from rayllm.engine.worker.weight_channels import Channel, NcclChannel, NcclGroup, SocketChannel
-from rayllm.errors import SetupError
+from rayllm.errors import SetupError, some_of
 from rayllm.sockets import Address, connect, listen, new_socket
 
 MAX_TIMEOUT_S = 86400
@@ -28,7 +28,6 @@ def join(group: NcclGroup | Address, rank: int, timeout_s: float) -> Channel:
         load_nccl()  # if it is missing, say so before a broadcast fails
         return NcclChannel(group, rank, timeout_s)
     socket = new_socket(zmq.SUB)
-    socket.subscribe(b"")
     connect(socket, group)
     return SocketChannel(socket, timeout_s)
 
@@ -58,8 +57,8 @@ class WeightBroadcast:
 class WeightSender:
     """A trainer's end of a broadcast to so many engines, each of so many ranks: over NCCL, or between CPUs by ZeroMQ.
 
-    `host` is the address at which engines on CPUs reach this process. Either end gives up after waiting `timeout_s`
-    for the other.
+    It keeps only the names, shapes and dtypes of `weights`: a tensor would go stale when its model is moved. `host` is
+    the address at which engines on CPUs reach this process. Either end waits up to `timeout_s` for the other.
     """
 
     def __init__(
@@ -69,8 +68,8 @@ class WeightSender:
             raise SetupError(f"timeout_s must be above 0 and at most {MAX_TIMEOUT_S}, and is {timeout_s!r}.")
         tensors = by_name(weights)
         # The engine builds layer after layer, so in this order it has to hold only one.
-        self.tensors = dict(sorted(tensors.items(), key=lambda item: [*map(int, re.findall(r"\.(\d+)\.", item[0]))]))
-        self.specs = {name: TensorSpec(tensor.shape, tensor.dtype) for name, tensor in self.tensors.items()}
+        names = sorted(tensors, key=lambda name: [*map(int, re.findall(r"\.(\d+)\.", name))])
+        self.specs = {name: TensorSpec(tensors[name].shape, tensors[name].dtype) for name in names}
         self.device = next(iter(tensors.values())).device
         self.ranks, self.engines = ranks, engines
         self.channel: Channel
@@ -89,15 +88,15 @@ class WeightSender:
         first = range(self.engines)[engine] * self.ranks
         return WeightBroadcast(self.specs, self.group, range(first, first + self.ranks), self.channel.timeout_s)
 
-    def send(self, weights: Mapping[str, Tensor] | None = None) -> None:
-        """Call this while every engine is in `update_weights`.
-
-        It sends the tensors that it was made with, as they are now; or else these, which it looks up one at a time.
-        """
+    def send(self, weights: NamedTensors) -> None:
+        """Call this while every engine is in `update_weights`. A mapping's tensors are looked up one at a time."""
+        tensors = weights if isinstance(weights, Mapping) else by_name(weights)
+        if missing := sorted(self.specs.keys() - set(tensors)):
+            raise SetupError(f"The weights lack tensors that were announced: {some_of(missing)}.")
         with torch.cuda.device(self.device if self.device.type == "cuda" else -1), self.channel.update():
-            wait_for_writers(self.tensors.values())
             for name, spec in self.specs.items():
-                tensor = (self.tensors if weights is None else weights)[name].detach()
+                tensor = tensors[name].detach()
+                wait_for_writers([tensor])
                 if tensor.shape != spec.shape:
                     raise SetupError(f"{name} is {list(tensor.shape)}, and was announced as {list(spec.shape)}.")
                 self.channel.broadcast(tensor.to(self.device, spec.dtype).contiguous())

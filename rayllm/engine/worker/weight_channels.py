@@ -54,12 +54,23 @@ class Channel(ABC):
 
 
 class SocketChannel(Channel):
-    """The trainer's end is told how many ranks will subscribe."""
+    """The trainer's end is told how many ranks will subscribe.
+
+    They do so anew for each update, or one that they missed would lie in their queue and be taken for the next.
+    """
 
     def __init__(self, socket: zmq.SyncSocket, timeout_s: float, subscribers: int = 0) -> None:
         super().__init__(timeout_s)
         self.socket = socket
-        self.absent = subscribers
+        self.subscribers = self.absent = subscribers
+
+    @contextmanager
+    def update(self) -> Iterator[None]:
+        with super().update():
+            self.absent = self.subscribers
+            if self.socket.type == zmq.SUB:
+                self.socket.subscribe(b"")
+            yield
 
     def transfer(self, x: Tensor) -> None:
         while self.absent:
