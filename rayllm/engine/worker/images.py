@@ -41,7 +41,7 @@ class ImageRunner:
     def __init__(self, family: VisionFamily, model: Decoder, device: torch.device, dtype: torch.dtype) -> None:
         self.family = family
         self.device = device
-        self.store = model.vision_tower and ImageStore(family, model.vision_tower, dtype)
+        self.store = ImageStore(family, model.vision_tower, dtype) if model.vision_tower else None
         self.prompts: dict[int, PromptImages] = {}  # by slot, until the last image has been computed
         self.stand_in_id = family.config.text_config.pad_token_id if model.per_layer_embedding else None
         mixers = (layer.mixer for layer in model.layers if isinstance(layer.mixer, Attention))
