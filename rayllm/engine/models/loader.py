@@ -43,6 +43,7 @@ def load_model(
 
 def make_loader(shard: Shard, copier: Copier, quantization: Quantization, settings: EngineConfig) -> WeightLoader:
     base = f"{LANGUAGE_MODEL}|{shard.model.names.base}"
+    copier.for_decoding = shard.model.causal
     lora_targets = LoRATargets(settings, copier.device, copier.dtype, base)
     return WeightLoader(shard, Inventory(copier.source, base), copier, lora_targets, quantization)
 

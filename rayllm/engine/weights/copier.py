@@ -27,6 +27,7 @@ class Copier:
         self.source = source
         self.device = device
         self.dtype = dtype
+        self.for_decoding = True  # whether the matrices will mostly multiply few rows
         self.pool = ThreadPoolExecutor(THREADS, "copier")
         self.thread = threading.local()
         self.pending: deque[Future[int]] = deque()

@@ -54,7 +54,7 @@ class Dense:
     @staticmethod
     def placed(matrix: Tensor, copier: Copier) -> "Dense":
         """Of a matrix that the copier is bringing to the device."""
-        if not suits_onednn(matrix):
+        if not (suits_onednn(matrix) and copier.for_decoding):
             return Dense(matrix)
         copier.wait(leaving=0)
         return Dense(lay_out_for_onednn(matrix))

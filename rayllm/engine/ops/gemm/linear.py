@@ -8,7 +8,7 @@ from torch.nn import functional as F
 from rayllm.engine.ops.common.extension import has_hopper_kernels, kernels, uses_kernels
 from rayllm.engine.ops.elementwise.activation import FUSED_GATES, Activation, activate
 from rayllm.engine.ops.gemm.cublas import cublas_linear
-from rayllm.engine.ops.gemm.onednn import onednn_linear, suits_onednn
+from rayllm.engine.ops.gemm.onednn import onednn_linear, prefers_onednn
 from rayllm.engine.ops.gemm.tiling import BLOCK_N, SMALL_M, SMALL_M_BLOCK_N, SPLIT_K_BLOCK_N, choose_tiling
 
 
@@ -20,7 +20,7 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, fresh_weight: 
     if not x.shape[0]:
         return x.new_empty(0, weight.shape[0])
     if not uses_kernels(x):
-        return onednn_linear(x, weight, bias) if suits_onednn(x) else F.linear(x, weight, bias)
+        return onednn_linear(x, weight, bias) if prefers_onednn(x, weight) else F.linear(x, weight, bias)
     if has_hopper_gemm(*weight.shape):
         return hopper_linear(x, weight, bias, None, fresh_weight)
     return cublas_linear(x, weight, bias)

@@ -3,9 +3,15 @@
 import torch
 from torch import Tensor
 
+FEW_ROWS = 32
+
 
 def suits_onednn(x: Tensor) -> bool:
     return x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available()
+
+
+def prefers_onednn(x: Tensor, weight: Tensor) -> bool:
+    return weight.is_mkldnn or (suits_onednn(x) and len(x) <= FEW_ROWS)
 
 
 def lay_out_for_onednn(weight: Tensor) -> Tensor:
