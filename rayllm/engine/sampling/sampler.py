@@ -8,6 +8,7 @@ from torch import Tensor
 
 from rayllm.engine.ops.cache.batch import SlotTables
 from rayllm.engine.ops.common.transfer import upload
+from rayllm.engine.ops.sampling.accept import accept
 from rayllm.engine.ops.sampling.penalties import penalize
 from rayllm.engine.ops.sampling.sample import SamplingTables, sample
 from rayllm.engine.sampling.constraints import Constraint, Constraints
@@ -19,7 +20,7 @@ from rayllm.engine.step import Admission
 
 @dataclass(frozen=True)
 class Sampled:
-    spans: Tensor  # int32 [3, rows]: each row's slot, and the positions of its first and last new token
+    spans: Tensor  # see `accept`
     logprobs: PendingLogprobs | None  # of every sample
 
 
@@ -63,17 +64,13 @@ class Sampler:
     def sample(self, logits: Tensor, metadata: SamplingMetadata, constrained: dict[int, Constraint]) -> Sampled:
         """Takes a row of logits for each sample, and the constraints of the rows that have one."""
         sample_slots = metadata.slots[metadata.row]
-        slots, rows, later = upload([sample_slots, metadata.row, metadata.later], np.int64, self.device)
+        slots, _, later = samples = upload([sample_slots, metadata.row, metadata.later], np.int64, self.device)
         positions = self.tables.num_computed_tokens[slots]
-        if has_drafts := len(sample_slots) > len(metadata.slots):
+        if len(sample_slots) > len(metadata.slots):
             positions -= later
         processed = self.process(logits, metadata, slots, positions, constrained)
         tokens = sample(processed, slots, positions, self.sampling_tables)
-        if has_drafts:
-            spans = self.accept(metadata, tokens, slots, rows, positions)
-        else:
-            spans = torch.stack([slots.int(), positions, positions])
-        self.tables.tokens[slots, positions] = tokens
+        spans = accept(tokens, positions, samples, len(metadata.slots), self.tables)
         alternatives = self.alternatives[sample_slots]
         if alternatives.max() < 0:
             return Sampled(spans, None)
@@ -108,14 +105,3 @@ class Sampler:
         if constrained:
             self.constraints.apply(logits, metadata, constrained)
         return logits
-
-    def accept(
-        self, metadata: SamplingMetadata, tokens: Tensor, slots: Tensor, rows: Tensor, positions: Tensor
-    ) -> Tensor:
-        """Ends each row at the first sample that differs from its draft. The samples after it are void."""
-        row_slots, drafts = upload([metadata.slots, metadata.drafts], np.int32, self.device)
-        ends = self.tables.num_computed_tokens[row_slots]
-        misses = positions.where(tokens != self.tables.tokens[slots, positions], ends[rows])
-        last = ends.scatter_reduce(0, rows, misses, "amin")
-        self.tables.num_computed_tokens[row_slots] = last
-        return torch.stack([row_slots, ends - drafts, last])

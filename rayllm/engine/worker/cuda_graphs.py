@@ -24,6 +24,7 @@ class CudaGraphs:
     def __init__(self, forward: Forward, max_tokens: int, device: torch.device) -> None:
         self.sizes = SIZES[: bisect.bisect_left(SIZES, max_tokens) + 1]
         self.rows = torch.zeros(2, self.sizes[-1] + 1, dtype=torch.int32, device=device)
+        self.loaded = b"", b""  # the slots and starts that `rows` holds
         self.captured: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
         slots, starts = self.rows
         pool = torch.cuda.graph_pool_handle()
@@ -45,11 +46,17 @@ class CudaGraphs:
 
     def replay(self, rows: Rows) -> Tensor:
         """Gives the hidden states of all tokens, and of the padding after them."""
+        # Most steps of decoding have the rows of the one before.
+        if (key := (rows.slots.tobytes(), rows.starts.tobytes())) != self.loaded:
+            self.load(rows)
+            self.loaded = key
+        graph, hidden = self.captured[self.sizes[bisect.bisect_left(self.sizes, rows.token_count)]]
+        graph.replay()
+        return hidden
+
+    def load(self, rows: Rows) -> None:
         padded = np.zeros(self.rows.shape, np.int32)
         padded[0, : len(rows.slots)] = rows.slots
         padded[1] = rows.token_count
         padded[1, : len(rows.starts)] = rows.starts
         self.rows.copy_(upload(padded, np.int32, self.rows.device))
-        graph, hidden = self.captured[self.sizes[bisect.bisect_left(self.sizes, rows.token_count)]]
-        graph.replay()
-        return hidden

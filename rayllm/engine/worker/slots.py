@@ -112,9 +112,8 @@ class Slots:
 
     def read_outcome(self, spans: Tensor, tokens: int) -> Tensor:
         """What sampling has changed: for each row, its span and then so many tokens from the first on."""
-        slots, first = spans[:2, :, None]
-        indices = first if tokens == 1 else first + torch.arange(tokens, device=self.device)
-        return torch.cat([spans.T, self.tables.tokens[slots, indices]], dim=1)
+        slots, first = spans[:2].long()
+        return torch.cat([spans.T, self.tables.tokens.unfold(1, tokens, 1)[slots, first]], dim=1)
 
     def write_outcome(self, outcome: Tensor) -> None:
         """Makes another rank's changes here."""

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 import torch
 
+from rayllm.engine.ops.cache.batch import SlotTables
+from rayllm.engine.ops.sampling.accept import accept
 from rayllm.engine.ops.sampling.logprobs import gather_logprobs, gather_logprobs_reference
 from rayllm.engine.ops.sampling.penalties import mask_tokens, mask_tokens_reference, penalize, penalize_reference
 from rayllm.engine.ops.sampling.sample import SamplingTables, gumbel, sample, sample_reference, uniform
@@ -87,3 +89,23 @@ def test_penalties_and_masks():
     penalize(logits, *history)
     mask_tokens(logits, *masks)
     torch.testing.assert_close(logits, expected)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_row_ends_at_its_first_sample_that_is_not_its_draft(device):
+    rng, rows = np.random.default_rng(0), 200
+    slots, drafts, firsts = rng.permutation(rows), rng.integers(5, size=rows), rng.integers(1, 9, size=rows)
+    before, ends = rng.integers(2, size=(rows, 16)), np.zeros(rows, int)
+    after, samples, expected = before.copy(), [], []
+    for row, (slot, count, first) in enumerate(zip(slots, drafts, firsts, strict=True)):
+        after[slot, first : first + count + 1] ^= rng.random(count + 1) < 0.3
+        samples += [(after[slot, first + i], first + i, slot, row, count - i) for i in range(count + 1)]
+        last = next((at for at in range(first, first + count) if after[slot, at] != before[slot, at]), first + count)
+        ends[slot] = first + count
+        expected.append([slot, first, last])
+    tokens, computed, table = (torch.tensor(x, device=device) for x in (before, ends, np.array(samples).T))
+    tables = SlotTables(tokens.int(), computed.int(), *[None] * 6)
+    spans = accept(table[0].int(), table[1].int(), table[2:].contiguous(), rows, tables)
+    assert spans.T.tolist() == expected
+    assert tables.tokens.tolist() == after.tolist()
+    assert tables.num_computed_tokens[slots].tolist() == [last for *_, last in expected]
