@@ -24,7 +24,7 @@ class Embedding:
     positions: Tensor | None  # [positions, hidden], where they are learned
     norm: Norm | None
     token_types: Tensor | None = None  # [types, hidden]
-    padding_id: int | None = None  # see `Quirks`
+    padding_id: int | None = None  # see `Quirks.skips_padding`
 
     def __call__(self, batch: Batch) -> Tensor:
         x = self.look_up(batch.token_ids)

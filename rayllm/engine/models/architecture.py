@@ -90,7 +90,7 @@ class Quirks:
     head_norm_per_head: bool = False  # a head norm's weight is [heads, size]
     kv_heads_by_layer: tuple[int, ...] = ()  # each is repeated up to `kv_heads`
     skipped_positions: int = 0  # rows before the first position's
-    padding_id: int | None = None  # this token takes no position, and has the row before the first position's
+    skips_padding: bool = False  # the token whose id is the last skipped row's takes that row, and no position
     unit_head_rows: bool = False  # each row of the head is to be scaled to length 1
     first_mixer_unnormed: bool = False  # the embedding's norm serves it
     ignored: tuple[str, ...] = ()  # modules that take no part in modelling text

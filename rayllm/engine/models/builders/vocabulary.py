@@ -28,11 +28,10 @@ class VocabularyBuilder:
 
     def embedding(self) -> Embedding:
         model, names, loader = self.model, self.names, self.loader
-        positions = None
+        positions, skipped = None, model.quirks.skipped_positions
         if names.positions:
-            skipped = model.quirks.skipped_positions
             stored = self.take(f"{names.positions}.weight", skipped + model.learned_positions, model.hidden_size)
-            positions = loader.copier.place([stored[skipped:] if model.quirks.padding_id is None else stored])
+            positions = loader.copier.place([stored if model.quirks.skips_padding else stored[skipped:]])
         types = self.take(f"{names.token_types}.weight", model.token_types, self.size) if names.token_types else None
         share = ModuleSlice(names.embedding, (self.size, model.vocab_size), range(self.size), range(model.vocab_size))
         return Embedding(
@@ -46,7 +45,7 @@ class VocabularyBuilder:
             positions=positions,
             norm=loader.norm(names.embedding_norm, style=model.embedding_norm) if names.embedding_norm else None,
             token_types=None if types is None else loader.copier.place([types]),
-            padding_id=model.quirks.padding_id,
+            padding_id=skipped - 1 if model.quirks.skips_padding else None,
         )
 
     def head(self, embedding: Embedding | None) -> Head:

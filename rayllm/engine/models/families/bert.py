@@ -58,7 +58,7 @@ def roberta(config: Config) -> Architecture:
         model,
         learned_positions=model.learned_positions - padding_id - 1,
         classifier=ClassifierStyle("classifier.out_proj", bias=True, dense="classifier.dense"),
-        quirks=replace(model.quirks, skipped_positions=padding_id + 1, padding_id=padding_id),
+        quirks=replace(model.quirks, skipped_positions=padding_id + 1, skips_padding=True),
     )
 
 
