@@ -43,6 +43,7 @@ FORMATS = {
     "FP8 in blocks": {"quant_method": "fp8", "weight_block_size": [128, 128]},
     "4 bits in groups of 128": {"quant_method": "gptq", "bits": 4, "group_size": 128},
     "8 bits in groups of 128": {"quant_method": "gptq", "bits": 8, "group_size": 128},
+    "NVFP4": {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16, "ignore": ["lm_head", "*mlp.gate"]},
     "SqueezeLLM": {"quant_method": "squeezellm", "wbits": 4},
     "AQLM 1x16": {"quant_method": "aqlm", "num_codebooks": 1},
     "AQLM 2x8": {"quant_method": "aqlm", "num_codebooks": 2},
@@ -156,7 +157,8 @@ def experts() -> None:
 
     measure("bf16", QWEN3_30B_A3B)
     measure("FP8", QWEN3_30B_A3B, quantization="fp8")
-    measure("FP8 in blocks", QWEN3_30B_A3B | {"quantization_config": FORMATS["FP8 in blocks"]})
+    for label in "FP8 in blocks", "NVFP4":
+        measure(label, QWEN3_30B_A3B | {"quantization_config": FORMATS[label]})
 
 
 def small() -> None:

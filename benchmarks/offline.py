@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 GREEDY = {"temperature": 0.0}
 SAMPLED = {"temperature": 1.0, "detokenize": False}  # so that a mixture's tokens spread over its experts
 DUMMY = {"load_format": "dummy", "skip_tokenizer_init": True, "language_model_only": True, "max_num_seqs": 256}
+REDRAW = {"worker_extension_cls": "benchmarks.vllm_weights.Redraw"}
 tokens = random.Random(1)  # never the same prompt twice, so the prefix cache cannot help
 
 
@@ -72,6 +73,15 @@ def warm_speed(llm: Any, workload: Workload, engine: str = "rayllm", passes: int
     return round(max(speed(llm, workload, engine, **options) for _ in range(passes)), 1)
 
 
+def start(engine: str, model: str, dummy: bool, **settings: Any) -> Any:
+    redraws = dummy and engine == "vllm"
+    defaults = {"max_model_len": 16384} | (DUMMY if dummy else {}) | (REDRAW if redraws else {})
+    llm = importlib.import_module(engine).LLM(model, **defaults | settings)
+    if redraws:
+        llm.collective_rpc("redraw_weights")
+    return llm
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=["rayllm", "vllm"])
@@ -83,8 +93,7 @@ def main() -> None:
     parser.add_argument("--passes", type=int, default=3, help="the fastest counts")
     parser.add_argument("--settings", type=json.loads, default={}, help="keywords of LLM, as JSON")
     given, began = parser.parse_args(), time.perf_counter()
-    settings = {"max_model_len": 16384} | (DUMMY if given.dummy else {}) | given.settings
-    llm = importlib.import_module(given.engine).LLM(given.model, **settings)
+    llm = start(given.engine, given.model, given.dummy, **given.settings)
     speed(llm, Workload([(16, 1)], SAMPLED), given.engine)
     print(f"first token after {time.perf_counter() - began:.1f} s")
     for name in given.workloads or (STREAMS if given.dummy else OFFLINE):
