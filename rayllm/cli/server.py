@@ -5,6 +5,7 @@ import os
 import shlex
 import signal
 import socket
+import sys
 import time
 from contextlib import ExitStack, suppress
 from tempfile import TemporaryDirectory
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from rayllm.deployments.settings import AppSettings, ModelSettings
 
 POLL_S = 0.25
+REPEAT_S = 1  # a Ctrl-C so soon after the first signal is a wrapper's copy of it
 
 console = Console(stderr=True, soft_wrap=True, markup=False, highlight=False)
 
@@ -48,8 +50,7 @@ def run_server(config: dict[str, Any]) -> None:
             launch.check_nothing_is_replaced(config, status.serve_details())
         elif not private:
             check_port_is_free(config["http_options"])
-        for stop in signal.SIGTERM, signal.SIGINT:  # Ray's own handler ends the process at once
-            signal.signal(stop, signal.default_int_handler)
+        interrupt_on_signals()  # Ray's own handler ends the process at once
         names = launch.deploy(config)
         stack.callback(drain, names)
         shown = None
@@ -61,6 +62,24 @@ def run_server(config: dict[str, Any]) -> None:
             announce(status.find_url(status.serve_details(), name), application)
         while launch.statuses(names):  # a later redeploy that fails leaves the old version serving
             time.sleep(10 * POLL_S)
+
+
+def interrupt_on_signals() -> None:
+    """The first signal starts the drain, and only a later Ctrl-C cuts it: `timeout` and shells send theirs twice."""
+    first: float | None = None
+
+    def interrupt(number: int, frame: object) -> None:
+        nonlocal first
+        if first is None:
+            first = time.monotonic()
+            raise KeyboardInterrupt
+        if number == signal.SIGINT and time.monotonic() - first > REPEAT_S:
+            raise KeyboardInterrupt
+
+    signal.signal(signal.SIGTERM, interrupt)
+    signal.signal(signal.SIGINT, interrupt)
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+        signal.signal(signal.SIGHUP, interrupt)
 
 
 def hide_keys(config: dict[str, Any]) -> None:
@@ -126,6 +145,7 @@ def example_request(model: "ModelSettings") -> tuple[str, str]:
 def drain(names: list[str]) -> None:
     from rayllm.deployments.cluster import launch
 
-    console.print("Finishing the requests that run. Press Ctrl-C to cut them.")
+    with suppress(OSError):  # the signal may have taken the terminal away, or a `tee`
+        print("Finishing the requests that run. Press Ctrl-C to cut them.", file=sys.stderr)
     with suppress(KeyboardInterrupt):
         launch.delete(names)

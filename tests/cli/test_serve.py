@@ -5,8 +5,10 @@ import signal
 import socket
 import ssl
 import subprocess
+import sys
 import time
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -36,7 +38,15 @@ def env():
 @contextmanager
 def served(arguments, env, log):
     """Gives the process and its children once it has announced itself. Afterwards all must end by themselves."""
-    process = subprocess.Popen([*SERVE, *arguments], stdout=(file := log.open("w")), stderr=file, env=env)
+    process = subprocess.Popen(
+        [*SERVE, *arguments],
+        stdout=log.open("w"),
+        stderr=subprocess.STDOUT,
+        env=env,
+        process_group=0,
+        preexec_fn=partial(signal.signal, signal.SIGHUP, signal.SIG_DFL),  # the tests may run under nohup
+    )
+    children = []
     try:
         wait_until(lambda: "Try: curl" in log.read_text() or process.poll() is not None)
         assert process.poll() is None, log.read_text()
@@ -45,11 +55,14 @@ def served(arguments, env, log):
         assert process.wait(60) == 0 and not psutil.wait_procs(children, 30)[1]
     finally:
         stop(process)
+        for child in filter(is_alive, children):  # once the command has gone, `stop` cannot find them
+            child.kill()
     logs = [log, *(path for path in Path(env["RAY_TMPDIR"]).glob("ray/session_latest/logs/**/*") if path.is_file())]
     assert len(logs) > 10 and not [path for path in logs if KEY.encode() in path.read_bytes()]
 
 
-def stream_through_sigterm(process, url, **options):
+def stream_through(number, process, url, **options):
+    """Signals the process group twice: `timeout` repeats a SIGTERM, and a shell repeats a hang-up."""
     body = {"prompt": [1], "max_tokens": 9999, "ignore_eos": True, "stream": True}
     body["stream_options"] = {"include_usage": True}
     headers = {"x-api-key": KEY, "X-Request-ID": b"caf\xe9"}  # Latin-1, which Serve would take for UTF-8
@@ -58,8 +71,9 @@ def stream_through_sigterm(process, url, **options):
             one for one in psutil.Process(process.pid).children(True) if one.name().startswith("ray::WorkerAct")
         ]
         worker.suspend()  # so that the stream is still open once the server has stopped listening
-        process.send_signal(signal.SIGTERM)
-        time.sleep(4)
+        for _ in range(2):
+            os.killpg(process.pid, number)
+            time.sleep(2)
         worker.resume()
         assert b'"completion_tokens":299' in response.read()
 
@@ -85,13 +99,14 @@ def test_it_serves_behind_haproxy_on_loopback_logs_no_key_and_drains_on_sigterm(
                 names.add(child.name())
         assert "haproxy" in names
         assert {one.raddr.ip for one in connections if one.raddr} <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
-        stream_through_sigterm(process, f"http://127.0.0.1:{port}")
+        stream_through(signal.SIGTERM, process, f"http://127.0.0.1:{port}")
+    socket.create_server(("127.0.0.1", port)).close()  # raises if the port is still held
     spans = Path(env["RAY_TMPDIR"]).glob("ray/session_latest/logs/serve/spans/*Ingress*")
     assert any('"llm_request"' in path.read_text() for path in spans)
 
 
 @pytest.mark.slow
-def test_it_serves_over_tls_behind_the_python_proxy(tmp_path, env, model):
+def test_it_serves_over_tls_behind_the_python_proxy_and_drains_on_a_hang_up(tmp_path, env, model):
     port, log, key, certificate = free_port(), tmp_path / "log", tmp_path / "key.pem", tmp_path / "cert.pem"
     openssl = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*openssl.split(), "-keyout", key, "-out", certificate], check=True)
@@ -100,7 +115,43 @@ def test_it_serves_over_tls_behind_the_python_proxy(tmp_path, env, model):
     with served([model, *flags], env, log) as (process, _):
         assert f"Serving at https://127.0.0.1:{port}/v1" in log.read_text()
         verify = ssl.create_default_context(cafile=certificate)
-        stream_through_sigterm(process, f"https://127.0.0.1:{port}", verify=verify)
+        stream_through(signal.SIGHUP, process, f"https://127.0.0.1:{port}", verify=verify)
+
+
+# Like HAProxy, this `sleep` is started by a worker, and Ray does not end it once the raylet is dead.
+WITH_AN_ORPHAN = """
+import subprocess, sys
+from rayllm.deployments.cluster.local import private_ray
+
+with private_ray(num_cpus=1, log_to_driver=False):
+    import ray
+
+    orphan = ray.remote(lambda: subprocess.getoutput("sleep 600 >/dev/null 2>&1 & echo $!"))
+    print(ray.get(orphan.remote()), flush=True)
+    sys.stdin.read()
+"""
+
+
+def is_alive(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+
+
+@pytest.mark.slow
+def test_sigkill_leaves_nothing_of_a_private_ray(env):
+    arguments = [sys.executable, "-c", WITH_AN_ORPHAN]
+    with subprocess.Popen(
+        arguments, stdin=subprocess.PIPE, stdout=subprocess.PIPE, env=env, process_group=0
+    ) as process:
+        orphan = psutil.Process(int(process.stdout.readline()))
+        children = [orphan, *psutil.Process(process.pid).children(recursive=True)]
+        assert {"raylet", "sleep"} <= {child.name() for child in filter(is_alive, children)}
+        os.killpg(process.pid, signal.SIGKILL)
+    try:
+        wait_until(lambda: not any(map(is_alive, children)), 30, "Ray's processes to end")
+    finally:
+        for child in filter(is_alive, children):
+            child.kill()
 
 
 def test_the_example_for_a_model_with_no_chat_template_is_a_completion():

@@ -4,12 +4,16 @@ import os
 import secrets
 import site
 import socket
+import subprocess
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
+
+from rayllm.deployments.cluster import reaper
 
 LOOPBACK = {
     # Despite its name, this makes Ray take 127.0.0.1 on Linux too, and not look for a public route.
@@ -63,12 +67,44 @@ def loopback_environment(stand_in: str) -> Iterator[dict[str, Any]]:
 @contextmanager
 def private_ray(**options: Any) -> Iterator[None]:
     with TemporaryDirectory(prefix="rayllm-home-") as stand_in:
-        with loopback_environment(stand_in) as runtime_env:
+        with loopback_environment(stand_in) as runtime_env, daemons_in_own_sessions():
             import ray
 
             # The program may have imported Ray before the environment was set.
             ray.init("local", include_dashboard=False, runtime_env=runtime_env, _node_ip_address="127.0.0.1", **options)
-        try:
-            yield
-        finally:
-            ray.shutdown()
+        with reaping_workers():
+            try:
+                yield
+            finally:
+                ray.shutdown()
+
+
+@contextmanager
+def daemons_in_own_sessions() -> Iterator[None]:
+    """A signal to this program's process group would stop Ray before a drain. `ray.init` has no option for this.
+
+    The daemons still die with the program, since Ray gives them PR_SET_PDEATHSIG.
+    """
+    from ray._private import services
+
+    popen = services.ConsolePopen
+    services.ConsolePopen = partial(popen, start_new_session=True)  # type: ignore[assignment,misc]
+    try:
+        yield
+    finally:
+        services.ConsolePopen = popen  # type: ignore[misc]
+
+
+@contextmanager
+def reaping_workers() -> Iterator[None]:
+    """Kills what is left of the raylet's session at the end, even after SIGKILL. HAProxy would keep its port."""
+    from ray._private import worker
+
+    node: Any = worker._global_node
+    (raylet,) = node.all_processes["raylet"]
+    arguments = [sys.executable, "-I", "-S", reaper.__file__, str(raylet.process.pid)]
+    process = subprocess.Popen(arguments, stdin=subprocess.PIPE, start_new_session=True)
+    try:
+        yield
+    finally:
+        process.communicate(b"\n")  # closing is not enough if a fork of the program holds the pipe too
