@@ -124,7 +124,9 @@ class LLMEngine:
 
     def adapter_of(self, lora: LoRARequest | None) -> Adapter | None:
         require(isinstance(lora, LoRARequest | None), "lora_request", "must be a LoRARequest")
-        return open_adapter(lora.lora_name, lora.lora_path, self.settings.download_dir) if lora else None
+        if not lora:
+            return None
+        return open_adapter(lora.lora_name, lora.lora_path, self.settings.download_dir, self.settings.hf_token)
 
     def encode(self, prompt: Mapping[str, Any]) -> tuple[list[int], list[Picture]]:
         processor, text, token_ids = self.input_processor, prompt.get("prompt"), prompt.get("prompt_token_ids")

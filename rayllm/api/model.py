@@ -80,7 +80,7 @@ class Target:
         if self.adapters_dir:
             opener = partial(open_adapter_in, self.adapters_dir, self.name.rpartition(":")[2], self.name)
         elif path := self.adapter_path or self.model.adapters.get(self.name):
-            opener = partial(open_adapter, self.name, path)
+            opener = partial(open_adapter, self.name, path, token=self.input_processor.hf_token)
         else:
             return self
         opening = adapter_threads.submit(opener, self.input_processor.download_dir)

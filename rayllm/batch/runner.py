@@ -36,7 +36,8 @@ class BatchModel:
         """Resolves a branch once for all replicas. A wrong name fails here, before any engine starts."""
         settings = pin_revisions(model, EngineConfig.parse(engine))
         weights = stored_weights(open_checkpoint(model, settings), settings)
-        digests = sorted((one.name, one.digest) for one in open_adapters(adapters, settings.download_dir))
+        opened = open_adapters(adapters, settings.download_dir, settings.hf_token)
+        digests = sorted((one.name, one.digest) for one in opened)
         commits = settings.model_dump(include={"revision", "tokenizer_revision"})
         return cls(model, names, engine | commits, adapters, repr((weights, digests)))
 

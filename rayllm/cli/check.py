@@ -77,7 +77,7 @@ def estimate(model: "ModelSettings", gpu_memory: float) -> list[str]:
             f"Beside {weights / GIB:.1f} GiB of weights, the cache holds about {tokens:,} tokens on {where}, "
             f"and max_model_len is {checkpoint.max_model_len:,}. Lower it, or use more GPUs."
         )
-    open_adapters(model.adapters, engine.download_dir)
+    open_adapters(model.adapters, engine.download_dir, engine.hf_token)
     cache = f"about {tokens:,} tokens on {where}, or {tokens // checkpoint.max_model_len:,} contexts"
     return [
         f"weights: {weights / GIB:.2f} GiB",

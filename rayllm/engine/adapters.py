@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from pathlib import Path
 
+from pydantic import SecretStr
+
 from rayllm.engine.download import fetch, is_uri
 from rayllm.engine.files import refuse_lfs_pointer
 from rayllm.engine.step import Adapter
@@ -27,18 +29,20 @@ class LoRARequest:
     lora_path: str | Path
 
 
-def open_adapter(name: str, path: str | Path, download_dir: str | None = None) -> Adapter:
+def open_adapter(
+    name: str, path: str | Path, download_dir: str | None = None, token: SecretStr | None = None
+) -> Adapter:
     try:
-        folder = locate(str(path), download_dir)
+        folder = locate(str(path), download_dir, token)
         return Adapter(name, str(Path(path).absolute() if Path(path).is_dir() else path), digest_of(folder))
     except (SetupError, OSError) as error:
         raise RequestError(f"The adapter {name!r} cannot be read: {error}", "lora_request") from None
 
 
-def open_adapters(paths: dict[str, str], download_dir: str | None) -> list[Adapter]:
+def open_adapters(paths: dict[str, str], download_dir: str | None, token: SecretStr | None) -> list[Adapter]:
     """Those that an operator has listed, so one that cannot be read is a fault of the set-up."""
     try:
-        return [open_adapter(name, path, download_dir) for name, path in paths.items()]
+        return [open_adapter(name, path, download_dir, token) for name, path in paths.items()]
     except RequestError as error:
         raise SetupError(str(error)) from None
 
@@ -62,9 +66,9 @@ def open_adapter_in(adapters_dir: str, folder: str, name: str, download_dir: str
 
 
 @cache
-def locate(path: str, download_dir: str | None) -> Path:
+def locate(path: str, download_dir: str | None, token: SecretStr | None = None) -> Path:
     """Asks the hub or the bucket once, not for every request. An upload that is not yet whole is not remembered."""
-    folder = fetch(path, FILES, None, download_dir)
+    folder = fetch(path, FILES, None, download_dir, token)
     if missing := [name for name in FILES if not (folder / name).exists()]:
         raise FileNotFoundError(f"{path} has no {' or '.join(missing)}.")
     return folder

@@ -101,8 +101,9 @@ def read_generation_config(folder: Path, settings: EngineConfig) -> dict[str, An
     name, source = "generation_config.json", settings.generation_config
     values = read_json(folder / name) if (folder / name).exists() else {}
     if source != "auto":
-        other = {} if source == "vllm" else read_json(fetch(source, [name], None, settings.download_dir) / name)
-        values = {"eos_token_id": values.get("eos_token_id")} | other
+        values = {"eos_token_id": values.get("eos_token_id")}
+        if source != "vllm":
+            values |= read_json(fetch(source, [name], None, settings.download_dir, settings.hf_token) / name)
     return values | settings.override_generation_config.model_dump(exclude_none=True)
 
 

@@ -1,6 +1,7 @@
 """Where a model's files come from, and what is said when they do not come. Every server here is a local stand-in."""
 
 import json
+import logging
 import multiprocessing
 import os
 import shutil
@@ -16,13 +17,16 @@ import boto3
 import pytest
 from huggingface_hub import constants
 from moto.server import ThreadedMotoServer
+from typer.testing import CliRunner
 
 from rayllm import LLM, LoRARequest, RequestError, SamplingParams, SetupError, UnknownModelError
 from rayllm.batch.runner import BatchModel
+from rayllm.cli import app
 from rayllm.engine import storage
 from rayllm.engine.adapters import FILES, digest_of, open_adapter, open_adapter_in
 from rayllm.engine.download import fetch
 from tests.checkpoints import CHAT_TEMPLATE, edit_config
+from tests.references import make_adapter
 from tests.servers import free_port
 
 POINTER = f"version https://git-lfs.github.com/spec/v1\noid sha256:{'0' * 64}\nsize 1234567\n"
@@ -144,6 +148,57 @@ def test_a_git_lfs_pointer_as_an_adapter(cpu_llm, tmp_path):
 
 def read_all(folder):
     return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def private_adapter(tiny, tmp_path, monkeypatch):
+    """The folder of an adapter that a stand-in for the hub gives as org/private, and only for the token hf_mine."""
+    make_adapter(folder := tmp_path / "remote", tiny)
+    (folder / "generation_config.json").write_text('{"top_k": 7}')
+    files, commit = read_all(folder), "a" * 40
+
+    def answer(path, query, headers):
+        if headers["Authorization"] != "Bearer hf_mine":
+            return 401, {"X-Error-Code": "RepoNotFound"}, b""
+        if "/tree/" in path:
+            listed = files.items()
+            return 200, {}, [{"type": "file", "path": name, "size": len(data), "oid": commit} for name, data in listed]
+        if path.startswith("/api/"):
+            return 200, {}, {"id": "org/private", "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        data = files[path.rpartition("/")[2]]
+        return 200, {"X-Repo-Commit": commit, "ETag": sha256(data).hexdigest()}, data
+
+    with serving(answer) as url:
+        monkeypatch.delenv("HF_TOKEN", raising=False)
+        monkeypatch.setattr(constants, "ENDPOINT", url)
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", url + "/{repo_id}/resolve/{revision}/{filename}")
+        yield folder
+
+
+def test_hf_token_fetches_an_adapter_and_reaches_no_log(tiny, private_adapter, tmp_path, caplog, capfd):
+    caplog.set_level(logging.DEBUG)
+    settings = {"enable_lora": True, "download_dir": tmp_path / "cache", **SMALL}
+    private = LoRARequest("a", 1, "org/private")
+    with pytest.raises(RequestError, match="HTTP 401") as refused:
+        tokens(LLM(tiny, hf_token="hf_wrong", **settings), lora_request=private)
+    llm = LLM(tiny, hf_token="hf_mine", **settings)
+    local = LoRARequest("b", 2, private_adapter)
+    params = SamplingParams(temperature=0, max_tokens=1, logprobs=0)
+    outputs = llm.generate(["Hello"] * 3, params, lora_request=[private, local, None])
+    from_hub, from_folder, base = (output.outputs[0].cumulative_logprob for output in outputs)
+    assert from_hub == pytest.approx(from_folder, abs=1e-5) and from_hub != pytest.approx(base, abs=1e-4)
+    said = "".join([caplog.text, str(refused.value), *capfd.readouterr()])
+    assert "hf_mine" not in said and "hf_wrong" not in said
+
+
+def test_hf_token_fetches_the_adapter_and_the_sampling_defaults_of_a_batch(tiny, private_adapter, tmp_path):
+    body = {"model": "mine", "prompt": "Hello", "max_tokens": 2}
+    (tmp_path / "in").write_text(json.dumps({"custom_id": "0", "url": "/v1/completions", "body": body}))
+    line = f"""batch {tiny} -i {tmp_path}/in -o {tmp_path}/out --device cpu --num-gpu-blocks-override 16
+        --lora-modules mine=org/private --generation-config org/private --hf-token hf_mine --download-dir {tmp_path}"""
+    output = CliRunner().invoke(app, line.split(), catch_exceptions=False).output
+    assert json.loads((tmp_path / "out").read_text())["response"]["status_code"] == 200 and "hf_mine" not in output
 
 
 def use_s3_at(url, monkeypatch):

@@ -39,6 +39,7 @@ class InputProcessor(Encoder):
         self.max_logprobs = vocab_size if settings.max_logprobs == -1 else min(settings.max_logprobs, vocab_size)
         self.max_new_tokens = settings.override_generation_config.max_new_tokens or checkpoint.max_model_len
         self.download_dir = settings.download_dir
+        self.hf_token = settings.hf_token
         self.takes_adapters = settings.enable_lora
         self.seeds = random.Random(settings.seed)
         given = checkpoint.generation_config
