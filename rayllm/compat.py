@@ -1,18 +1,37 @@
 """What vLLM and Ray Serve LLM call things: the settings that are needless here, and those that have another name."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 
 class Needless(NamedTuple):
     reason: str
     takes_value: bool
+    is_harmless: Callable[[Any], bool] = lambda value: True
+    refusal: str = ""  # of any other value: the cause, and what to do instead
 
 
 def needless(reason: str, switches: str = "", options: str = "") -> dict[str, Needless]:
     return {name: Needless(reason, name in options.split()) for name in f"{switches} {options}".split()}
 
 
-# Each is accepted with a notice. Only settings that cannot change a reply belong here.
+def one_of(*harmless: Any) -> Callable[[Any], bool]:
+    return lambda value: value in harmless
+
+
+def is_only_for_video(kwargs: Any) -> bool:
+    return isinstance(kwargs, dict) and kwargs.keys() <= {"fps", "num_frames"}
+
+
+def asks_only_for_a_backend(config: Any) -> bool:
+    """Its other keys are switches that are off by default."""
+    harmless = {"backend", "disable_fallback", "reasoning_parser", "reasoning_parser_plugin"}
+    return isinstance(config, dict) and not any(config[key] for key in config.keys() - harmless)
+
+
+TASK_IS_KNOWN = "the checkpoint's own files say whether it generates, embeds, classifies or scores"
+
+# Each is accepted with a notice. Only settings, or values of them, that cannot change a reply belong here.
 NEEDLESS = {
     **needless("no code from a checkpoint ever runs", "trust_remote_code", "code_revision model_impl"),
     **needless("the checkpoint's own files tell this", "", "tokenizer_mode config_format"),
@@ -44,6 +63,38 @@ NEEDLESS = {
     **needless(
         "each request gets one line in the log, and `log_prompts` adds its prompt",
         "disable_log_requests enable_log_requests disable_uvicorn_access_log",
+    ),
+    "runner": Needless(
+        TASK_IS_KNOWN,
+        True,
+        one_of("auto", "generate", "pooling"),
+        "it must be auto, generate or pooling. A draft model goes in speculative_config",
+    ),
+    "task": Needless(
+        TASK_IS_KNOWN,
+        True,
+        one_of("auto", "generate", "embed", "embedding", "classify", "score"),
+        "it must be auto, generate, embed, classify or score, since no other task is served",
+    ),
+    "cpu_offload_gb": Needless(
+        "0 offloads nothing",
+        True,
+        one_of(0, "0", "0.0"),
+        "weights are never offloaded. To fit the model, set quantization to fp8, or raise tensor_parallel_size",
+    ),
+    "structured_outputs_config": Needless(
+        "llguidance enforces every grammar, and reasoning is read as the chat template writes it",
+        True,
+        asks_only_for_a_backend,
+        "only its backend and reasoning parser can be ignored, and the rest would change replies. In the request, "
+        "set additionalProperties in the schema, fix whitespace with a regex or a grammar, or turn reasoning off",
+    ),
+    "mm_processor_kwargs": Needless(
+        "it sets nothing for images, and no video is served",
+        True,
+        is_only_for_video,
+        "images are prepared as the checkpoint's files say. Scale them down before sending them, or serve a copy of "
+        "the checkpoint with these keys in its image processor's config",
     ),
 }
 # vLLM's faster readers of the same files.

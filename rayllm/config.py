@@ -287,6 +287,8 @@ class EngineConfig(Settings):
             return values
         kept = dict(values)
         for key in (key for key in values if key in NEEDLESS and key not in cls.model_fields):
+            if values[key] is not None and not NEEDLESS[key].is_harmless(values[key]):
+                raise ValueError(f"{key} is refused: {NEEDLESS[key].refusal}")
             logger.warning("%s is ignored: %s.", key, NEEDLESS[key].reason)
             del kept[key]
         if kept.get("load_format") in NEEDLESS_LOAD_FORMATS:

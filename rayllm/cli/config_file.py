@@ -6,7 +6,7 @@ from typing import Any
 import yaml
 
 from rayllm.errors import SetupError
-from rayllm.strict_yaml import SafeLoader
+from rayllm.strict_yaml import SafeLoader, TextLoader
 
 BAD_BLANKS = {
     "\t": "Indent with spaces, not tabs.",
@@ -15,8 +15,30 @@ BAD_BLANKS = {
 
 
 def read_config(path: Path) -> dict[str, Any]:
+    (config,) = read_yaml(path, SafeLoader)
+    if not isinstance(config, dict):
+        raise SetupError(f"{path} must be a Ray Serve config, with the key `applications`.")
+    return config
+
+
+def read_flag_values(path: Path) -> dict[str, Any]:
+    """The file of `--config`. A number stays as it is written, so a key `007` or a name `1.10` is not changed."""
+    values, texts = read_yaml(path, SafeLoader, TextLoader)
+    if not isinstance(values, dict):
+        raise SetupError(f"{path} must map flags to their values, such as `max-model-len: 4096`.")
+    if "applications" in values:
+        raise SetupError(f"{path} is a Ray Serve config, and --config takes a file of flags. Run: rayllm serve {path}")
+    return {
+        str(key): value if isinstance(value, bool | dict) else texts.get(key, value)
+        for key, value in values.items()
+        if value is not None
+    }
+
+
+def read_yaml(path: Path, *loaders: Any) -> list[Any]:
     try:
-        config = yaml.load(path.read_bytes(), SafeLoader)
+        data = path.read_bytes()  # once, since it may be a pipe
+        return [yaml.load(data, loader) for loader in loaders]
     except yaml.MarkedYAMLError as error:
         mark = error.problem_mark
         place = f", line {mark.line + 1}, column {mark.column + 1}" if mark else ""
@@ -25,6 +47,3 @@ def read_config(path: Path) -> dict[str, Any]:
         raise SetupError(" ".join([f"{path}{place}: {error.problem}.", *advice])) from None
     except (OSError, yaml.YAMLError, RecursionError) as error:
         raise SetupError(f"{path} cannot be read: {error}") from None
-    if not isinstance(config, dict):
-        raise SetupError(f"{path} must be a Ray Serve config, with the key `applications`.")
-    return config

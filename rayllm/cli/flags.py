@@ -6,12 +6,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import reduce
+from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, ValidationError
 from typer import Option
 from typer.core import TyperCommand
 
+from rayllm.cli.config_file import read_flag_values
 from rayllm.compat import NEEDLESS
 from rayllm.config import EngineConfig, closest
 from rayllm.engine_args import is_switch
@@ -26,7 +28,7 @@ SHORT = {
     "optimization_level": "-O",
     "enable_expert_parallel": "-ep",
 }
-MANY_VALUES = ("--served-model-name", "--lora-modules", "--api-key")
+MANY_VALUES = ("--served-model-name", "--lora-modules", "--api-key", "--allowed-media-domains")
 
 
 def flag_of(key: str) -> str:
@@ -45,9 +47,8 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     for key in EngineConfig.model_fields | NEEDLESS:
         flag = flag_of(key)
         names = [f"{flag}/--no-{flag[2:]}" if is_switch(key) else flag, *([SHORT[key]] if key in SHORT else [])]
-        kind: Any = (
-            bool if is_switch(key) else list[str] if key not in EngineConfig.model_fields or is_mapping(key) else str
-        )
+        may_repeat = key not in EngineConfig.model_fields or is_mapping(key) or flag in MANY_VALUES
+        kind: Any = bool if is_switch(key) else list[str] if may_repeat else str
         option = Option(None, *names, **describe(key))
         own.append(inspect.Parameter(key, inspect.Parameter.KEYWORD_ONLY, default=option, annotation=kind | None))
         command.__annotations__[key] = kind | None
@@ -71,7 +72,7 @@ def read_engine_flags(flags: dict[str, Any]) -> dict[str, Any]:
         if value is None:
             continue
         if key not in EngineConfig.model_fields:
-            print(f"{flag_of(key)} is ignored: {NEEDLESS[key].reason}.", file=sys.stderr)
+            ignore(key, value)
         else:
             engine[key] = reduce(merge, (read_json(key, text) for text in value)) if is_mapping(key) else value
     try:
@@ -83,6 +84,16 @@ def read_engine_flags(flags: dict[str, Any]) -> dict[str, Any]:
             " ".join(text.replace(key, flag_of(key) if key in engine else "The flags", 1) for key, text in problems)
         ) from None
     return {key: value for key, value in engine.items() if key in settings.model_fields_set}
+
+
+def ignore(key: str, given: bool | list[str]) -> None:
+    """Gives the notice for a needless flag, unless its value could change a reply."""
+    needless = NEEDLESS[key]
+    if needless.refusal and isinstance(given, list):
+        values = (read_json(key, text) if text.lstrip().startswith("{") else text for text in given)
+        if not needless.is_harmless(reduce(merge, values)):
+            raise SetupError(f"{flag_of(key)} is refused: {needless.refusal}.")
+    print(f"{flag_of(key)} is ignored: {needless.reason}.", file=sys.stderr)
 
 
 def read_json(key: str, text: str) -> dict[str, Any]:
@@ -116,12 +127,21 @@ def read_adapters(modules: list[str] | None) -> dict[str, str]:
 
 
 class EngineCommand(TyperCommand):
-    """Takes what vLLM's parser does: `--a_b`, `--config.key value`, and several values after one flag."""
+    """Takes what vLLM's parser does: `--a_b`, `--flag.key value`, several values after one flag, and `--config`."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [one for one in self.get_params(ctx) if one.param_type_name == "option"]
         takes_value = {name: not one.is_flag for one in options for name in (*one.opts, *one.secondary_opts)}  # type: ignore[attr-defined]
-        return super().parse_args(ctx, list(normalize(args, takes_value)))
+        args = list(normalize(args, takes_value))
+        parsed, _, _ = self.make_parser(ctx).parse_args(args.copy())
+        given = {name for name, value in parsed.items() if value is not None}
+        if "flags_file" not in given:
+            return super().parse_args(ctx, args)
+        # Of a repeated flag the last wins, and mappings are merged. But lists would be joined, and a model named twice.
+        lists = (one.opts for one in options if one.name in given and one.opts[0] in MANY_VALUES)
+        overridden = {name for names in lists for name in names} | ({"--model"} if "model" in given else set())
+        from_file = flags_in(Path(parsed["flags_file"]).expanduser(), takes_value, overridden)
+        return super().parse_args(ctx, [*from_file, *args])
 
     def format_help(self, ctx: Any, formatter: Any) -> None:
         self.rich_markup_mode = None  # a table would cut the long names at 80 columns
@@ -129,7 +149,8 @@ class EngineCommand(TyperCommand):
 
 
 def normalize(args: list[str], takes_value: dict[str, bool]) -> Iterator[str]:
-    rest, unknown, has_model = args[::-1], [], any(word.partition("=")[0] == "--model" for word in args)
+    rest, unknown = args[::-1], []
+    has_model = any(word.partition("=")[0] in ("--model", "--config") for word in args)
     while rest:
         word = rest.pop()
         if not word.startswith("-") or word == "--":
@@ -152,6 +173,24 @@ def normalize(args: list[str], takes_value: dict[str, bool]) -> Iterator[str]:
             yield from flag_with(flag, [], rest.pop())
     if unknown:
         raise SetupError(" ".join(explain_unknown(flag, takes_value) for flag in unknown))
+
+
+def flags_in(file: Path, takes_value: dict[str, bool], overridden: set[str]) -> Iterator[str]:
+    for key, value in read_flag_values(file).items():
+        name, *path = key.lstrip("-").split(".")
+        if (flag := flag_of(name)) not in takes_value:
+            raise SetupError(f"In {file}: {explain_unknown(flag, takes_value)}")
+        if flag == "--config":
+            raise SetupError(f"In {file}: a file of flags cannot name another.")
+        if not path and takes_value[flag] == isinstance(value, bool):
+            wanted = "a value, not true or false" if takes_value[flag] else "true or false"
+            raise SetupError(f"In {file}: {key} takes {wanted}.")
+        if not takes_value[flag]:
+            opposite = f"--{flag[5:]}" if flag.startswith("--no-") else f"--no-{flag[2:]}"
+            yield from [flag] if value else takes_value.keys() & {opposite}
+        elif flag not in overridden:
+            for one in value if isinstance(value, list) and flag in MANY_VALUES else [value]:
+                yield from flag_with(flag, path, one if isinstance(one, str) else json.dumps(one, default=str))
 
 
 def flag_with(flag: str, path: list[str], value: Any) -> list[str]:

@@ -20,6 +20,9 @@ def serve(
         str | None, Argument(metavar="MODEL|FILE", help="A hub name, a folder, a URI, or a Ray Serve YAML file.")
     ] = None,
     model_flag: Annotated[str | None, Option("--model", hidden=True)] = None,
+    flags_file: Annotated[  # `EngineCommand` reads it
+        str | None, Option("--config", metavar="FILE", help="A YAML file of flags. The command line wins.")
+    ] = None,
     names: Annotated[
         list[str] | None, Option("--served-model-name", "--name", help="What clients ask for. One or more.")
     ] = None,

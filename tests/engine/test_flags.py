@@ -80,11 +80,100 @@ def test_the_model_may_come_last_or_as_a_flag(serve):
         ("m --hf-overrides {", "^--hf-overrides must be JSON"),
         ("m --lora-modules /a/sql", "takes NAME=PATH"),
         ("--port 8001", "Name one model"),
+        ("m --runner draft", "^--runner is refused: .*speculative_config"),
+        ("m --task transcription", "^--task is refused: .*no other task"),
+        ("m --cpu-offload-gb 0.5", "^--cpu-offload-gb is refused: .*fp8"),
+        ("m --mm-processor-kwargs.max-pixels 9 --mm-processor-kwargs.fps 1", "^--mm-processor-kwargs is refused: "),
+        ("m --mm-processor-kwargs.do-resize false", "^--mm-processor-kwargs is refused: .*Scale them down"),
+        ("m --structured-outputs-config.disable-any-whitespace true", "^--structured-outputs-config is refused: "),
+        ("m --structured-outputs-config {", "^--structured-outputs-config must be JSON"),
+        ("m --config absent.yaml", "^absent.yaml cannot be read"),
     ],
 )
 def test_an_error_speaks_of_flags_and_names_them_all(serve, line, message):
     with pytest.raises(SetupError, match=message):
         serve(line)
+
+
+@pytest.mark.parametrize(
+    "flag",
+    [
+        "--runner pooling",
+        "--task embed",
+        "--cpu-offload-gb 0",
+        "--mm-processor-kwargs.fps 2",
+        """--structured-outputs-config '{"backend": "xgrammar", "enable_in_reasoning": false}'""",
+    ],
+)
+def test_a_harmless_value_gets_one_line(serve, flag):
+    config, output = serve(f"m {flag}")
+    (line,) = output.splitlines()
+    assert config == serve("m")[0] and line.startswith(f"{flag.split()[0].partition('.')[0]} is ignored: ")
+
+
+def test_a_keyword_is_ignored_or_refused_by_its_value_too(caplog):
+    assert EngineConfig.parse({"runner": "pooling", "cpu_offload_gb": 0.0}) == EngineConfig.parse({})
+    assert [message.split()[0] for message in caplog.messages] == ["runner", "cpu_offload_gb"]
+    with pytest.raises(SetupError, match="mm_processor_kwargs is refused: "):
+        EngineConfig.parse({"mm_processor_kwargs": {"max_pixels": 9}})
+
+
+FLAGS_FILE = """
+model: org/model
+port: 8001
+served-model-name: [1.10, second]
+api_key: 007
+max_model_len: 32k
+seed:
+enforce-eager: true
+enable-prefix-caching: false
+allow-anonymous: false
+allowed-origins: ["*"]
+allowed-media-domains: [a.internal, b.internal]
+lora-modules: [sql=/a/sql, {name: sea, path: /a/sea}]
+speculative-config: {method: ngram, num_speculative_tokens: 2}
+hf-overrides.rope_parameters.factor: 4.0
+"""
+
+
+def test_a_file_of_flags_is_its_command_line(serve, tmp_path):
+    (tmp_path / "flags.yaml").write_text(FLAGS_FILE)
+    config, _ = serve(f"--config {tmp_path}/flags.yaml")
+    same, _ = serve("""org/model --port 8001 --served-model-name 1.10 second --api-key 007 --max-model-len 32k
+        --enforce-eager --no-enable-prefix-caching --allowed-origins '["*"]' --lora-modules sql=/a/sql sea=/a/sea
+        --allowed-media-domains a.internal b.internal --hf-overrides.rope_parameters.factor 4.0
+        --speculative-config '{"method": "ngram", "num_speculative_tokens": 2}'""")
+    assert config == same and model_of(config).engine.allowed_media_domains == ["a.internal", "b.internal"]
+
+
+@pytest.mark.parametrize("named", ["org/other", "--model org/other"])
+def test_the_command_line_wins_over_the_file(serve, tmp_path, named):
+    (tmp_path / "flags.yaml").write_text(FLAGS_FILE + "cpu-offload-gb: 8")
+    config, _ = serve(f"""{named} --port 8002 --name mine --no-enforce-eager --config={tmp_path}/flags.yaml
+        --api-key new --cpu-offload-gb 0 --speculative-config.num-speculative-tokens 3""")
+    model = model_of(config)
+    assert (model.model, model.name, model.aliases) == ("org/other", "mine", [])
+    assert config["http_options"]["port"] == 8002 and config["applications"][0]["args"]["api_keys"] == [hash_key("new")]
+    assert (model.engine.enforce_eager, model.engine.max_model_len) == (False, 32_000)
+    assert (model.engine.speculative_model, model.engine.num_speculative_tokens) == ("ngram", 3)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("max-model-length: 5", r"flags\.yaml: Unknown flag --max-model-length\. Did you mean --max-model-len"),
+        ("enforce-eager: 2", "enforce-eager takes true or false"),
+        ("hf-token: true", "hf-token takes a value"),
+        ("config: other.yaml", "cannot name another"),
+        ("port: 1\nport: 2", "line 2.*repeated"),
+        ("- --port", "must map flags to their values"),
+        ("applications: []", "is a Ray Serve config"),
+    ],
+)
+def test_a_bad_file_of_flags(serve, tmp_path, text, message):
+    (tmp_path / "flags.yaml").write_text(text)
+    with pytest.raises(SetupError, match=message):
+        serve(f"m --config {tmp_path}/flags.yaml")
 
 
 def test_the_help_cuts_no_name():
