@@ -38,7 +38,7 @@ class AdapterStore:
 
     def load(self, adapter: Adapter) -> None:
         try:
-            folder = fetch(adapter.path, FILES, None, self.settings.download_dir)
+            folder = fetch(adapter.path, FILES, None, self.settings.download_dir, self.settings.hf_token)
             if digest_of(folder) != adapter.digest:
                 raise SetupError("Its files have changed since it was named.")
             modules = {re.sub(f"^({self.lora_targets.base})", "", path): m for path, m in read_peft(folder).items()}
