@@ -11,6 +11,7 @@ import torch
 from tokenizers import Tokenizer, processors
 
 from rayllm import LLM, AsyncLLM, EngineError, LLMEngine, RequestError, SamplingParams, SetupError
+from rayllm.engine.worker.sleep import DeviceMemory
 from rayllm.llm import HEAD_START
 from tests.checkpoints import BOS, CHAT_TEMPLATE, EOS, VOCAB_SIZE, edit_config, make_checkpoint
 from tests.references import logprobs_of, model_of
@@ -327,6 +328,24 @@ def test_a_dropped_engine_frees_its_weights_without_a_collection(tiny):
         reply(llm)
         model = weakref.ref(llm.llm_engine.core.executor.state.runner.model)
         del llm
+        assert model() is None
+    finally:
+        gc.enable()
+
+
+def test_closing_frees_the_weights_after_an_error(tiny, monkeypatch):
+    def no_room(memory, tag):
+        error = torch.OutOfMemoryError()
+        raise error  # its traceback holds this frame, and so itself
+
+    monkeypatch.setattr(DeviceMemory, "wake_up", no_room)
+    gc.disable()
+    try:
+        with LLM(tiny, device="cpu") as llm:
+            model = weakref.ref(llm.llm_engine.core.executor.state.runner.model)
+            llm.sleep()
+            with pytest.raises(SetupError, match="no room"):
+                llm.wake_up()
         assert model() is None
     finally:
         gc.enable()

@@ -1,5 +1,7 @@
 """Runs the steps of one rank of a model."""
 
+import gc
+import weakref
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -170,5 +172,8 @@ class Worker:
         self.drain()
         if self.device.type == "cuda":
             torch.cuda.synchronize(self.device)
+        state = weakref.ref(self.state)
         del self.state, self.control
+        if state():  # an earlier error's traceback holds it, in a cycle
+            gc.collect()
         torch.cuda.empty_cache()
