@@ -23,6 +23,7 @@ MODES = {  # with the key of each in older files
     "lasttoken": "pooling_mode_lasttoken",
 }
 PIPELINES = re.compile(r"Transformer( Pooling( Dense)*( Normalize)?| LogitScore)?")
+DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 ACTIVATIONS = ("Identity", "Sigmoid", "Softmax", "Tanh")
 
 
@@ -53,6 +54,8 @@ class PoolingConfig:
     message_format: str | None = None  # set if the input goes through the chat template: flat or structured
     template_variables: Json = field(default_factory=dict)
     max_length: int | None = None
+    query_length: int | None = None  # these two may be shorter still
+    document_length: int | None = None
     truncation_side: str = "right"
     truncate_dim: int | None = None  # how many dimensions are kept, after normalizing
 
@@ -68,6 +71,10 @@ class PoolingConfig:
     def needs_whole_prompts(self) -> bool:
         """Whether one step must compute all of a prompt, with no prefix from the cache."""
         return not self.is_causal or self.modes != ("lasttoken",)
+
+    def length_of(self, prompt_name: str | None) -> int | None:
+        is_document = prompt_name in DOCUMENT_PROMPTS
+        return self.query_length if prompt_name == "query" else self.document_length if is_document else None
 
     def prompt(self, *names: str) -> str:
         """The first of these that the checkpoint has, or else its default."""
@@ -164,6 +171,8 @@ def with_input_settings(pooling: PoolingConfig, folder: Path, config: Json) -> P
         max_length=read_length(processing.get("text") or {}, "max_length")
         or read_length(transformer, "max_seq_length")
         or read_length(tokenizer, "model_max_length"),
+        query_length=read_length(transformer, "query_length"),
+        document_length=read_length(transformer, "document_length"),
         truncation_side="left" if tokenizer.get("truncation_side") == "left" else "right",
         truncate_dim=None if pooling.labels else read_length(model, "truncate_dim"),
     )

@@ -66,16 +66,17 @@ def share_room(first: int, second: int, room: int) -> tuple[int, int]:
 
 
 class PromptBuilder:
-    """For the inputs of one call. `field` is their name in errors."""
+    """For the inputs of one call. `field` is their name in errors, and `role` is "query" or "document" if known."""
 
-    def __init__(self, encoder: Encoder, params: PoolingParams, field: str) -> None:
+    def __init__(self, encoder: Encoder, params: PoolingParams, field: str, role: str | None = None) -> None:
         assert encoder.checkpoint.pooling
         self.encoder = encoder
         self.config = encoder.checkpoint.pooling
         self.params = params
         self.field = field
         self.made = 0
-        self.context = encoder.checkpoint.max_model_len
+        context = encoder.checkpoint.max_model_len
+        self.context = min(context, self.config.length_of(role or params.prompt_name) or context)
         wanted = params.truncate_prompt_tokens
         self.limit = min(wanted, self.context) if wanted and wanted > 0 else self.context
         self.side = params.truncation_side or self.config.truncation_side

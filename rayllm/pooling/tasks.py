@@ -8,12 +8,11 @@ import numpy as np
 
 from rayllm.engine.inputs.encoding import Encoder
 from rayllm.engine.inputs.processor import USES
+from rayllm.engine.pooling_config import DOCUMENT_PROMPTS
 from rayllm.errors import EngineError, RequestError
 from rayllm.pooling.params import PoolingParams
 from rayllm.pooling.prompts import PoolingPrompt, PromptBuilder
 from rayllm.validation import require
-
-DOCUMENT_PROMPTS = ("document", "passage", "corpus")
 
 
 def softmax(logits: np.ndarray) -> np.ndarray:
@@ -96,12 +95,13 @@ class Score(Task):
     def prompts(self) -> Iterator[PoolingPrompt]:
         queries, documents = self.inputs
         require(len(queries) in (1, len(documents)), "queries", "must be one, or as many as the documents")
-        builder = PromptBuilder(self.encoder, self.params, self.field)
         if self.config.labels:
+            builder = PromptBuilder(self.encoder, self.params, self.field)
             yield from builder.pairs(queries, documents, builder.instruction())
             return
-        for_queries = PromptBuilder(self.encoder, self.params, "queries")
-        yield from for_queries.singles(queries, builder.instruction("query"))
+        builder = PromptBuilder(self.encoder, self.params, "queries", "query")
+        yield from builder.singles(queries, builder.instruction("query"))
+        builder = PromptBuilder(self.encoder, self.params, self.field, "document")
         yield from builder.singles([*map(builder.cut_document, documents)], self.config.prompt(*DOCUMENT_PROMPTS))
 
     def results(self, pooled: Sequence[bytes]) -> np.ndarray:

@@ -132,6 +132,23 @@ def test_the_files_choose_what_is_cut(tmp_path):
         assert_allclose(own, reference.encode([TEXTS[1][:10]], truncate_dim=128), atol=1e-5)
 
 
+def test_queries_and_documents_have_their_own_lengths(tmp_path):
+    from sentence_transformers import SentenceTransformer
+
+    save_embedder(tmp_path, "bert", "mean")
+    file, cut = tmp_path / "sentence_bert_config.json", {"truncate_prompt_tokens": -1}
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"query_length": 6, "document_length": 11}))
+    reference = SentenceTransformer(str(tmp_path), device="cpu")
+    queries, documents = reference.encode_query(TEXTS), reference.encode_document(TEXTS)
+    with load(tmp_path) as llm:
+        assert_allclose(embed(llm, TEXTS), reference.encode(TEXTS), atol=1e-5)
+        assert_allclose(embed(llm, TEXTS, prompt_name="query", **cut), queries, atol=1e-5)
+        assert_allclose(embed(llm, TEXTS, prompt_name="document", **cut), documents, atol=1e-5)
+        assert_allclose(score(llm, TEXTS[1], TEXTS, **cut), reference.similarity(queries, documents)[1], atol=1e-5)
+        with pytest.raises(RequestError, match="6 tokens"):
+            embed(llm, TEXTS, prompt_name="query")
+
+
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize(
     ("model_type", "mode", "config", "is_cached"),
