@@ -59,7 +59,8 @@ class CacheGroup:
 
     def advance(self, seq: RunningSequence, table: BlockTable, step: Step) -> None:
         """Called after. Even a later row of this step may read what is published, since a layer writes first."""
-        self.publish(seq, table)
+        if seq.num_computed_tokens // self.block_size > table.cached:
+            self.publish(seq, table)
 
     def publish(self, seq: RunningSequence, table: BlockTable) -> None:
         while table.cached < seq.num_confirmed_tokens // self.block_size:

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from rayllm.engine.cache_spec import RecurrentState
+from rayllm.engine.rounding import round_up
 from rayllm.engine.scheduling.block_pool import DevicePool, Key
 from rayllm.engine.scheduling.cache_groups import make_group
 from rayllm.engine.scheduling.sequence import RunningSequence, Sequence
@@ -18,6 +19,7 @@ class PrefixMatch(NamedTuple):
 
 class KVCacheManager:
     def __init__(self, capacity: Capacity) -> None:
+        self.block_size = capacity.block_size
         self.whole_prompts = capacity.whole_prompts
         self.bidirectional_images = capacity.bidirectional_images
         self.pool = DevicePool(capacity.device_pages, capacity.host_pages)
@@ -59,15 +61,16 @@ class KVCacheManager:
 
     def allocate(self, seq: RunningSequence, end: int, step: Step, spare: int = 0) -> bool:
         """Gives the sequence room for the positions up to `end`, if that leaves so many pages to spare."""
+        if end <= seq.num_allocated_tokens:
+            return True
         pages = 0
         for group in self.groups:
             pages += group.blocks_lacking(seq.tables[group.index], end) * group.layout.pages_per_block
-        if not pages:
-            return True
-        if pages + spare > self.pool.available:
+        if pages and pages + spare > self.pool.available:
             return False
         for group in self.groups:
             group.allocate(seq, seq.tables[group.index], end, step)
+        seq.num_allocated_tokens = round_up(end, self.block_size)
         return True
 
     def trim(self, seq: RunningSequence) -> None:

@@ -121,6 +121,7 @@ class RunningSequence:
     max_positions: int
     draft_length: DraftLength
     tables: list[BlockTable] = field(default_factory=list)  # by group
+    num_allocated_tokens: int = 0  # every group has room for at least so many
     chunk_end: int = 0  # no row crosses this position, so that the state there can be cached
     encoded_until: int = 0  # the end of the last image that a step has begun
     drafts: int = 0  # proposed by its last step, for its next
