@@ -19,8 +19,14 @@ def greedy(llm, prompt, max_tokens=16, **params):
     return output
 
 
-def test_greedy_text(pythia):
-    for name, llm in (PYTHIA, pythia), (GPT2, LLM(GPT2, device="cpu")):
+@pytest.fixture(scope="module")
+def gpt2():
+    with LLM(GPT2, device="cpu") as llm:
+        yield llm
+
+
+def test_greedy_text(pythia, gpt2):
+    for name, llm in (PYTHIA, pythia), (GPT2, gpt2):
         for prompt, output in zip(
             PROMPTS, llm.generate(PROMPTS, SamplingParams(temperature=0, max_tokens=8)), strict=True
         ):
@@ -30,15 +36,16 @@ def test_greedy_text(pythia):
             assert choice.text == tokenizer_of(name).decode(expected)
 
 
-def test_logprobs_and_ranks(pythia):
-    output = greedy(pythia, "The capital of Peru is not", 4, logprobs=3, prompt_logprobs=3, repetition_penalty=1.5)
+def test_logprobs_and_ranks(gpt2):
+    """Not Pythia, whose rounding in float32 depends on the CPU, and is as large as the tolerance."""
+    output = greedy(gpt2, "The capital of Peru is not", 4, logprobs=3, prompt_logprobs=3, repetition_penalty=1.5)
     (choice,) = output.outputs
     tokens = output.prompt_token_ids + choice.token_ids
     assert output.prompt_logprobs[0] is None
     positions = zip(
         tokens[1:],
         output.prompt_logprobs[1:] + choice.logprobs,
-        logprobs_of(model_of(PYTHIA), tokens),
+        logprobs_of(model_of(GPT2), tokens),
         strict=False,
     )
     for token, found, exact in positions:
@@ -46,7 +53,7 @@ def test_logprobs_and_ranks(pythia):
         for other, entry in found.items():
             assert entry.logprob == pytest.approx(exact[other].item(), abs=1e-3)
             assert entry.rank == 1 + (exact > exact[other]).sum()
-            assert entry.decoded_token == tokenizer_of(PYTHIA).decode(other)
+            assert entry.decoded_token == tokenizer_of(GPT2).decode(other)
     assert choice.cumulative_logprob == pytest.approx(
         sum(one[t].logprob for one, t in zip(choice.logprobs, choice.token_ids, strict=True))
     )

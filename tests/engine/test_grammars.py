@@ -165,10 +165,13 @@ def test_a_grammar_that_forces_a_long_text(cpu_llm, constraint):
 
 def test_no_matcher_outlives_its_sequence_and_few_are_compiled_ahead(cpu_llm, monkeypatch):
     queue, alive, peaks = cpu_llm.llm_engine.core.pending.grammars, weakref.WeakSet(), []
+    lock = threading.Lock()  # several threads compile
 
     def compile_grammar(text, original=queue.compile_grammar):
-        alive.add(matcher := original(text))
-        peaks.append(sum(one.base is not None for one in list(alive)))
+        matcher = original(text)
+        with lock:
+            alive.add(matcher)
+            peaks.append(sum(one.base is not None for one in list(alive)))
         return matcher
 
     monkeypatch.setattr(queue, "compile_grammar", compile_grammar)
