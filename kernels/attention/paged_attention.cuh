@@ -115,6 +115,9 @@ struct QueryTile {
   float acc[V_DIM / 2], row_max[2], row_sum[2];  // of this split; scores are in powers of two
   float earlier_max[2], earlier_sum[2];          // of those before, whose accumulators the kernel keeps
   bool has_earlier = false;
+  // Found once for an item, to keep branches out of the softmax, which the other warpgroup waits for.
+  int unmasked_begin, unmasked_end;  // the keys whose scores stay as they are, in every row
+  bool has_second_half;
 
   DEVICE int row(int h) const { return first_row + threadIdx.x % 32 / 4 + 8 * h; }
   DEVICE int token(int h) const { return row(h) * a.group_inverse >> 16; }
@@ -124,6 +127,9 @@ struct QueryTile {
 
   DEVICE QueryTile(const Attention& a, const WorkItem& item, int first_row, int first_column)
       : a(a), item(item), first_row(first_row), first_column(first_column) {
+    unmasked_begin = warp_uniform(a.window.first_key(item.position + item.tokens - 1));
+    unmasked_end = warp_uniform(a.soft_cap || a.alibi_slopes ? 0 : item.position + 1);
+    has_second_half = warp_uniform(item.tokens * a.group > 8);
     begin_split();
     if (a.sinks) prefetch(a.sinks + head(0));
   }
@@ -151,7 +157,7 @@ struct QueryTile {
 
   // Turns a tile's scores into probabilities, laid out as the A operand of the GEMM with the values.
   DEVICE void online_softmax(float (&scores)[BLOCK_N / 2], uint32_t (&probs)[BLOCK_N / 16][4], int key) {
-    if (item.tokens * a.group > 8) return online_softmax<2>(scores, probs, key);
+    if (has_second_half) return online_softmax<2>(scores, probs, key);
     // A decoding item seldom has rows for the second half, and its one warp is all that a lone stream waits
     // for.
     memset(probs, 0, sizeof(probs));
@@ -160,23 +166,34 @@ struct QueryTile {
 
   template <int HALVES>
   DEVICE void online_softmax(float (&scores)[BLOCK_N / 2], uint32_t (&probs)[BLOCK_N / 16][4], int key) {
-    apply_mask<HALVES>(scores, key);
-    float scale = a.scale * LOG2_E;
+    if (key < unmasked_begin || key + BLOCK_N > unmasked_end) [[unlikely]]
+      apply_mask<HALVES>(scores, key);
+    __syncwarp();  // or each shuffle gets a branch, in case the warp has diverged
+    // Both rows go through each phase together, so that one's latencies hide the other's.
+    float scale = a.scale * LOG2_E, top[HALVES];
 #pragma unroll
     for (int h = 0; h < HALVES; h++) {
-      float top = -INFINITY, added = 0;
+      top[h] = fmaxf(scores[2 * h], scores[2 * h + 1]);
 #pragma unroll
-      for (int i = 2 * h; i < BLOCK_N / 2; i += 4) top = fmaxf(top, fmaxf(scores[i], scores[i + 1]));
-      for (int lanes = 1; lanes < 4; lanes *= 2) top = fmaxf(top, __shfl_xor_sync(FULL_MASK, top, lanes));
-      top = fmaxf(row_max[h], __fmul_rn(top, scale));
+      for (int i = 2 * h + 4; i < BLOCK_N / 2; i += 4)
+        top[h] = fmaxf(top[h], fmaxf(scores[i], scores[i + 1]));
+    }
+    for (int lanes = 1; lanes < 4; lanes *= 2)
+      for (float& own : top) own = fmaxf(own, __shfl_xor_sync(FULL_MASK, own, lanes));
+    float rescale[HALVES];
+#pragma unroll
+    for (int h = 0; h < HALVES; h++) rescale[h] = raise_max(h, fmaxf(row_max[h], __fmul_rn(top[h], scale)));
+#pragma unroll
+    for (int h = 0; h < HALVES; h++) {
+      float added = 0;
 #pragma unroll
       for (int i = 2 * h; i < BLOCK_N / 2; i += 4) {
-        float first = fast_exp2(__fmaf_rn(scores[i], scale, -top));
-        float second = fast_exp2(__fmaf_rn(scores[i + 1], scale, -top));
+        float first = fast_exp2(__fmaf_rn(scores[i], scale, -row_max[h]));
+        float second = fast_exp2(__fmaf_rn(scores[i + 1], scale, -row_max[h]));
         added = __fadd_rn(added, __fadd_rn(first, second));
         probs[i / 8][i / 2 % 4] = pack<T>(first, second);
       }
-      row_sum[h] = __fmaf_rn(row_sum[h], raise_max(h, top), added);
+      row_sum[h] = __fmaf_rn(row_sum[h], rescale[h], added);
     }
   }
 
@@ -199,8 +216,7 @@ struct QueryTile {
       for (float& score : scores)  // tanh x = 1 - 2 / (1 + e^2x)
         score = __fmaf_rn(__fdividef(-2, __fadd_rn(1, fast_exp2(__fmul_rn(score, inward)))), cap, cap);
     }
-    bool all_seen =
-        key + BLOCK_N <= item.position + 1 && key >= a.window.first_key(item.position + item.tokens - 1);
+    bool all_seen = key >= unmasked_begin && key + BLOCK_N <= item.position + 1;
     if (all_seen && !a.alibi_slopes) return;
 #pragma unroll
     for (int h = 0; h < HALVES; h++) {

@@ -110,7 +110,10 @@ DEVICE void consume(const Attention& a, KVPipeline tiles) {
   // The first item needs no announcement, so its queries load beside its keys.
   WorkItem item = a.take(blockIdx.x, BLOCK_N);
   pdl_wait();
-  for (int taker = 0; item.tokens; taker ^= 1, pipe.wait_full(), item = tiles.item()) {
+  for (int taker = 0; (item.tokens = warp_uniform(item.tokens));
+       taker ^= 1, pipe.wait_full(), item = tiles.item()) {
+    // With uniform bounds, the loops below need no reconvergence.
+    item.key_begin = warp_uniform(item.key_begin), item.key_end = warp_uniform(item.key_end);
     bool stacked = !L::SHARED_ROWS && item.tokens * a.group > 64, both = stacked || L::SHARED_ROWS;
     if (!both && warpgroup != taker) {
       for (int left = L::loads_of(item); left; left--, pipe.next()) pipe.wait_full(), pipe.release();
@@ -131,7 +134,6 @@ DEVICE void consume(const Attention& a, KVPipeline tiles) {
       auto take_turn = [&] {
         if (!L::LATENT) pipe.release(), pipe.next();
         if (both) pingpong_wait(warpgroup);
-        if (!has_rows) memset(probs, 0, sizeof(probs));
       };
 
       pipe.wait_full();
@@ -141,11 +143,13 @@ DEVICE void consume(const Attention& a, KVPipeline tiles) {
         take_turn();
         fence_registers(scores);
         if (has_rows) rows.online_softmax(scores, probs, key);
+        else memset(probs, 0, sizeof(probs));
         if constexpr (L::SHARED_ROWS)
           if (has_rows) shared_softmax.write(rows, probs);
       } else if constexpr (L::SHARED_ROWS) {
         take_turn();
         if (has_rows) shared_softmax.read(rows, probs);
+        else memset(probs, 0, sizeof(probs));
       }
       fence_registers(rows.acc);
       if (both) pingpong_arrive(warpgroup);

@@ -113,6 +113,9 @@ DEVICE T* generic_address(uint32_t shared) {
   return static_cast<T*>(__cvta_shared_to_generic(shared));
 }
 
+// The first lane's value. The compiler then knows that the warp agrees, and computes with it only once.
+DEVICE uint32_t warp_uniform(uint32_t value) { return __shfl_sync(FULL_MASK, value, 0); }
+
 constexpr float LOG2_E = 1.4426950408889634f;
 
 DEVICE float fast_exp2(float x) {

@@ -108,9 +108,6 @@ DEVICE void st_async(int rank, uint32_t place, const float (&four)[4], uint32_t 
 DEVICE void warpgroup_reg_dealloc() { asm volatile("setmaxnreg.dec.sync.aligned.u32 40;"); }
 DEVICE void warpgroup_reg_alloc() { asm volatile("setmaxnreg.inc.sync.aligned.u32 232;"); }
 
-// The first lane's value. The compiler then knows that the warp agrees, and computes with it only once.
-DEVICE uint32_t warp_uniform(uint32_t value) { return __shfl_sync(FULL_MASK, value, 0); }
-
 // The swizzle repeats every 1,024 bytes, so stages begin on such a boundary. Launch with that much more.
 DEVICE uint32_t aligned_shared_memory() {
   extern __shared__ char dynamic_shared[];
