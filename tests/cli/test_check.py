@@ -146,7 +146,7 @@ def test_the_check_command(tmp_path):
         LLAMA3.replace("meta-llama/Llama-3.1-8B-Instruct", str(tmp_path)).replace("max_replicas: 4", "max_replicas: 3")
     )
     output = CliRunner().invoke(app, ["check", str(path)]).output
-    assert "weights: 14.97 GiB" in output and "about 461," in output and "1 to 3, for 1 to 3 replicas" in output
+    assert "weights: 14.97 GiB" in output and "about 459," in output and "1 to 3, for 1 to 3 replicas" in output
     assert "max_model_len is 16,384" in str(CliRunner().invoke(app, ["check", str(path), "--gpu-memory=20"]).exception)
 
 

@@ -25,7 +25,7 @@ from rayllm.errors import SetupError
 GIB = 2**30
 CPU_CACHE_BYTES = 2 * GIB
 CONTEXT_BYTES = GIB  # the most that we put down to our own CUDA context; more is another process's
-SPARE_BYTES = 350 * 2**20  # for CUDA graphs, kernels not loaded yet, and the allocator's fragments
+SPARE_BYTES = 512 * 2**20  # for CUDA graphs, kernels not loaded yet, and the allocator's fragments
 
 
 def plan_layout(shard: Shard, draft: Shard | None, dtype: torch.dtype, fp8: bool, limits: Limits) -> CacheLayout:

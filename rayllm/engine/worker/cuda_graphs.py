@@ -15,7 +15,7 @@ from rayllm.engine.ops.common.transfer import upload
 from rayllm.engine.worker.slots import Rows
 
 # Past the last size a step is long enough for the host to launch the next one meanwhile.
-SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, 256, 320, 384, 448, 512)
+SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, *range(256, 1025, 64))
 
 Forward = Callable[[Tensor, Tensor, int], Tensor]  # (slots, starts, token count) -> hidden states
 
