@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 GREEDY = {"temperature": 0.0}
 SAMPLED = {"temperature": 1.0, "detokenize": False}  # so that a mixture's tokens spread over its experts
 DUMMY = {"load_format": "dummy", "skip_tokenizer_init": True, "language_model_only": True, "max_num_seqs": 256}
-REDRAW = {"worker_extension_cls": "benchmarks.vllm_weights.Redraw"}
+VLLM_DUMMY = DUMMY | {"worker_extension_cls": "benchmarks.vllm_weights.Extension"}
 tokens = random.Random(1)  # never the same prompt twice, so the prefix cache cannot help
 
 
@@ -74,12 +74,8 @@ def warm_speed(llm: Any, workload: Workload, engine: str = "rayllm", passes: int
 
 
 def start(engine: str, model: str, dummy: bool, **settings: Any) -> Any:
-    redraws = dummy and engine == "vllm"
-    defaults = {"max_model_len": 16384} | (DUMMY if dummy else {}) | (REDRAW if redraws else {})
-    llm = importlib.import_module(engine).LLM(model, **defaults | settings)
-    if redraws:
-        llm.collective_rpc("redraw_weights")
-    return llm
+    weights = {} if not dummy else VLLM_DUMMY if engine == "vllm" else DUMMY
+    return importlib.import_module(engine).LLM(model, **{"max_model_len": 16384} | weights | settings)
 
 
 def main() -> None:

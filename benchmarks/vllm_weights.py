@@ -1,25 +1,29 @@
-"""Gives vLLM dummy weights of the same distribution as rayllm's, so that a mixture is equal work for both.
+"""Gives vLLM the dummy weights that rayllm makes up, so that both have equal work.
 
 vLLM's own lie within ±0.001, norms included. A router's scores then tie, and all tokens take the same few experts.
+Its quantized ones are mostly zeros, which cost the card less power and so less time.
 """
 
 from typing import Any
 
 import torch
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
+
+from rayllm.engine.weights.dummy import Dummy
 
 
-class Redraw:
-    """vLLM mixes this into its worker. Call it with `llm.collective_rpc("redraw_weights")`."""
+@register_model_loader("dummy")
+class Loader(DummyModelLoader):
+    @torch.no_grad()
+    def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+        source = Dummy(torch.device("cuda"))
+        for name, tensor in model.state_dict().items():
+            is_quantized = tensor.element_size() == 1 or name.endswith("qweight")
+            if tensor.numel() and (is_quantized or tensor.is_floating_point()):
+                drawn = source.get(name, tensor.shape, tensor.dtype if is_quantized else None)
+                tensor.copy_(drawn.float().abs() if "scale" in name else drawn)
 
-    model_runner: Any
 
-    @torch.inference_mode()
-    def redraw_weights(self) -> None:
-        """In place, for the CUDA graphs. Quantized matrices stay as they are."""
-        for name, tensor in self.model_runner.get_model().state_dict().items():
-            if name.endswith("bias"):
-                tensor.zero_()
-            elif tensor.dim() == 1 and name.endswith((".weight", "router.scale", "expert_scale", "scalar")):
-                tensor.fill_(1)
-            elif name.endswith("weight") and tensor.dtype in (torch.bfloat16, torch.float32):
-                tensor.normal_(0, 0.02)
+class Extension:
+    """Named as `worker_extension_cls`, it makes vLLM's worker import this module."""
