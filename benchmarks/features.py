@@ -5,6 +5,7 @@ python -m benchmarks.features [NAME ...]
 
 import sys
 import time
+from collections.abc import Collection, Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -130,19 +131,17 @@ def adapters() -> None:
         report(llm, "8 adapters", "batch32", lora_request=eight * 4)
 
 
-def gigabytes_of_weights(llm: LLM) -> float:
-    return llm.llm_engine.core.executor.capacity.gpu_weight_bytes / 1e9
+def compare_formats(config: dict[str, Any], labels: Iterable[str], workloads: Collection[str]) -> None:
+    cases = [("bf16", config, None), ("FP8", config, "fp8")]
+    cases += [(label, config | {"quantization_config": FORMATS[label]}, None) for label in labels]
+    for label, model, quantization in cases:
+        with start(model, max_num_seqs=256, quantization=quantization) as llm:
+            gigabytes = llm.llm_engine.core.executor.capacity.gpu_weight_bytes / 1e9
+            report(llm, f"{label}, {gigabytes:.2f} GB", *workloads)
 
 
 def formats() -> None:
-    def measure(label: str, config: dict[str, Any], **settings: Any) -> None:
-        with start(config, max_num_seqs=256, **settings) as llm:
-            report(llm, f"{label}, {gigabytes_of_weights(llm):.2f} GB", *(name for name in STREAMS if name != "agent"))
-
-    measure("bf16", LLAMA_8B)
-    measure("FP8", LLAMA_8B, quantization="fp8")
-    for label, quantization in FORMATS.items():
-        measure(label, LLAMA_8B | {"quantization_config": quantization})
+    compare_formats(LLAMA_8B, FORMATS, [name for name in STREAMS if name != "agent"])
 
 
 def fp8_cache() -> None:
@@ -151,14 +150,7 @@ def fp8_cache() -> None:
 
 
 def experts() -> None:
-    def measure(label: str, config: dict[str, Any], **settings: Any) -> None:
-        with start(config, max_num_seqs=256, **settings) as llm:
-            report(llm, f"Qwen3-30B-A3B's shapes, {label}", *STREAMS)
-
-    measure("bf16", QWEN3_30B_A3B)
-    measure("FP8", QWEN3_30B_A3B, quantization="fp8")
-    for label in "FP8 in blocks", "NVFP4":
-        measure(label, QWEN3_30B_A3B | {"quantization_config": FORMATS[label]})
+    compare_formats(QWEN3_30B_A3B, ["FP8 in blocks", "NVFP4"], STREAMS)
 
 
 def small() -> None:

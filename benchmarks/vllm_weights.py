@@ -1,7 +1,7 @@
 """Gives vLLM the dummy weights that rayllm makes up, so that both have equal work.
 
 vLLM's own lie within ±0.001, norms included. A router's scores then tie, and all tokens take the same few experts.
-Its quantized ones are mostly zeros, which cost the card less power and so less time.
+Its integers are left uninitialized and its FP8 rounds to zero, which changes the card's power and so its clock.
 """
 
 from typing import Any
