@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 DOCS = Path(__file__).parent
-LEFT, UNIT, ROW = 80, 260, 28  # pixels: before the bars, for a ratio of 1, and for each bar
+LEFT, UNIT, ROW = 80, 240, 28  # pixels: before the bars, for a ratio of 1, and for each bar
 
 
 def plot(ratios: list[tuple[str, str]]) -> str:
