@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 GREEDY = {"temperature": 0.0}
 SAMPLED = {"temperature": 1.0, "detokenize": False}  # so that a mixture's tokens spread over its experts
 DUMMY = {"load_format": "dummy", "skip_tokenizer_init": True, "language_model_only": True, "max_num_seqs": 256}
-VLLM_DUMMY = DUMMY | {"worker_extension_cls": "benchmarks.vllm_weights.Extension"}
+VLLM_EXTENSION = "benchmarks.vllm_weights.Extension"
 tokens = random.Random(1)  # never the same prompt twice, so the prefix cache cannot help
 
 
@@ -73,11 +73,6 @@ def warm_speed(llm: Any, workload: Workload, engine: str = "rayllm", passes: int
     return round(max(speed(llm, workload, engine, **options) for _ in range(passes)), 1)
 
 
-def start(engine: str, model: str, dummy: bool, **settings: Any) -> Any:
-    weights = {} if not dummy else VLLM_DUMMY if engine == "vllm" else DUMMY
-    return importlib.import_module(engine).LLM(model, **{"max_model_len": 16384} | weights | settings)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("engine", choices=["rayllm", "vllm"])
@@ -89,7 +84,10 @@ def main() -> None:
     parser.add_argument("--passes", type=int, default=3, help="the fastest counts")
     parser.add_argument("--settings", type=json.loads, default={}, help="keywords of LLM, as JSON")
     given, began = parser.parse_args(), time.perf_counter()
-    llm = start(given.engine, given.model, given.dummy, **given.settings)
+    settings = {"max_model_len": 16384} | (DUMMY if given.dummy else {})
+    if given.dummy and given.engine == "vllm":
+        settings["worker_extension_cls"] = VLLM_EXTENSION
+    llm = importlib.import_module(given.engine).LLM(given.model, **settings | given.settings)
     speed(llm, Workload([(16, 1)], SAMPLED), given.engine)
     print(f"first token after {time.perf_counter() - began:.1f} s")
     for name in given.workloads or (STREAMS if given.dummy else OFFLINE):

@@ -15,7 +15,7 @@ from contextlib import suppress
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.offline import VLLM_DUMMY
+from benchmarks.offline import VLLM_EXTENSION
 from benchmarks.shapes import LLAMA_8B, TINY, write_model
 from rayllm.cli.load import Load, summarize
 
@@ -51,7 +51,7 @@ def main(scratch: Path) -> None:
     parser.add_argument("--port", type=int, default=8000)
     options, flags = parser.parse_known_args()
     if options.engine == "vllm":
-        flags = ["--worker-extension-cls", VLLM_DUMMY["worker_extension_cls"], *flags]
+        flags = ["--worker-extension-cls", VLLM_EXTENSION, *flags]
     flags += ["--load-format", "dummy", "--host", "127.0.0.1", "--port", str(options.port)]
     model, url = write_model(scratch, SHAPES[options.shapes]), f"http://127.0.0.1:{options.port}"
     began = time.monotonic()
