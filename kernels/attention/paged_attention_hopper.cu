@@ -112,7 +112,7 @@ DEVICE void consume(const Attention& a, KVPipeline tiles) {
   pdl_wait();
   for (int taker = 0; (item.tokens = warp_uniform(item.tokens));
        taker ^= 1, pipe.wait_full(), item = tiles.item()) {
-    // With uniform bounds, the loops below need no reconvergence.
+    // Tells the compiler that a warp agrees on these bounds.
     item.key_begin = warp_uniform(item.key_begin), item.key_end = warp_uniform(item.key_end);
     bool stacked = !L::SHARED_ROWS && item.tokens * a.group > 64, both = stacked || L::SHARED_ROWS;
     if (!both && warpgroup != taker) {
