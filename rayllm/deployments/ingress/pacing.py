@@ -7,6 +7,7 @@ millisecond on a chunk, so behind it a budget spaces the chunks. The first and t
 import asyncio
 from collections.abc import AsyncGenerator
 
+from rayllm.deployments.ingress.turns import Turns
 from rayllm.deployments.messages import StreamFrame
 from rayllm.engine.request import Delta
 
@@ -18,14 +19,15 @@ class LostFrameError(Exception):
 class Inbox:
     """What has come for one call, and has not gone on to its client."""
 
-    def __init__(self) -> None:
+    def __init__(self, turns: Turns) -> None:
+        self.turns = turns
         self.loop = asyncio.get_running_loop()
         self.deltas: dict[tuple[str, int], Delta] = {}  # one for each choice
         self.frames = 0
         self.fingerprint: int | None = None
         self.complete = False
         self.error: BaseException | None = None
-        self.due = 0.0
+        self.due = 0.0  # of its next chunk, once it has had its first
         self.ready = asyncio.Event()
         self.timer: asyncio.TimerHandle | None = None
 
@@ -41,10 +43,12 @@ class Inbox:
             held = self.deltas.setdefault((delta.request_id, delta.index), delta)
             if held is not delta:
                 held.extend(delta)
-        if frame.last or self.loop.time() >= self.due:
+        if frame.last or not self.due:
             self.ready.set()
+        elif self.loop.time() >= self.due:
+            self.turns.add(self.ready)
         elif not self.timer:
-            self.timer = self.loop.call_at(self.due, self.ready.set)
+            self.timer = self.loop.call_at(self.due, self.turns.add, self.ready)
 
     def fail(self, error: BaseException) -> None:
         if not (self.error or self.complete):

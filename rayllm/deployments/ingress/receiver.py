@@ -14,6 +14,7 @@ import zmq.asyncio
 from msgspec import msgpack
 
 from rayllm.deployments.ingress.pacing import Inbox
+from rayllm.deployments.ingress.turns import Turns
 from rayllm.deployments.messages import StreamFrame
 from rayllm.sockets import listen
 
@@ -25,13 +26,14 @@ class Receiver:
         self.socket = zmq.asyncio.Context.instance().socket(zmq.PULL)
         self.address = listen(self.socket, host)
         self.inboxes: dict[int, Inbox] = {}
+        self.turns = Turns()
         self.numbers = count()
         self.task = asyncio.create_task(self.receive())
 
     @contextmanager
     def open_inbox(self) -> Iterator[tuple[int, Inbox]]:
         number = next(self.numbers)
-        self.inboxes[number] = Inbox()
+        self.inboxes[number] = Inbox(self.turns)
         try:
             yield number, self.inboxes[number]
         finally:

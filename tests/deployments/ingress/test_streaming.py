@@ -21,6 +21,7 @@ from rayllm.deployments.ingress import remote_model
 from rayllm.deployments.ingress.admission import Admission
 from rayllm.deployments.ingress.pacing import Inbox, Pacer
 from rayllm.deployments.ingress.receiver import Receiver
+from rayllm.deployments.ingress.turns import Turns
 from rayllm.deployments.messages import GenerateCall, StreamFrame
 from rayllm.deployments.replica.control import ReplicaControl
 from rayllm.deployments.replica.deployment import ModelReplica
@@ -120,7 +121,7 @@ def test_over_the_budget_only_the_first_and_the_last_chunk_go(folder):
 
 def test_held_tokens_go_when_they_are_due_though_no_more_come():
     async def main():
-        inbox = Inbox()
+        inbox = Inbox(Turns())
         chunks = Pacer(chunks_per_second=20).chunks(inbox, streamed=True)
         frames = (StreamFrame(0, n, 1, Delta("a", 0, text, [n]), last=False) for n, text in enumerate("xyz"))
         inbox.put(next(frames))
