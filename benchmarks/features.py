@@ -92,13 +92,14 @@ def drafts() -> None:
 
 
 def decode_step_ms(llm: LLM, streams: int) -> float:
-    """From a short reply and a long one, so that the prompts cancel."""
-    marks = []
-    for tokens in 8, 8, 200:
-        before, began = llm.stats().steps, time.perf_counter()
-        speed(llm, Workload([(128, tokens)] * streams))
-        marks.append((time.perf_counter() - began, llm.stats().steps - before))
-    return 1000 * (marks[2][0] - marks[1][0]) / (marks[2][1] - marks[1][1])
+    """From a short reply and a long one, so that the prompts cancel. Each is the best of three."""
+
+    def seconds_and_steps(tokens: int) -> tuple[float, int]:
+        before = llm.stats().steps
+        return streams * tokens / speed(llm, Workload([(128, tokens)] * streams)), llm.stats().steps - before
+
+    short, long = (min(seconds_and_steps(tokens) for _ in range(3)) for tokens in (8, 200))
+    return 1000 * (long[0] - short[0]) / (long[1] - short[1])
 
 
 def eagle3() -> None:
@@ -107,9 +108,8 @@ def eagle3() -> None:
     prefill = Workload([(8192, 1)] * 4)
     with start() as llm:
         plain = {streams: decode_step_ms(llm, streams) for streams in (1, 32, 256)}
-        print(
-            "no drafts:", *(f"{n} streams {ms:.2f} ms;" for n, ms in plain.items()), "prefill", warm_speed(llm, prefill)
-        )
+        plain_prefill = warm_speed(llm, prefill, passes=3)
+        print("no drafts:", *(f"{n} streams {ms:.2f} ms;" for n, ms in plain.items()), "prefill", plain_prefill)
     with start(speculative_config=head | {"num_speculative_tokens": 3}) as llm:
 
         def compare(label: str, *counts: int) -> None:
@@ -118,7 +118,7 @@ def eagle3() -> None:
         with patch.object(SteadyDraftLength, "update"):  # never back off
             compare("a step that drafts 3 and checks them:", 1, 32)
         compare("a step with a head that misses:", *plain)
-        print("prefill with a head:", warm_speed(llm, prefill))
+        print(f"prefill with a head: {plain_prefill / warm_speed(llm, prefill, passes=3):.3f} x")
         print(f"{llm.stats().draft_acceptance_rate:.1%} accepted")
 
 

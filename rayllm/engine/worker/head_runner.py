@@ -91,12 +91,12 @@ class HeadRunner:
         self, kind: Pass, slots: Tensor, starts: Tensor, token_count: int, wanted: Tensor | None = None
     ) -> Tensor:
         batch = prepare_inputs(self.cache.tables, slots, starts, token_count, self.cache.on_kernels)
+        hidden = (
+            self.hidden[:token_count] if kind is Pass.NEXT else self.head.inputs.project(self.aux.buffer[:token_count])
+        )
+        if kind is Pass.FILL_CACHE and len(self.head.layers) == 1:  # a later layer's keys need attention
+            return self.head.fill_cache(batch, self.cache.layers[0], hidden)
         self.cache.plan(batch)
-        if kind is Pass.NEXT:
-            return self.head.forward(batch, self.cache.layers, self.hidden[:token_count])
-        hidden = self.head.inputs.project(self.aux.buffer[:token_count])
-        if kind is Pass.FILL_CACHE:
-            return self.head.fill_cache(batch, self.cache.layers, hidden)
         return self.head.forward(batch, self.cache.layers, hidden, wanted)
 
     def profile_run(self, rows: Rows, max_drafting_rows: int) -> None:

@@ -48,13 +48,11 @@ class DraftHead:
             x, residual = layer(x, residual, batch, cache, wanted if layer is self.layers[-1] else None)
         return x.normalize(self.final_norm, residual) if self.norm_output else residual.add_(x.sum())
 
-    def fill_cache(self, batch: Batch, caches: list[Any], hidden: Tensor) -> Tensor:
-        """Stores keys and values, and skips what only drafts need. Its result means nothing."""
-        if len(self.layers) > 1:
-            return self.forward(batch, caches, hidden)
+    def fill_cache(self, batch: Batch, cache: Any, hidden: Tensor) -> Tensor:
+        """Stores the first layer's keys and values, and skips what only drafts need. Its result means nothing."""
         batch.shared[CACHE_ONLY] = True
         x, _ = self.inputs.join(self.embedding.look_up(batch.token_ids), hidden)
-        return self.attention(x, batch, caches[0])
+        return self.attention(x, batch, cache)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """By the target's ids, so that a draft is drawn with the noise that the target will use."""
