@@ -46,6 +46,7 @@ inline void check(cudaError_t status) {
 
 bool runs_hopper_code();
 int num_sms();
+int memory_bytes_per_cycle();  // of an SM's clock, by the data sheet
 
 struct Launch {
   dim3 grid, block;
@@ -72,8 +73,8 @@ DEVICE void pdl_launch_dependents() {
 #endif
 }
 
-// Waits until the kernel before has ended. Until then a kernel may read only weights and the
-// step's batch and plan, which were written by kernels without PDL.
+// Waits until the kernel before has ended. Until then a kernel may read only weights, earlier steps' keys,
+// and the step's batch and plan, which were written by kernels without PDL.
 DEVICE void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

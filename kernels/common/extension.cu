@@ -15,13 +15,22 @@ bool runs_hopper_code() {
   return answer;
 }
 
+static int64_t attribute(cudaDeviceAttr which) {
+  int device, value;
+  check(cudaGetDevice(&device));
+  check(cudaDeviceGetAttribute(&value, which, device));
+  return value;
+}
+
 int num_sms() {
-  static const int answer = [] {
-    int device, count;
-    check(cudaGetDevice(&device));
-    check(cudaDeviceGetAttribute(&count, cudaDevAttrMultiProcessorCount, device));
-    return count;
-  }();
+  static const int answer = attribute(cudaDevAttrMultiProcessorCount);
+  return answer;
+}
+
+// The memory transfers on both edges of its clock.
+int memory_bytes_per_cycle() {
+  static const int answer = 2 * attribute(cudaDevAttrMemoryClockRate) *
+                            attribute(cudaDevAttrGlobalMemoryBusWidth) / 8 / attribute(cudaDevAttrClockRate);
   return answer;
 }
 

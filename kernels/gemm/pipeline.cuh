@@ -5,7 +5,8 @@
 // Stages: [x, weights], each `k_chunks` chunks of [rows, 128 bytes of K].
 // Warps:  the last is the producer, of which one thread issues the copies; the others are consumers.
 //
-// Small-M GEMM is bandwidth-bound: prefetch weights by TMA before the PDL wait.
+// Small-M GEMM is bandwidth-bound: prefetch weights by TMA before the PDL wait. They go at the memory's own
+// pace, since the loads of the small kernels that it waits for would queue behind a burst.
 #pragma once
 
 #include "common/tma.cuh"
@@ -14,6 +15,9 @@
 
 constexpr int GROUP_M_TOKENS = 2048;  // tiles run down a band of x, which stays in L2, before they run across
 constexpr int EARLY_LAUNCH_TOKENS = 64;  // up to here a GEMM leaves room for small kernels beside it
+constexpr int PACED_TOKENS = 32;
+// Else two blocks could take the first SM that is free, share its tensor cores, and take twice as long.
+constexpr int OVER_HALF_AN_SM = 114 * 1024;
 
 // Chosen in `ops/gemm/tiling.py`.
 struct Tiling {
@@ -37,6 +41,7 @@ struct Gemm : Tiling {
   SigmoidGate gate;
   bool fresh_weight = false;  // the kernel before writes it, so none of it can be read early
   int splits = 1;             // of K, each with an accumulator of its own
+  int pace = 0;               // cycles between the prefetches of two stages
 
   Gemm(Tensor out, Tensor x, Tensor weight, OptionalTensor bias, int activation, Tiling tiling,
        int experts = 1)
@@ -54,12 +59,14 @@ struct Gemm : Tiling {
     this->x = tensor_map(data(x), {rows, {1, inputs, 1}, chunks});
     Axis matrices = {experts * parts, int64_t(outputs) * inputs, parts};
     weights = tensor_map(data(weight), {{outputs, inputs, block_n / parts}, matrices, chunks});
+    if (tokens <= PACED_TOKENS)
+      pace = std::min(n_tiles, num_sms()) * k_chunks * block_n * 128 / memory_bytes_per_cycle();
   }
 
   Launch launch(int warps, int spare_rows) const {
     return {.grid = std::min(m_tiles * n_tiles, num_sms() / cluster) * cluster,
             .block = warps * 32,
-            .shared_bytes = stages * stage_bytes() + spare_rows * 128 + 1024,
+            .shared_bytes = std::max(stages * stage_bytes() + spare_rows * 128 + 1024, OVER_HALF_AN_SM),
             .pdl = !fresh_weight,
             .cluster = cluster};
   }
@@ -74,6 +81,8 @@ struct Gemm : Tiling {
   DEVICE int tiles() const { return m_tiles * n_tiles; }
   DEVICE uint64_t weight_hint() const { return m_tiles == 1 ? EVICT_FIRST : EVICT_NORMAL; }
   DEVICE void wait_for_tiles() const {}
+  DEVICE bool is_paced() const { return pace; }
+  DEVICE int lead() const { return min(stages, steps); }  // the steps whose weights are prefetched
 
   DEVICE Tile tile(int tile) const {
     int down = 0, across = tile;
@@ -99,6 +108,7 @@ struct GroupedGemm : Gemm {
   DEVICE void wait_for_tiles() const {
     if (fresh_list) pdl_wait();
   }
+  DEVICE bool is_paced() const { return false; }
 
   DEVICE Tile tile(int tile) const {
     ExpertTile rows = ExpertTile::load(list + tile / n_tiles);
@@ -106,43 +116,55 @@ struct GroupedGemm : Gemm {
   }
 };
 
-template <class Problem>
-DEVICE void produce(const Problem& p, Pipeline pipe) {
-  // The blocks of a cluster take turns to multicast the operand that they share.
-  auto load = [&](uint32_t to, const CUtensorMap& map, int2 origin, int step, const Pipeline& at, bool shared,
-                  uint64_t cache_hint) {
-    int3 box = {origin.x, origin.y, step * p.k_chunks};
-    if (!shared || p.cluster == 1) tma_load(to, map, box, at.full(), cache_hint);
-    else if ((step & (p.cluster - 1)) == p.rank())
-      tma_load_multicast(to, map, box, at.full(), cache_hint, p.cluster);
-  };
-  auto load_x = [&](Tile tile, int step, const Pipeline& at) {
-    load(p.x_at(at.stage), p.x, {tile.token, 0}, step, at, !p.multicast_weights, EVICT_NORMAL);
-  };
-  auto load_weights = [&](Tile tile, int step, const Pipeline& at) {
-    at.wait_empty();
-    at.expect_tx(p.stage_bytes());
-    load(p.weights_at(at.stage), p.weights, {tile.output, tile.expert * p.parts}, step, at,
-         p.multicast_weights, p.weight_hint());
-  };
+// The blocks of a cluster take turns to multicast the operand that they share.
+DEVICE void load_operand(const Gemm& p, uint32_t to, const CUtensorMap& map, int2 origin, int step,
+                         const Pipeline& at, bool shared, uint64_t cache_hint) {
+  int3 box = {origin.x, origin.y, step * p.k_chunks};
+  if (!shared || p.cluster == 1) tma_load(to, map, box, at.full(), cache_hint);
+  else if ((step & (p.cluster - 1)) == p.rank())
+    tma_load_multicast(to, map, box, at.full(), cache_hint, p.cluster);
+}
 
-  int tiles = p.tiles(), lead = min(p.stages, p.steps), step = 0;
-  Tile tile = p.tile(p.first_tile());  // before the test, so that a list's two loads overlap
-  if (p.first_tile() >= tiles) return pdl_wait();
-  prefetch_tensor_map(p.x);
-#pragma unroll 1
-  for (Pipeline ahead = pipe; step < lead; step++, ahead.next()) load_weights(tile, step, ahead);
+DEVICE void load_x(const Gemm& p, Tile tile, int step, const Pipeline& at) {
+  load_operand(p, p.x_at(at.stage), p.x, {tile.token, 0}, step, at, !p.multicast_weights, EVICT_NORMAL);
+}
+
+// Waits for the kernel before, and completes the stages whose weights are prefetched.
+DEVICE void load_first_x(const Gemm& p, Tile tile, Pipeline pipe) {
   pdl_wait();
   // So the next kernel is in place when we end, and an adapter shrinks x beside us.
   if (p.tokens <= EARLY_LAUNCH_TOKENS) pdl_launch_dependents();
 #pragma unroll 1
-  for (step = 0; step < lead; step++, pipe.next()) load_x(tile, step, pipe);
+  for (int step = 0; step < p.lead(); step++, pipe.next()) load_x(p, tile, step, pipe);
+}
+
+template <class Problem>
+DEVICE void produce(const Problem& p, const Pipeline start) {
+  Pipeline pipe = start;
+  auto load_weights = [&](Tile tile, int step) {
+    pipe.wait_empty();
+    pipe.expect_tx(p.stage_bytes());
+    load_operand(p, p.weights_at(pipe.stage), p.weights, {tile.output, tile.expert * p.parts}, step, pipe,
+                 p.multicast_weights, p.weight_hint());
+  };
+
+  int tiles = p.tiles(), step = 0;
+  Tile tile = p.tile(p.first_tile());  // before the test, so that a list's two loads overlap
+  if (p.first_tile() >= tiles) return pdl_wait();
+  prefetch_tensor_map(p.x);
+#pragma unroll 1
+  for (uint32_t began = clock(); step < p.lead(); step++, pipe.next()) {
+    while (p.is_paced() && uint32_t(clock()) - began < step * p.pace) {
+    }
+    load_weights(tile, step);
+  }
+  p.is_paced() ? pdl_wait() : load_first_x(p, tile, start);
 
   for (int index = p.first_tile(); index < tiles; index += p.tile_stride(), step = 0)
 #pragma unroll 1
     for (tile = p.tile(index); step < p.steps; step++, pipe.next()) {
-      load_weights(tile, step, pipe);
-      load_x(tile, step, pipe);
+      load_weights(tile, step);
+      load_x(p, tile, step, pipe);
     }
   pdl_launch_dependents();
 }
@@ -158,6 +180,9 @@ DEVICE void warp_specialize(const Problem& p, Consume consume) {
   p.cluster > 1 ? cluster_sync() : __syncthreads();
   p.wait_for_tiles();
   if (warp_uniform(threadIdx.x) < consumer_threads) {
+    // The producer may still be prefetching when x is ready.
+    if (p.is_paced() && threadIdx.x == 0) load_first_x(p, p.tile(p.first_tile()), pipe);
+    __syncwarp();
     if (PRODUCER_WARPS == 4) warpgroup_reg_alloc();
     consume(pipe);
   } else {

@@ -62,5 +62,5 @@ def choose_stages(block_m: int, block_n: int, inputs: int, few_tokens: bool) -> 
     limits = (136, 192) if block_m <= SMALL_M else (64, 192)
     k_chunks = min(2 ** sum(height <= limit for limit in limits), ceil_div(inputs, 64))
     # Narrow tiles gain nothing from all of shared memory, and leave some to the kernels around them.
-    kibibytes = 108 if block_n == 16 else 160 if height <= 96 else 208 if few_tokens else 225
+    kibibytes = 124 if block_n == 16 else 164 if height <= 96 else 208 if few_tokens else 225
     return k_chunks, min((kibibytes * 8 - -block_m % 64) // (k_chunks * height), MAX_STAGES)
