@@ -61,8 +61,8 @@ __global__ void __launch_bounds__(1024)
 // With `quantized`, the result goes there, and `out` is scratch.
 void paged_attention(Tensor out, Tensor queries, Tensor keys, Tensor values, Tensor block_table,
                      Tensor counts, Tensor items, Tensor cascade_queries, Tensor merges, Tensor partials,
-                     bool hopper, int group, double scale, int window, bool chunked, double soft_cap,
-                     double value_scale, OptionalTensor alibi_slopes, OptionalTensor sinks,
+                     bool hopper, bool short_step, int group, double scale, int window, bool chunked,
+                     double soft_cap, double value_scale, OptionalTensor alibi_slopes, OptionalTensor sinks,
                      OptionalTensor selected, int sparse_block, OptionalTensor quantized, double fp8_scale) {
   int heads = queries.size(1), kv_heads = keys.size(1);
   REQUIRE((heads == 1 || queries.stride(1) == queries.size(2)) && scale > 0);
@@ -93,7 +93,10 @@ void paged_attention(Tensor out, Tensor queries, Tensor keys, Tensor values, Ten
       .value_scale = float(value_scale),
       .fp8 = keys.dtype().bits == 8,
   };
-  hopper ? paged_attention_hopper(queries, attention) : paged_attention_ampere(queries, attention);
+  if (!hopper) paged_attention_ampere(queries, attention);
+  else if (short_step && suits_cluster_attention(queries, attention))
+    cluster_attention_hopper(queries, attention);
+  else paged_attention_hopper(queries, attention);
   with_half_type(queries, [&]<class T>(T) {
     if (quantized.has_value())
       return launch(merge_to_fp8<T>, queries, launch_quantizing(out, out.size(1)), attention,

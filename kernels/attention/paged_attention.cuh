@@ -42,6 +42,7 @@ struct alignas(16) Merge {
 
 struct Counts {
   int items, merges;
+  int first_position;          // the least in the step, so it writes no key before this one
   unsigned taken;              // of the items past each block's first; wraps to 0 at the end of every launch
   int readers, cascade_items;  // which follow the others in their list
 };
@@ -119,6 +120,8 @@ struct Attention {
 
 void paged_attention_ampere(Tensor queries, const Attention& attention);
 void paged_attention_hopper(Tensor queries, const Attention& attention);
+bool suits_cluster_attention(Tensor queries, const Attention& attention);
+void cluster_attention_hopper(Tensor queries, const Attention& attention);
 
 // Merges the result of earlier splits with that of the next.
 struct MergeAttnStates {
@@ -201,11 +204,20 @@ struct QueryTile {
 
   template <int HALVES>
   DEVICE void online_softmax(float (&scores)[BLOCK_N / 2], uint32_t (&probs)[BLOCK_N / 16][4], int key) {
+    // Both rows go through each phase together, so that one's latencies hide the other's.
+    float top[HALVES], rescale[HALVES];
+    mask_and_find_max(scores, top, key);
+#pragma unroll
+    for (int h = 0; h < HALVES; h++) rescale[h] = raise_max(h, fmaxf(row_max[h], top[h]));
+#pragma unroll
+    for (int h = 0; h < HALVES; h++) add_to_sum(h, rescale[h], exponentiate(h, scores, probs, row_max[h]));
+  }
+
+  template <int HALVES>
+  DEVICE void mask_and_find_max(float (&scores)[BLOCK_N / 2], float (&top)[HALVES], int key) const {
     if (key < unmasked_begin || key + BLOCK_N > unmasked_end) [[unlikely]]
       apply_mask<HALVES>(scores, key);
     __syncwarp();  // or each shuffle gets a branch, in case the warp has diverged
-    // Both rows go through each phase together, so that one's latencies hide the other's.
-    float scale = a.scale * LOG2_E, top[HALVES];
 #pragma unroll
     for (int h = 0; h < HALVES; h++) {
       top[h] = fmaxf(scores[2 * h], scores[2 * h + 1]);
@@ -215,21 +227,25 @@ struct QueryTile {
     }
     for (int lanes = 1; lanes < 4; lanes *= 2)
       for (float& own : top) own = fmaxf(own, __shfl_xor_sync(FULL_MASK, own, lanes));
-    float rescale[HALVES];
+    for (float& own : top) own = __fmul_rn(own, a.scale * LOG2_E);
+  }
+
+  // Gives the sum of this thread's probabilities in a row.
+  DEVICE float exponentiate(int h, const float (&scores)[BLOCK_N / 2], uint32_t (&probs)[BLOCK_N / 16][4],
+                            float top) const {
+    float scale = a.scale * LOG2_E, sum = 0;
 #pragma unroll
-    for (int h = 0; h < HALVES; h++) rescale[h] = raise_max(h, fmaxf(row_max[h], __fmul_rn(top[h], scale)));
-#pragma unroll
-    for (int h = 0; h < HALVES; h++) {
-      float added = 0;
-#pragma unroll
-      for (int i = 2 * h; i < BLOCK_N / 2; i += 4) {
-        float first = fast_exp2(__fmaf_rn(scores[i], scale, -row_max[h]));
-        float second = fast_exp2(__fmaf_rn(scores[i + 1], scale, -row_max[h]));
-        added = __fadd_rn(added, __fadd_rn(first, second));
-        probs[i / 8][i / 2 % 4] = pack<T>(first, second);
-      }
-      row_sum[h] = __fmaf_rn(row_sum[h], rescale[h], added);
+    for (int i = 2 * h; i < BLOCK_N / 2; i += 4) {
+      float first = fast_exp2(__fmaf_rn(scores[i], scale, -top));
+      float second = fast_exp2(__fmaf_rn(scores[i + 1], scale, -top));
+      sum = __fadd_rn(sum, __fadd_rn(first, second));
+      probs[i / 8][i / 2 % 4] = pack<T>(first, second);
     }
+    return sum;
+  }
+
+  DEVICE void add_to_sum(int h, float rescale, float sum) {
+    row_sum[h] = __fmaf_rn(row_sum[h], rescale, sum);
   }
 
   // Rescales a row's accumulators, and gives the factor.

@@ -56,11 +56,14 @@ struct Rows {
 __global__ void __launch_bounds__(1024) plan(Counts* counts, WorkItem* items, Merge* merges, Reader* readers,
                                              int max_partials, Rows rows, int item_tokens, float share) {
   float keys = 0, lengths = 0, count = 0;
+  int first_position = INT_MAX;
   for (int i = threadIdx.x; i < rows.count; i += blockDim.x) {
     Row row = rows[i];
     keys += float(ceil_div(row.tokens, item_tokens)) * row.keys();
     lengths += row.keys(), count += row.tokens > 0;
+    if (row.tokens) first_position = min(first_position, row.position);
   }
+  first_position = block_reduce(first_position, INT_MAX, [](int a, int b) { return min(a, b); });
   count = block_sum(count);
   float mean_length = block_sum(lengths) / fmaxf(count, 1);
   bool fills_gpu = count * share * ITEMS_PER_BLOCK >= 1;  // then two splits are not worth their merge
@@ -113,7 +116,7 @@ __global__ void __launch_bounds__(1024) plan(Counts* counts, WorkItem* items, Me
       }
     }
   }
-  if (threadIdx.x == 0) *counts = {item_count, merge_count, 0, reader_count, 0};
+  if (threadIdx.x == 0) *counts = {item_count, merge_count, first_position, 0, reader_count, 0};
 }
 
 void plan_attention(Tensor counts, Tensor items, Tensor merges, OptionalTensor readers, Tensor slots,

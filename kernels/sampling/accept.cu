@@ -6,7 +6,7 @@ namespace {
 
 constexpr int THREADS = 128;
 
-__global__ void accept_rows(int* spans, int row_count, const int* sampled, const int* positions,
+__global__ void accept_rows(int* outcome, int width, const int* sampled, const int* positions,
                             const int64_t* samples, int count, int* tokens, int64_t tokens_stride,
                             int* num_computed_tokens) {
   const int64_t *slots = samples, *rows = samples + count, *later = samples + 2 * count;
@@ -19,17 +19,18 @@ __global__ void accept_rows(int* spans, int row_count, const int* sampled, const
     if (tokens[i] != sampled[index + i]) accepted = i;
     tokens[i] = sampled[index + i];
   }
-  spans[row] = slot;
-  spans[row_count + row] = first;
-  spans[2 * row_count + row] = num_computed_tokens[slot] = first + accepted;
+  outcome += row * (3 + width);
+  outcome[0] = slot, outcome[1] = first;
+  outcome[2] = num_computed_tokens[slot] = first + accepted;
+  for (int i = 0; i < width; i++) outcome[3 + i] = tokens[i];
 }
 
-void accept(Tensor spans, Tensor sampled, Tensor positions, Tensor samples, Tensor tokens,
+void accept(Tensor outcome, Tensor sampled, Tensor positions, Tensor samples, Tensor tokens,
             Tensor num_computed_tokens) {
   int count = sampled.size(0);
   REQUIRE(samples.dtype().bits == 64 && samples.stride(0) == count && positions.dtype().bits == 32);
-  launch(accept_rows, spans, {.grid = ceil_div(count, THREADS), .block = THREADS}, data<int>(spans),
-         spans.size(1), data<int>(sampled), data<int>(positions), data<int64_t>(samples), count,
+  launch(accept_rows, outcome, {.grid = ceil_div(count, THREADS), .block = THREADS}, data<int>(outcome),
+         outcome.size(1) - 3, data<int>(sampled), data<int>(positions), data<int64_t>(samples), count,
          data<int>(tokens), tokens.stride(0), data<int>(num_computed_tokens));
 }
 

@@ -102,8 +102,8 @@ def drive(pipeline, sequences, device, dtype, chunk, fp8, graphs):
     tables.commits.fill_(limits.max_model_len)
     caches = [poisoned_cache(*own, tables, dtype, fp8) for own in zip(pipeline, layouts, strict=True)]
 
-    def forward(row_slots, starts, token_count, wanted=None):
-        batch = prepare_inputs(tables, row_slots, starts, token_count, caches[0].on_kernels)
+    def forward(row_slots, starts, token_count, wanted=None, short=False):
+        batch = prepare_inputs(tables, row_slots, starts, token_count, caches[0].on_kernels, short=short)
         hidden = None
         for stage, cache in zip(pipeline, caches, strict=True):
             own = replace(batch, tables=cache.tables, shared={})

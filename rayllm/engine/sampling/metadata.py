@@ -29,7 +29,7 @@ class SamplingMetadata:
         """How many samples of its row follow each sample."""
         return (self.first + self.drafts)[self.row] - np.arange(len(self.row))
 
-    @property
+    @cached_property
     def max_new_tokens(self) -> int:
         """That a row can add to its slot, proposals included."""
         return int(self.drafts.max() + 1 + self.proposals.max())

@@ -20,7 +20,7 @@ from rayllm.engine.step import Admission
 
 @dataclass(frozen=True)
 class Sampled:
-    spans: Tensor  # see `accept`
+    outcome: Tensor  # see `accept`
     logprobs: PendingLogprobs | None  # of every sample
 
 
@@ -40,6 +40,7 @@ class Sampler:
         self.alternatives = np.full(slots, -1)  # -1 for no logprobs at all
         self.biases: dict[int, tuple[np.ndarray, np.ndarray]] = {}  # by slot: ids and amounts
         self.constraints = Constraints(vocab_size, grammars)
+        self.uploaded: tuple[SamplingMetadata, Tensor] | None = None  # the next step most likely has the same
 
     def admit(self, admissions: list[Admission]) -> None:
         settings, seeds = [], []
@@ -64,20 +65,23 @@ class Sampler:
     def sample(self, logits: Tensor, metadata: SamplingMetadata, constrained: dict[int, Constraint]) -> Sampled:
         """Takes a row of logits for each sample, and the constraints of the rows that have one."""
         sample_slots = metadata.slots[metadata.row]
-        slots, _, later = samples = upload([sample_slots, metadata.row, metadata.later], np.int64, self.device)
-        positions = self.tables.num_computed_tokens[slots]
+        if not self.uploaded or self.uploaded[0] is not metadata:
+            self.uploaded = metadata, upload([sample_slots, metadata.row, metadata.later], np.int64, self.device)
+        samples = self.uploaded[1]
+        slots = samples[0]
+        positions = self.tables.num_computed_tokens.index_select(0, slots)
         if len(sample_slots) > len(metadata.slots):
-            positions -= later
+            positions -= samples[2]
         processed = self.process(logits, metadata, slots, positions, constrained)
         tokens = sample(processed, slots, positions, self.sampling_tables)
-        spans = accept(tokens, positions, samples, len(metadata.slots), self.tables)
+        outcome = accept(tokens, positions, samples, len(metadata.slots), metadata.max_new_tokens, self.tables)
         alternatives = self.alternatives[sample_slots]
         if alternatives.max() < 0:
-            return Sampled(spans, None)
+            return Sampled(outcome, None)
         # Logprobs are the model's own. Beams are chosen by them, though, so theirs must obey the controls.
         if processed is not logits and self.in_beam[sample_slots].any():
             logits = processed.where(upload(self.in_beam[sample_slots, None], bool, self.device), logits)
-        return Sampled(spans, gather(logits, tokens, alternatives))
+        return Sampled(outcome, gather(logits, tokens, alternatives))
 
     def process(
         self,

@@ -1,23 +1,27 @@
 """Replays the forward pass of small steps from CUDA graphs.
 
 The kernels read a step's rows from device memory, so one graph serves every step of its size,
-however its tokens fall into rows.
+however its tokens fall into rows. The smallest sizes have a second one, for short contexts.
 """
 
 import bisect
-from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from rayllm.engine.ops.attention.plan import SHORT_TOKENS
 from rayllm.engine.ops.common.transfer import upload
 from rayllm.engine.worker.slots import Rows
 
 # Past the last size a step is long enough for the host to launch the next one meanwhile.
 SIZES = (1, 2, 4, 8, 16, 24, 32, 48, 64, 80, 96, 112, 128, 160, 192, 224, *range(256, 1025, 64))
 
-Forward = Callable[[Tensor, Tensor, int], Tensor]  # (slots, starts, token count) -> hidden states
+
+class Forward(Protocol):
+    def __call__(self, slots: Tensor, starts: Tensor, token_count: int, *, short: bool = False) -> Tensor:
+        """Gives the hidden states."""
 
 
 class CudaGraphs:
@@ -25,7 +29,7 @@ class CudaGraphs:
         self.sizes = SIZES[: bisect.bisect_left(SIZES, max_tokens) + 1]
         self.rows = torch.zeros(2, self.sizes[-1] + 1, dtype=torch.int32, device=device)
         self.loaded = b"", b""  # the slots and starts that `rows` holds
-        self.captured: dict[int, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self.captured: dict[tuple[int, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}  # by size and `short`
         slots, starts = self.rows
         pool = torch.cuda.graph_pool_handle()
         stream = torch.cuda.Stream(device)
@@ -35,10 +39,11 @@ class CudaGraphs:
             forward(slots[: self.sizes[-1]], starts, self.sizes[-1])
             # The largest goes first, so that the others fit in its memory.
             for size in reversed(self.sizes):
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(pool, capture_error_mode="thread_local")
-                self.captured[size] = graph, forward(slots[:size], starts[: size + 1], size)
-                graph.capture_end()
+                for short in sorted({False, size <= SHORT_TOKENS}):
+                    graph = torch.cuda.CUDAGraph()
+                    graph.capture_begin(pool, capture_error_mode="thread_local")
+                    self.captured[size, short] = graph, forward(slots[:size], starts[: size + 1], size, short=short)
+                    graph.capture_end()
         stream.synchronize()
 
     def fits(self, rows: Rows) -> bool:
@@ -50,7 +55,7 @@ class CudaGraphs:
         if (key := (rows.slots.tobytes(), rows.starts.tobytes())) != self.loaded:
             self.load(rows)
             self.loaded = key
-        graph, hidden = self.captured[self.sizes[bisect.bisect_left(self.sizes, rows.token_count)]]
+        graph, hidden = self.captured[self.sizes[bisect.bisect_left(self.sizes, rows.token_count)], rows.short]
         graph.replay()
         return hidden
 

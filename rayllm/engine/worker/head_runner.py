@@ -72,7 +72,7 @@ class HeadRunner:
             count = np.count_nonzero(proposals >= made)
             if made > 1:
                 self.hidden[:count] = hidden[:count]
-                hidden = self.launch(Pass.NEXT, Rows(slots[:count], np.arange(count + 1)))
+                hidden = self.launch(Pass.NEXT, Rows(slots[:count], np.arange(count + 1), short=inputs.rows.short))
             self.draw(hidden[:count], on_device[:count], last[:count] + made)
 
     def draw(self, hidden: Tensor, slots: Tensor, positions: Tensor) -> None:
@@ -85,12 +85,19 @@ class HeadRunner:
             hidden = graphs.replay(rows)
             return hidden if wanted is None else hidden.index_select(0, wanted)
         both = upload(np.concatenate([rows.slots, rows.starts]), np.int32, self.device)
-        return self.forward(kind, both[: len(rows.slots)], both[len(rows.slots) :], rows.token_count, wanted)
+        slots, starts = both.split([len(rows.slots), len(rows.starts)])
+        return self.forward(kind, slots, starts, rows.token_count, wanted, rows.short)
 
     def forward(
-        self, kind: Pass, slots: Tensor, starts: Tensor, token_count: int, wanted: Tensor | None = None
+        self,
+        kind: Pass,
+        slots: Tensor,
+        starts: Tensor,
+        token_count: int,
+        wanted: Tensor | None = None,
+        short: bool = False,
     ) -> Tensor:
-        batch = prepare_inputs(self.cache.tables, slots, starts, token_count, self.cache.on_kernels)
+        batch = prepare_inputs(self.cache.tables, slots, starts, token_count, self.cache.on_kernels, short=short)
         hidden = (
             self.hidden[:token_count] if kind is Pass.NEXT else self.head.inputs.project(self.aux.buffer[:token_count])
         )

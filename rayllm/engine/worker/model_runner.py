@@ -52,7 +52,8 @@ class ModelRunner:
             return hidden[: len(wanted)] if wants_all else hidden[upload(wanted, np.int32, self.device)]
         parts = rows.slots, rows.starts, wanted
         slots, starts, chosen = upload(np.concatenate(parts), np.int32, self.device).split([*map(len, parts)])
-        return self.forward(slots, starts, rows.token_count, None if wants_all else chosen, rows.adapted, extras)
+        wanted_on_device = None if wants_all else chosen
+        return self.forward(slots, starts, rows.token_count, wanted_on_device, rows.adapted, extras, rows.short)
 
     def predict(self, slots: np.ndarray, num_scheduled_tokens: np.ndarray) -> Tensor:
         """Computes these rows, and gives the logits after each."""
@@ -67,8 +68,9 @@ class ModelRunner:
         wanted: Tensor | None = None,
         adapted: bool = False,
         extras: dict[str, Any] | None = None,
+        short: bool = False,
     ) -> Tensor:
-        batch = prepare_inputs(self.cache.tables, slots, starts, token_count, self.cache.on_kernels, adapted)
+        batch = prepare_inputs(self.cache.tables, slots, starts, token_count, self.cache.on_kernels, adapted, short)
         self.cache.plan(batch)
         if extras:
             batch.shared.update(extras)

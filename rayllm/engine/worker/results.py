@@ -20,7 +20,7 @@ class InFlight:
 
     inputs: StepInputs
     prompt_logprobs: list[PendingLogprobs] = field(default_factory=list)
-    outcome: Tensor | None = None  # see `Slots.read_outcome`
+    outcome: Tensor | None = None  # see `accept`
     logprobs: PendingLogprobs | None = None
     constrained: dict[int, Constraint] = field(default_factory=dict)
     done: torch.cuda.Event | None = None

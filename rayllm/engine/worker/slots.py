@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from rayllm.engine.models.cache_layout import CacheLayout
+from rayllm.engine.ops.attention.plan import is_short
 from rayllm.engine.ops.cache.batch import SlotTables
 from rayllm.engine.ops.common.transfer import upload
+from rayllm.engine.ops.sampling.accept import outcome_of
 from rayllm.engine.sampling.metadata import SamplingMetadata
 from rayllm.engine.step import NO_ADAPTER, Admission, Step
 
@@ -21,10 +23,13 @@ class Rows:
     slots: np.ndarray
     starts: np.ndarray  # each row's first token, and then the number of tokens
     adapted: bool = False  # whether any has an adapter
+    short: bool = False  # see `is_short`
 
     @classmethod
-    def of(cls, slots: np.ndarray, num_scheduled_tokens: np.ndarray, adapted: bool = False) -> "Rows":
-        return cls(slots, np.concatenate([[0], num_scheduled_tokens.cumsum()]), adapted)
+    def of(
+        cls, slots: np.ndarray, num_scheduled_tokens: np.ndarray, adapted: bool = False, short: bool = False
+    ) -> "Rows":
+        return cls(slots, np.concatenate([[0], num_scheduled_tokens.cumsum()]), adapted, short)
 
     @property
     def token_count(self) -> int:
@@ -65,6 +70,7 @@ class Slots:
         self.logprob_positions = np.zeros(count, np.int64)  # leading ones whose next token's logprob is wanted
         self.prompt_alternatives = np.zeros(count, np.int64)
         self.adapters = np.full(count, NO_ADAPTER)
+        self.decoding: tuple[object, StepInputs] | None = None  # the last step's rows, if all were past their prompts
 
     def update(self, step: Step) -> None:
         if step.admissions:
@@ -77,7 +83,7 @@ class Slots:
             self.tables.commits[slots] = positions
 
     def admit(self, admissions: list[Admission]) -> None:
-        counters = []
+        self.decoding, counters = None, []
         for admission in admissions:
             slot, alternatives, length = admission.slot, admission.params.prompt_logprobs, len(admission.tokens)
             self.admitted[slot] = length
@@ -96,10 +102,21 @@ class Slots:
         self.counters[:, uploaded[0]] = uploaded[1:]
 
     def inputs_of(self, step: Step) -> StepInputs:
+        """Most steps of decoding have the rows of the one before, and then get the same object."""
+        short = is_short(step.num_computed_tokens, step.num_scheduled_tokens)
+        key = step.slots, step.num_scheduled_tokens, step.drafts, step.proposals, short
+        if self.decoding and self.decoding[0] == key:
+            return self.decoding[1]
+        inputs = self.make_inputs(step, short)
+        all_decode = len(inputs.sampling.slots) == len(step.slots) and not inputs.prompt_indices.size
+        self.decoding = (key, inputs) if all_decode else None
+        return inputs
+
+    def make_inputs(self, step: Step, short: bool) -> StepInputs:
         slots, computed, scheduled, drafts, proposals = np.array(
             [step.slots, step.num_computed_tokens, step.num_scheduled_tokens, step.drafts, step.proposals]
         )
-        rows = Rows.of(slots, scheduled, adapted=bool((self.adapters[slots] != NO_ADAPTER).any()))
+        rows = Rows.of(slots, scheduled, bool((self.adapters[slots] != NO_ADAPTER).any()), short)
         samples = computed + scheduled >= self.admitted[slots]
         sampling = SamplingMetadata(slots[samples], drafts[samples], proposals[samples])
         logits_indices = rows.starts[1:][samples][sampling.row] - 1 - sampling.later
@@ -110,10 +127,9 @@ class Slots:
         prompt_indices = np.stack([rows.starts[row] + offset, slots[row], computed[row] + offset + 1])
         return StepInputs(rows, sampling, logits_indices, prompt_indices)
 
-    def read_outcome(self, spans: Tensor, tokens: int) -> Tensor:
-        """What sampling has changed: for each row, its span and then so many tokens from the first on."""
-        slots, first = spans[:2].long()
-        return torch.cat([spans.T, self.tables.tokens.unfold(1, tokens, 1)[slots, first]], dim=1)
+    def with_proposals(self, outcome: Tensor) -> Tensor:
+        """The outcome of `accept`, with the drafts that were written since."""
+        return outcome_of(outcome[:, :3], outcome.shape[1] - 3, self.tables)
 
     def write_outcome(self, outcome: Tensor) -> None:
         """Makes another rank's changes here."""

@@ -86,9 +86,9 @@ class Worker:
             state.head_runner.run(inputs, outcome)
         if self.peers.is_driver:
             if outcome is not None and state.head_runner and inputs.sampling.proposals.any():
-                outcome = state.slots.read_outcome(outcome[:, :3].T, inputs.sampling.max_new_tokens)  # with the drafts
+                outcome = state.slots.with_proposals(outcome)
             flight.outcome = None if outcome is None else outcome.to("cpu", non_blocking=True)
-            flight.done = torch.cuda.current_stream().record_event() if self.device.type == "cuda" else None
+            flight.done = torch.cuda.current_stream(self.device).record_event() if self.device.type == "cuda" else None
             self.in_flight.append(flight)
 
     def update_tables(self, step: Step) -> None:
@@ -124,10 +124,11 @@ class Worker:
         for earlier in self.in_flight if flight.constrained else ():
             _ = earlier.result  # brings the constraints up to date, while this step's forward pass runs
         sampled = state.sampler.sample(logits, sampling, flight.constrained)
+        flight.logprobs = sampled.logprobs
         if state.drafter and sampling.proposals.any():
             state.drafter.propose(sampling)
-        flight.logprobs = sampled.logprobs
-        return state.slots.read_outcome(sampled.spans, sampling.max_new_tokens)
+            return state.slots.with_proposals(sampled.outcome)
+        return sampled.outcome
 
     def blank_outcome(self, inputs: StepInputs) -> Tensor:
         shape = len(inputs.sampling.slots), 3 + inputs.sampling.max_new_tokens

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
@@ -39,8 +40,8 @@ class Scene:
                 scores.masked_fill_(behind == 0, torch.inf)
             self.selected = scores.topk(shape.top_k // shape.sparse_block).indices.sort().values.int()
 
-    def attend(self, rows, params, exact=False, **options):
-        queries, batch = tokens_of(self.queries, rows)[:, :-1], batch_of(self.tables, rows)
+    def attend(self, rows, params, exact=False, short=False, **options):
+        queries, batch = tokens_of(self.queries, rows)[:, :-1], replace(batch_of(self.tables, rows), short=short)
         selected = None if self.selected is None else tokens_of(self.selected, rows)
         if exact:
             own = batch.positions[:, None, None] // self.cache.shape.sparse_block
@@ -55,9 +56,9 @@ class Scene:
         assert_rounded(together, self.attend(ROWS, params, exact=True), roundings=4)
         pieces = together.split([count for _, count in ROWS.values()])
         for (slot, (computed, count)), whole in zip(ROWS.items(), pieces, strict=True):
-            for skipped in {0, count // 3, max(count - 3, 0), count - 1}:
-                alone = self.attend({slot: (computed + skipped, count - skipped)}, params)
-                assert alone.equal(whole[skipped:]), (computed, count, skipped)
+            for skipped, short in product({0, count // 3, max(count - 3, 0), count - 1}, (False, True)):
+                alone = self.attend({slot: (computed + skipped, count - skipped)}, params, short=short)
+                assert alone.equal(whole[skipped:]), (computed, count, skipped, short)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=name_of)
@@ -124,6 +125,16 @@ def test_a_cascade_with_every_option(size):
     shape, slopes = AttentionShape(6, 2, size, size), torch.logspace(-1, -8, 6, base=2, device="cuda")
     check_cascade(Scene(shape, block_size=128), alibi_slopes=slopes, sinks=noise(6, scale=4), soft_cap=3.0)
     check_cascade(Scene(shape, torch.float16, block_size=8, fp8=True), cache_scales=(0.05, 0.3))
+
+
+@pytest.mark.parametrize("heads", [(32, 8, 128), (8, 8, 64)])
+@pytest.mark.parametrize("window", [0, 200])
+def test_a_short_step_keeps_the_bits_of_a_large_one(heads, window):
+    """It has a kernel of its own. Here that gets a cascade, more items than clusters, and windows across a split."""
+    scene, params = Scene(AttentionShape(*heads, heads[2], window)), AttentionParams(0.1)
+    scene.tables.pages[1, :64] = scene.tables.pages[0, :64]
+    rows = {0: (2100, 1), 1: (1535, 2), 2: (1030, 1)}
+    assert scene.attend(rows, params, short=True).equal(scene.attend(rows | {3: (0, 70)}, params)[:4])
 
 
 @pytest.mark.parametrize(("size", "block_size"), [(64, 8), (128, 16), (128, 128), (80, 16), (256, 16)])

@@ -102,10 +102,10 @@ def test_a_row_ends_at_its_first_sample_that_is_not_its_draft(device):
         samples += [(after[slot, first + i], first + i, slot, row, count - i) for i in range(count + 1)]
         last = next((at for at in range(first, first + count) if after[slot, at] != before[slot, at]), first + count)
         ends[slot] = first + count
-        expected.append([slot, first, last])
+        expected.append([slot, first, last, *after[slot, first : first + 6]])
     tokens, computed, table = (torch.tensor(x, device=device) for x in (before, ends, np.array(samples).T))
     tables = SlotTables(tokens.int(), computed.int(), *[None] * 6)
-    spans = accept(table[0].int(), table[1].int(), table[2:].contiguous(), rows, tables)
-    assert spans.T.tolist() == expected
+    outcome = accept(table[0].int(), table[1].int(), table[2:].contiguous(), rows, 6, tables)
+    assert outcome.tolist() == expected
     assert tables.tokens.tolist() == after.tolist()
-    assert tables.num_computed_tokens[slots].tolist() == [last for *_, last in expected]
+    assert tables.num_computed_tokens[slots].tolist() == [row[2] for row in expected]

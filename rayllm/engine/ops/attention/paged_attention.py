@@ -49,7 +49,8 @@ def paged_attention(
     quantized = None if fp8_scale is None else empty_rows(out, out.shape[1], fp8_scale)
     kernels().paged_attention(
         *(out, queries, cache.keys, cache.values, cache.block_table),
-        *(plan.counts, plan.items, plan.cascade_queries, plan.merges, plan.partials, plan.hopper, plan.group),
+        *(plan.counts, plan.items, plan.cascade_queries, plan.merges, plan.partials),
+        *(plan.hopper, batch.short, plan.group),
         *(params.scale * key_scale, shape.window, shape.chunked, params.soft_cap, value_scale * params.output_scale),
         *(params.alibi_slopes, params.sinks, selected, shape.sparse_block, quantized, fp8_scale or 0.0),
     )

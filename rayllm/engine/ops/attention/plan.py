@@ -1,5 +1,6 @@
 """Cuts a step's attention into work items, once for all layers of a shape. See `kernels/attention/plan.cu`."""
 
+import operator
 from dataclasses import dataclass
 
 import torch
@@ -7,6 +8,7 @@ from torch import Tensor
 
 from rayllm.engine.ops.cache.batch import Batch
 from rayllm.engine.ops.common.extension import has_hopper_kernels, kernels
+from rayllm.engine.rounding import ceil_div
 from rayllm.errors import SetupError
 
 BLOCK_SIZES = (8, 16, 32, 64, 128)
@@ -16,6 +18,14 @@ HOPPER_LATENT = (576, 512)
 # The results of single splits that a step can hold. Further rows run their splits one after another.
 MAX_PARTIALS, MAX_PARTIAL_BYTES = 4096, 96 << 20
 SMALL_CASCADE = 64  # so few rows spread better over the SMs in items for one warpgroup
+SPLIT_KEYS = 512
+SHORT_TOKENS, SHORT_SPLITS = 4, 4
+
+
+def is_short(num_computed_tokens: list[int], num_scheduled_tokens: list[int]) -> bool:
+    """Whether a step reads so few keys that attention's latency counts, and not its bandwidth."""
+    lengths = map(operator.add, num_computed_tokens, num_scheduled_tokens)
+    return sum(num_scheduled_tokens) <= SHORT_TOKENS and sum(ceil_div(n, SPLIT_KEYS) for n in lengths) <= SHORT_SPLITS
 
 
 @dataclass(frozen=True)
@@ -63,7 +73,7 @@ class AttentionPlan:
         self.group = max(heads for heads in range(1, rows + 1) if ratio % heads == 0)  # that share an item
         self.item_tokens = rows // self.group
         partials = min(MAX_PARTIALS, MAX_PARTIAL_BYTES // (4 * shape.heads * shape.value_size))
-        self.counts = torch.zeros(5, dtype=torch.int32, device=device)
+        self.counts = torch.zeros(6, dtype=torch.int32, device=device)
         self.items = torch.empty(tokens + partials, 8, dtype=torch.int32, device=device)
         self.merges = torch.empty(partials, 4, dtype=torch.int32, device=device)
         self.partials = torch.empty(partials, shape.heads, shape.value_size + 4, dtype=torch.float32, device=device)

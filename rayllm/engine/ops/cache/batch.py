@@ -36,11 +36,18 @@ class Batch:
     token_slots: Tensor  # -1 for padding
     tails: Tensor  # for a row's last token in a fresh block: the positions left there, which it zeroes
     adapters: Tensor | None  # None if no token has one
+    short: bool = False  # see `is_short`; it chooses a kernel, and changes no result
     shared: dict[Any, Any] = field(default_factory=dict)  # what one layer leaves for later ones
 
 
 def prepare_inputs(
-    tables: SlotTables, slots: Tensor, starts: Tensor, token_count: int, on_kernels: bool, adapted: bool = False
+    tables: SlotTables,
+    slots: Tensor,
+    starts: Tensor,
+    token_count: int,
+    on_kernels: bool,
+    adapted: bool = False,
+    short: bool = False,
 ) -> Batch:
     """Takes each row's next positions from its slot, and counts them as computed.
 
@@ -53,9 +60,8 @@ def prepare_inputs(
     else:
         out = prepare_inputs_reference(tables, slots, starts)
     token_ids, positions, rope_positions, token_slots, adapters, tails = out
-    return Batch(
-        tables, slots, starts, token_ids, positions, rope_positions, token_slots, tails, adapters if adapted else None
-    )
+    per_token = token_ids, positions, rope_positions, token_slots, tails
+    return Batch(tables, slots, starts, *per_token, adapters if adapted else None, short)
 
 
 def prepare_inputs_reference(tables: SlotTables, slots: Tensor, starts: Tensor) -> Tensor:
