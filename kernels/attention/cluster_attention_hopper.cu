@@ -5,8 +5,7 @@
 // Warps:  one for each tile's softmax. The first multiplies with the values, since that sum has an order.
 // Memory: so little that it fits beside a GEMM. So old keys load while the GEMM before still runs, and the
 //         next one's weights while this does.
-#include "attention/paged_attention.cuh"
-#include "common/tma.cuh"
+#include "attention/kv_producer.cuh"
 
 namespace {
 
@@ -70,7 +69,8 @@ template <class T, int SIZE, int HALVES>
 struct Split {
   static constexpr int CLUSTER = SIZE == 64 ? 4 : 8;
   static constexpr int KEYS = SPLIT_KEYS / CLUSTER, COLUMNS = SIZE / CLUSTER, THREADS = KEYS * SIZE / 64;
-  static constexpr int BLOCK_N = SIZE > 128 ? 64 : 128, STEPS = BLOCK_N / 16;
+  static constexpr int BLOCK_N = HeadDims<SIZE, SIZE>::BLOCK_N;  // another would change the bits
+  static constexpr int STEPS = BLOCK_N / 16;
   using Rows = QueryTile<T, COLUMNS, BLOCK_N>;
 
   Slice<KEYS, SIZE> keys;
