@@ -135,14 +135,14 @@ def measure(label: str, load: Load, port: int, pool: Executor, processes: int) -
     return tokens / load.seconds
 
 
-def deploy(options: argparse.Namespace, folder: Path) -> None:
+def deploy(options: argparse.Namespace, folder: Path, haproxy: dict[str, str]) -> None:
     from benchmarks.shapes import TINY, write_model
     from rayllm.deployments.cluster import launch
 
     config = read_config(Path(__file__).parents[1] / "configs/llama3.yaml")
     config["http_options"]["port"] = options.port
     env_vars = config["controller_options"]["runtime_env"]["env_vars"]
-    env_vars |= private_haproxy(str(folder)) | {HAPROXY_MODE: "0" if options.python_proxy else "1"}
+    env_vars |= haproxy | {HAPROXY_MODE: "0" if options.python_proxy else "1"}
     (application,) = config["applications"]
     application["import_path"] = "benchmarks.sleeping:build_app"
     engine = {"device": "cpu", "max_num_seqs": 1024, "max_model_len": 1024}
@@ -174,10 +174,11 @@ def main() -> None:
     with (
         ProcessPoolExecutor(options.clients, get_context("fork")) as pool,
         TemporaryDirectory() as scratch,
+        private_haproxy() as haproxy,
     ):
         pool.submit(int).result()  # forks them all before Ray has threads
         with private_ray(namespace="serve", log_to_driver=False):
-            deploy(options, Path(scratch))
+            deploy(options, Path(scratch), haproxy)
             common = options.port, pool, options.clients
             measure("1 stream", Load("1", 1, 512, 16, seconds / 3), *common)
             one = measure(f"1 replica, {streams} streams", Load("1", streams, 512, 256, seconds), *common)

@@ -3,6 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from rayllm.deployments.cluster.local import stay_on_loopback
+
+stay_on_loopback()  # before any test's module imports Ray
 gc.set_threshold(50_000)  # at the default, collections take a fifth of the time of importing the tests
 
 FOLDERS_WITHOUT_RAY = (

@@ -21,6 +21,8 @@ from rayllm.deployments.cluster.proxy import SIDE_PORTS
 ROOT = Path(__file__).parents[1]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+# Above the ports of Ray's workers, and below those that the system may hand to Ray meanwhile.
+UNUSED_PORTS = iter(random.SystemRandom().sample(range(21000, 30000), 1000))
 
 
 def command(name):
@@ -35,8 +37,8 @@ def python_path(*folders):
 
 
 def free_port():
-    """Above the ports of Ray's workers, and below those that the system may hand to Ray meanwhile."""
-    for port in random.SystemRandom().sample(range(21000, 30000), 100):
+    """Never the same twice, since a port stays free until its server has started."""
+    for port in UNUSED_PORTS:
         with suppress(OSError), socket.create_server(("127.0.0.1", port)):
             return port
     raise OSError("no port is free")

@@ -8,7 +8,6 @@ import socket
 import sys
 import time
 from contextlib import ExitStack, suppress
-from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -39,7 +38,7 @@ def run_server(config: dict[str, Any]) -> None:
     with ExitStack() as stack, suppress(KeyboardInterrupt):
         with suppress(AttributeError, KeyError, TypeError):  # the check names what is malformed
             hide_keys(config)
-            choose_proxy(config, stack.enter_context(TemporaryDirectory(prefix="rayllm-")) if private else None)
+            choose_proxy(config, stack.enter_context(private_haproxy()) if private else {})
         settings = serve_config.check_config(config)
         if private:
             check_port_is_free(config["http_options"])
@@ -90,10 +89,10 @@ def hide_keys(config: dict[str, Any]) -> None:
             args["api_keys"] = [*map(hash_key, args["api_keys"])]
 
 
-def choose_proxy(config: dict[str, Any], private_folder: str | None) -> None:
+def choose_proxy(config: dict[str, Any], haproxy: dict[str, str]) -> None:
     """HAProxy mode on a private Ray, unless the config or the environment says otherwise. It has no TLS."""
     own = config.setdefault("controller_options", {}).setdefault("runtime_env", {})
-    defaults = CLEAN_HEADERS | (private_haproxy(private_folder) if private_folder else {})
+    defaults = CLEAN_HEADERS | haproxy
     own["env_vars"] = {name: os.environ.get(name, value) for name, value in defaults.items()} | own.get("env_vars", {})
     # Without Ray's token, its statistics would be open on every interface.
     if config["http_options"].get("ssl_certfile") or os.environ.get("RAY_AUTH_MODE") == "disabled":

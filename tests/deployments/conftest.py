@@ -5,19 +5,16 @@ import json
 import os
 import signal
 from contextlib import contextmanager
-from tempfile import TemporaryDirectory
 
 import aiohttp
 import httpx
 import psutil
 import pytest
 
-from rayllm.deployments.cluster.local import loopback_environment, stay_on_loopback
+from rayllm.deployments.cluster.local import loopback_environment
 from rayllm.deployments.cluster.proxy import private_haproxy
 from tests.checkpoints import make_checkpoint
 from tests.servers import ROOT, free_port, python_path, wait_until
-
-stay_on_loopback()
 
 SCRIPTED = "tests.deployments.scripted:build_app"
 # Every process that Serve starts inherits these. A replica that has failed to start would only fail twice more.
@@ -27,8 +24,8 @@ RAY_CONFIG = {"enable_metrics_collection": False, "task_events_report_interval_m
 
 
 class Site:
-    def __init__(self, cluster, folder):
-        self.cluster, self.haproxy_env = cluster, private_haproxy(folder)
+    def __init__(self, cluster, haproxy_env):
+        self.cluster, self.haproxy_env = cluster, haproxy_env
         self.url = f"http://127.0.0.1:{free_port()}"
         # Making a client takes longer than a request. With no keep-alive, each request may reach another ingress.
         self.http = httpx.Client(base_url=self.url, timeout=60, headers={"Connection": "close"})
@@ -137,7 +134,7 @@ def shared_site(tmp_path_factory):
     from ray.cluster_utils import Cluster
 
     home = str(tmp_path_factory.mktemp("home"))
-    with pytest.MonkeyPatch.context() as patch, TemporaryDirectory() as folder:
+    with pytest.MonkeyPatch.context() as patch, private_haproxy() as haproxy_env:
         patch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)  # for the scripted engine
         with loopback_environment(home) as runtime_env:
             resources = {"head": 1, "rank": 1}
@@ -146,7 +143,8 @@ def shared_site(tmp_path_factory):
             cluster = Cluster(initialize_head=True, head_node_args=head)
             cluster.home = home
             ray.init(cluster.address, namespace="serve", runtime_env=runtime_env, log_to_driver=False)
-        yield (site := Site(cluster, folder))
+        assert cluster.address.startswith("127.0.0.1:"), "Ray was imported before `stay_on_loopback`"
+        yield (site := Site(cluster, haproxy_env))
         site.stop_serve()
         ray.shutdown()
         cluster.shutdown()

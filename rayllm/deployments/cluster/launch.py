@@ -8,7 +8,7 @@ from typing import Any
 import ray
 import yaml
 from ray import serve
-from ray.serve.schema import APIType, ApplicationStatus, ApplicationStatusOverview
+from ray.serve.schema import APIType, ApplicationStatus, ApplicationStatusOverview, ProxyStatus
 from ray.serve.scripts import run
 
 from rayllm.deployments.cluster.status import last_line
@@ -54,8 +54,9 @@ def deploy(config: dict[str, Any]) -> list[str]:
 
 
 def not_ready(names: list[str]) -> list[str]:
-    """The deployments that are still starting. Raises the cause once an application has failed."""
-    waiting = []
+    """What is still starting. Raises the cause once an application has failed."""
+    proxies = serve.status().proxies.values()
+    waiting = ["the proxy"] if proxies and ProxyStatus.HEALTHY not in proxies else []
     for name, application in statuses(names).items():
         if application.status == ApplicationStatus.DEPLOY_FAILED:
             failed = [one for one in application.deployments.values() if one.status == "DEPLOY_FAILED"]

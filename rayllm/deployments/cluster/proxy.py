@@ -2,8 +2,10 @@
 
 import os
 import socket
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from starlette.middleware import Middleware
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -50,12 +52,21 @@ def close_haproxy_folder() -> None:
         DEFAULT_FOLDER.chmod(0o700)
 
 
-def private_haproxy(folder: str) -> dict[str, str]:
+@contextmanager
+def private_haproxy() -> Iterator[dict[str, str]]:
     """Ray's fixed ports would be shared with any other server here, and its admin socket with any user."""
-    with ExitStack() as stack:
-        probes = {name: stack.enter_context(socket.create_server(("127.0.0.1", 0))) for name in SIDE_PORTS}
-        ports = {name: str(probe.getsockname()[1]) for name, probe in probes.items()}
-    return HAPROXY | ports | {name: os.path.join(folder, file) for name, file in FILES.items()}
+    with TemporaryDirectory(prefix="rayllm-") as folder, ExitStack() as stack:
+        ports = {name: str(stack.enter_context(reserved_port())) for name in SIDE_PORTS}
+        yield HAPROXY | ports | {name: os.path.join(folder, file) for name, file in FILES.items()}
+
+
+@contextmanager
+def reserved_port() -> Iterator[int]:
+    """Linux gives it to no other socket, on any interface. A server that sets SO_REUSEADDR can still listen on it."""
+    with socket.socket() as holder:
+        holder.bind(("", 0))
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        yield holder.getsockname()[1]
 
 
 class CleanHeaders:

@@ -7,7 +7,7 @@ from rayllm.cli.server import choose_proxy
 
 
 def test_serve_gets_only_headers_that_it_can_decode():
-    choose_proxy(config := {"http_options": {}}, None)
+    choose_proxy(config := {"http_options": {}}, {})
     path = config["controller_options"]["runtime_env"]["env_vars"]["RAY_SERVE_HTTP_PROXY_CALLBACK_IMPORT_PATH"]
     (middleware,), seen = resolve_name(path)(), []
 
