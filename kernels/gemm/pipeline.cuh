@@ -3,7 +3,8 @@
 // Tiles:  block_m tokens by block_n weight rows, on a persistent grid. A gated tile's rows are its gates
 //         and then its ups. K is walked in order into one float32 accumulator, so no tiling changes a bit.
 // Stages: [x, weights], each `k_chunks` chunks of [rows, 128 bytes of K].
-// Warps:  the last is the producer, of which one thread issues the copies; the others are consumers.
+// Warps:  the last is the producer, of which one thread issues the copies; the others are consumers. If the
+//         prefetch is paced, a consumer loads x for the prefetched stages.
 //
 // Small-M GEMM is bandwidth-bound: prefetch weights by TMA before the PDL wait. They go at the memory's own
 // pace, since the loads of the small kernels that it waits for would queue behind a burst.

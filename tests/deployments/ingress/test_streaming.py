@@ -219,6 +219,7 @@ def test_the_work_of_an_ingress_that_is_gone_is_freed(folder, was_connected):
             if was_connected:
                 await inbox.wait()
                 assert replica.sequences
+            model.link.receiver.task.cancel()
             model.link.receiver.socket.close()
             await asyncio.wait_for(call, 30)
         assert not replica.sequences and not replica.sender.connections
