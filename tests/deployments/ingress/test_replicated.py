@@ -12,6 +12,7 @@ import httpx
 import psutil
 import pytest
 
+from rayllm.deployments.cluster.monitor import monitor_name
 from tests.deployments.scripted import reply_of, write_model
 from tests.deployments.scripted_worker import BLOCK
 from tests.servers import wait_until
@@ -41,8 +42,17 @@ def site(deployed):
             running == [{"RUNNING": 2}] * 2 and len((now := deployed.status())["engines"]) == 2 and not now["running"]
         )
 
-    wait_until(is_whole)
+    wait_until(lambda: is_whole() and room_of_ingresses() == [16, 16])
     return deployed
+
+
+def room_of_ingresses():
+    """How many more requests each may admit. After a change of load, the shares take some seconds to even out."""
+    import ray
+
+    ask = ray.get_actor(monitor_name("llm")).__ray_call__.remote
+    loads = ray.get(ask(lambda monitor: monitor.reports.ingresses("Model-m")))
+    return [load.allowance - load.open_calls for load in loads]
 
 
 def log_of(site, deployment):
@@ -108,7 +118,7 @@ def test_the_loss_of_an_ingress_loses_only_its_streams_and_frees_them(site):
     async def main():
         tokens = [[] for _ in range(12)]
         streams = [asyncio.create_task(site.stream(one, max_tokens=ENDLESS)) for one in tokens]
-        await site.until(lambda: all(tokens) and site.status()["running"] == 12)
+        await site.until(lambda: all(tokens) and site.status()["running"] == 12 and room_of_ingresses() == [10, 10])
         counted = await asyncio.to_thread(site.counter, "generation_tokens_total")
         site.kill("Ingress")
         await asyncio.wait(streams, return_when=asyncio.FIRST_COMPLETED)
