@@ -10,6 +10,7 @@ from benchmarks.shapes import LLAMA_8B, LLAMA_8B_EAGLE3, write_config
 from rayllm import LLM, LoRARequest, SamplingParams, SetupError
 from rayllm.config import EngineConfig
 from rayllm.engine.checkpoint import open_checkpoint
+from rayllm.engine.sampling import grammars
 from rayllm.engine.worker.estimate import estimate_memory
 from rayllm.engine.worker.head_runner import HeadRunner, Pass
 from rayllm.engine.worker.worker import Worker
@@ -139,14 +140,23 @@ def test_two_stages_of_two_ranks(deep, tmp_path, drafts, method):
     check(drafts, reference, llm)
 
 
-def test_with_an_adapter_a_grammar_and_prompt_logprobs(deep, tmp_path, drafts):
+def test_with_an_adapter_a_grammar_and_prompt_logprobs(deep, tmp_path, drafts, monkeypatch):
+    for limit in "MASK_WAIT_S", "SLOW_MASK_S":  # a late mask changes which drafts are made
+        monkeypatch.setattr(grammars, limit, 60)
     adapted = make_adapter(tmp_path / "adapter", deep).base_model.model
     reference = Eagle3(adapted, **EAGLE3["authors"] | {"options": {}})
     settings, adapter = SETTINGS | {"enable_lora": True}, LoRARequest("a", 1, tmp_path / "adapter")
     llm = LLM(deep, speculative_config=reference.save(tmp_path), **settings)
     controls = {"guided_regex": "[ -~]{40}", "prompt_logprobs": 0, "max_tokens": 30, "ignore_eos": False}
-    assert replies(llm, [STEM], adapter, **controls) == replies(LLM(deep, **settings), [STEM], adapter, **controls)
+    expected = replies(LLM(deep, **settings), [STEM], adapter, **controls)
+    assert replies(llm, [STEM], adapter, **controls) == expected
     check(drafts, reference, llm)
+    drafts.clear()
+    monkeypatch.setattr(grammars, "MASK_WAIT_S", -1)
+    llm = LLM(deep, speculative_config=reference.save(tmp_path), **settings)
+    assert replies(llm, [STEM], adapter, **controls) == expected
+    assert max(computed for _, computed, _ in drafts) > len(STEM) + 2, "it drafts after it has waited for a mask"
+    check_logits(drafts, reference)
 
 
 def test_a_head_goes_on_after_sleep_and_new_weights_that_lack_it(tmp_path, drafts):
