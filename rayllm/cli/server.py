@@ -59,7 +59,7 @@ def run_server(config: dict[str, Any]) -> None:
             time.sleep(POLL_S)
         for name, application in settings.items():
             announce(status.find_url(status.serve_details(), name), application)
-        while launch.statuses(names):  # a later redeploy that fails leaves the old version serving
+        while launch.status_with(names):  # a later redeploy that fails leaves the old version serving
             time.sleep(10 * POLL_S)
 
 

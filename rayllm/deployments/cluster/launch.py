@@ -8,7 +8,7 @@ from typing import Any
 import ray
 import yaml
 from ray import serve
-from ray.serve.schema import APIType, ApplicationStatus, ApplicationStatusOverview, ProxyStatus
+from ray.serve.schema import APIType, ApplicationStatus, ProxyStatus, ServeStatus
 from ray.serve.scripts import run
 
 from rayllm.deployments.cluster.status import last_line
@@ -55,9 +55,10 @@ def deploy(config: dict[str, Any]) -> list[str]:
 
 def not_ready(names: list[str]) -> list[str]:
     """What is still starting. Raises the cause once an application has failed."""
-    proxies = serve.status().proxies.values()
-    waiting = ["the proxy"] if proxies and ProxyStatus.HEALTHY not in proxies else []
-    for name, application in statuses(names).items():
+    status = status_with(names)
+    waiting = ["the proxy"] if status.proxies and ProxyStatus.HEALTHY not in status.proxies.values() else []
+    for name in names:
+        application = status.applications[name]
         if application.status == ApplicationStatus.DEPLOY_FAILED:
             failed = [one for one in application.deployments.values() if one.status == "DEPLOY_FAILED"]
             cause = last_line(failed[0].message) if failed else application.message
@@ -67,11 +68,12 @@ def not_ready(names: list[str]) -> list[str]:
     return waiting
 
 
-def statuses(names: list[str]) -> dict[str, ApplicationStatusOverview]:
-    applications = serve.status().applications
-    if missing := [name for name in names if name not in applications]:
+def status_with(names: list[str]) -> ServeStatus:
+    """Serve's status, which must still have these applications."""
+    status = serve.status()
+    if missing := [name for name in names if name not in status.applications]:
         raise SetupError(f"The application {missing[0]!r} was deleted.")
-    return {name: applications[name] for name in names}
+    return status
 
 
 def delete(names: list[str]) -> None:
