@@ -7,25 +7,7 @@
 
 #include "common/mma.cuh"
 #include "common/wgmma.cuh"
-#include "gemm/pipeline.cuh"
-
-constexpr int RATIO_ROWS = 32;
-
-// In FP8, an accumulator is multiplied by its token's scale and by its weight row's. Where each block of 128
-// inputs has a scale of its own, `weights` is [rows / RATIO_ROWS, blocks]: each block's scale over the next
-// one's, and the last as it is. Rescaling by these needs no second accumulator, so the tiles stay as large.
-struct Scales {
-  const float *tokens, *weights;
-  int64_t token_stride;
-  int blocks;
-
-  Scales() = default;
-  Scales(Tensor x, int inputs, Tensor of_weights)
-      : tokens(data<float>(x) + inputs / 4),
-        weights(data<float>(of_weights)),
-        token_stride(x.stride(0) / 4),
-        blocks(of_weights.view->ndim == 2 ? of_weights.size(1) : 0) {}
-};
+#include "gemm/fp8_scales.cuh"
 
 // A warp reads a tile's scales between its lanes during the main loop, and deals them out afterwards.
 template <int BLOCK_N, bool BLOCK_SCALED>
@@ -33,14 +15,11 @@ struct TileScales {
   float of_tokens[2], of_columns[ceil_div(BLOCK_N, 32)];
 
   DEVICE void read(Scales scales, Tile tile, const Gemm& p) {
-    int lane = threadIdx.x % 32, token = tile.token + threadIdx.x / 32 * 16 + lane / 4;
-    for (int h = 0; h < 2; h++)
-      of_tokens[h] = scales.tokens[min(token + 8 * h, p.tokens - 1) * scales.token_stride];
+    int lane = threadIdx.x % 32, token = threadIdx.x / 32 * 16 + lane / 4;
+    for (int h = 0; h < 2; h++) of_tokens[h] = scales.of_token(p, tile, token + 8 * h);
     if constexpr (!BLOCK_SCALED)
 #pragma unroll
-      for (int i = 0; i < ceil_div(BLOCK_N, 32); i++)
-        of_columns[i] =
-            scales.weights[tile.expert * p.outputs + min(tile.output + 32 * i + lane, p.outputs - 1)];
+      for (int i = 0; i < ceil_div(BLOCK_N, 32); i++) of_columns[i] = scales.of_row(p, tile, 32 * i + lane);
   }
 
   DEVICE void apply(float (&acc)[BLOCK_N / 2]) const {
@@ -159,9 +138,7 @@ DEVICE void block_scaled_mainloop(float (&acc)[BLOCK_N / 2], Pipeline& pipe, con
                                   Tile tile, bool pingpong, Meanwhile meanwhile) {
   constexpr int GROUPS = BLOCK_N / RATIO_ROWS;
   int lane = threadIdx.x % 32, warpgroup = warp_uniform(threadIdx.x / 128);
-  int row = tile.expert * p.outputs + min(tile.output + lane % GROUPS * RATIO_ROWS, p.outputs - 1);
-  const float* ratios = scales.weights + row / RATIO_ROWS * scales.blocks;
-  for (int block = lane / GROUPS * 8; block < scales.blocks; block += 32) prefetch(ratios + block);
+  const float* ratios = scales.ratios(p, tile, lane % GROUPS * RATIO_ROWS);
   float own = __ldg(ratios);
   uint32_t first_x = warp_uniform(p.x_at(0) + warpgroup * 64 * 128),
            first_weights = warp_uniform(p.weights_at(0));
@@ -221,6 +198,7 @@ __global__ void __launch_bounds__(2 * 128 + 32 * producer_warps(BLOCK_N), 1)
     for (int index = p.first_tile(), tiles = p.tiles(); index < tiles; index += p.tile_stride()) {
       Tile tile = p.tile(index);
       TileScales<BLOCK_N, LOOP == KLoop::BLOCK_SCALED> tile_scales;
+      if constexpr (LOOP == KLoop::BLOCK_SCALED) scales.prefetch_ratios(p, tile);
       if constexpr (sizeof(In) == 1) pdl_wait(), tile_scales.read(scales, tile, p);
       if constexpr (LOOP == KLoop::SPLIT) split_k_mainloop<In, BLOCK_N>(acc, pipe, p);
       else if constexpr (LOOP == KLoop::BLOCK_SCALED)

@@ -1,11 +1,10 @@
 from dataclasses import replace
-from itertools import product
 
 import pytest
 import torch
 
 from rayllm.engine.ops.attention.paged_attention import AttentionParams, paged_attention, paged_attention_reference
-from rayllm.engine.ops.attention.plan import AttentionShape
+from rayllm.engine.ops.attention.plan import SHORT_TOKENS, AttentionShape
 from rayllm.engine.ops.elementwise.fp8 import DYNAMIC
 from tests.ops.compare import assert_quantized, assert_rounded, noise
 from tests.ops.scene import LONGEST, ROWS, batch_of, random_cache, tokens_of
@@ -14,6 +13,7 @@ pytestmark = pytest.mark.gpu
 HEADS = [(8, 2, 128), (48, 1, 64), (4, 4, 64), (9, 3, 64), (7, 1, 128), (4, 4, 32), (3, 3, 80), (4, 2, 96), (6, 1, 256)]
 LATENT = AttentionShape(16, 1, 576, 512, latent=True)
 SHAPES = [AttentionShape(*heads, heads[2]) for heads in HEADS] + [
+    AttentionShape(32, 2, 256, 256),
     AttentionShape(8, 2, 192, 128),
     AttentionShape(4, 2, 48, 32),
     AttentionShape(8, 1, 512, 512),
@@ -56,9 +56,10 @@ class Scene:
         assert_rounded(together, self.attend(ROWS, params, exact=True), roundings=4)
         pieces = together.split([count for _, count in ROWS.values()])
         for (slot, (computed, count)), whole in zip(ROWS.items(), pieces, strict=True):
-            for skipped, short in product({0, count // 3, max(count - 3, 0), count - 1}, (False, True)):
-                alone = self.attend({slot: (computed + skipped, count - skipped)}, params, short=short)
-                assert alone.equal(whole[skipped:]), (computed, count, skipped, short)
+            for skipped in {0, count // 3, max(count - 3, 0), count - 1}:
+                for short in {False, count - skipped <= SHORT_TOKENS}:
+                    alone = self.attend({slot: (computed + skipped, count - skipped)}, params, short=short)
+                    assert alone.equal(whole[skipped:]), (computed, count, skipped, short)
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=name_of)

@@ -81,15 +81,25 @@ def test_quantizing_in_the_norm(dtype, scale):
     assert_quantized(normalize(x, replace(norm, fp8_scale=scale)), normalize(x, norm), scale)
 
 
-@pytest.mark.parametrize("blocks", [1, 5], ids=["by rows", "by blocks"])
-@pytest.mark.parametrize("outputs", [2400, 28672], ids=["one tile a block", "several"])
-def test_the_fp8_gemm_is_right_and_the_same_in_any_batch(dtype, outputs, blocks):
+@pytest.mark.parametrize("has_blocks", [False, True], ids=["by rows", "by blocks"])
+@pytest.mark.parametrize(("outputs", "inputs"), [(2400, 640), (28672, 640), (6112, 256)])
+def test_the_fp8_gemm_is_right_and_the_same_in_any_batch(dtype, outputs, inputs, has_blocks):
     if not has_hopper_kernels():
         pytest.skip("other GPUs keep only the weights in FP8")
-    x, bias = fp8.quantize(noise(max(TOKENS), 640, dtype=dtype), fp8.DYNAMIC), noise(outputs, dtype=dtype)
-    matrix = fp8_matrix(outputs, 640, blocks)
+    x, bias = fp8.quantize(noise(max(TOKENS), inputs, dtype=dtype), fp8.DYNAMIC), noise(outputs, dtype=dtype)
+    matrix = fp8_matrix(outputs, inputs, inputs // 128 if has_blocks else 1)
     whole = fp8_linear(x, matrix, bias, dtype)
     # FP8 tensor cores keep about 14 bits of each sum.
     torch.testing.assert_close(whole.float(), fp8_linear_reference(x, matrix, bias), rtol=0.01, atol=0.03)
-    for tokens in TOKENS:
+    for tokens in (*TOKENS, 20, 32):
         assert fp8_linear(x[-tokens:], matrix, bias, dtype).equal(whole[-tokens:]), tokens
+
+
+@pytest.mark.parametrize("blocks", [127, 128, 129, 261])
+def test_few_tokens_keep_their_bits_over_many_blocks(blocks):
+    """The lanes of a narrow tile's warp hold the ratios of 128 blocks at a time."""
+    if not has_hopper_kernels():
+        pytest.skip("other GPUs keep only the weights in FP8")
+    x = fp8.quantize(noise(40, 128 * blocks, dtype=torch.bfloat16), fp8.DYNAMIC)
+    matrix = fp8_matrix(96, 128 * blocks, blocks)
+    assert fp8_linear(x[:3], matrix, None, torch.bfloat16).equal(fp8_linear(x, matrix, None, torch.bfloat16)[:3])

@@ -18,7 +18,7 @@ HOPPER_LATENT = (576, 512)
 # The results of single splits that a step can hold. Further rows run their splits one after another.
 MAX_PARTIALS, MAX_PARTIAL_BYTES = 4096, 96 << 20
 SMALL_CASCADE = 64  # so few rows spread better over the SMs in items for one warpgroup
-SPLIT_KEYS = 512
+SPLIT_KEYS = 512  # as in kernels/attention/paged_attention.cuh
 SHORT_TOKENS, SHORT_SPLITS = 4, 4
 
 

@@ -7,9 +7,17 @@ from torch import Tensor
 
 from rayllm.engine.ops.common.extension import has_hopper_kernels, kernels
 from rayllm.engine.ops.elementwise.fp8 import split
-from rayllm.engine.ops.gemm.tiling import BLOCK_FP8_BLOCK_N, BLOCK_N, choose_tiling
+from rayllm.engine.ops.gemm.tiling import (
+    BLOCK_FP8_BLOCK_N,
+    BLOCK_N,
+    NARROW_BLOCK_N,
+    SMALL_M,
+    choose_narrow_tiling,
+    choose_tiling,
+)
+from rayllm.engine.rounding import round_up
 
-RATIO_ROWS = 32  # as in kernels/gemm/large_m.cuh
+RATIO_ROWS = 32  # as in kernels/gemm/fp8_scales.cuh
 LEAST_SCALE = 2.0**-50  # of the greatest in its rows. A block of zeros may have a scale of 0.
 
 
@@ -57,9 +65,13 @@ def fp8_linear(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.d
     """x is quantized."""
     if not x.is_cuda or dtype == torch.float32 or not len(x):
         return fp8_linear_reference(x, matrix, bias).to(dtype)
-    outputs, widths = len(matrix.qweight), BLOCK_FP8_BLOCK_N if matrix.has_blocks else BLOCK_N[False]
-    out = x.new_empty(len(x), outputs, dtype=dtype)
-    tiling = choose_tiling(len(x), outputs, matrix.inputs // 2, widths)
+    tokens, outputs = len(x), len(matrix.qweight)
+    out = x.new_empty(tokens, outputs, dtype=dtype)
+    if tokens <= SMALL_M:
+        tiling = choose_narrow_tiling(round_up(tokens, 8), 1, outputs, NARROW_BLOCK_N)
+    else:
+        widths = BLOCK_FP8_BLOCK_N if matrix.has_blocks else BLOCK_N[False]
+        tiling = choose_tiling(tokens, outputs, matrix.inputs // 2, widths)
     kernels().linear_fp8(out, x, matrix.qweight, matrix.scales, bias, *tiling)
     return out
 

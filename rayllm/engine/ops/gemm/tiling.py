@@ -10,6 +10,7 @@ from rayllm.engine.rounding import ceil_div
 # The widths of tile that each kernel is built for.
 BLOCK_N = {False: (32, 48, 64, 96, 128, 160, 192, 224, 256), True: (32, 64, 128, 224, 256)}  # by gated
 SMALL_M_BLOCK_N = range(16, 257, 16)
+NARROW_BLOCK_N, NARROW_CHUNKS = (32, 48, 64), 4  # for FP8; see kernels/gemm/narrow.cuh
 SPLIT_K_BLOCK_N = (64, 128)
 BLOCK_FP8_BLOCK_N = (32, 64, 96, 128, 192, 224, 256)
 GROUPED_BLOCK_N, GROUPED_FP8_BLOCK_N = (128, 256), (96, 128, 256)
@@ -43,8 +44,18 @@ def choose_tiling(tokens: int, width: int, inputs: int, widths: Sequence[int]) -
 
 @cache
 def choose_grouped_tiling(block_m: int, m_tiles: int, width: int, inputs: int, widths: Sequence[int]) -> Tiling:
-    block_n = min(reversed(widths), key=lambda block_n: waves(m_tiles, width, block_n) * cycles(block_m, block_n))
+    block_n = choose_block_n(block_m, m_tiles, width, widths)
     return Tiling(block_m, block_n, *choose_stages(block_m, block_n, inputs, few_tokens=block_m <= SMALL_M), 1, False)
+
+
+@cache
+def choose_narrow_tiling(block_m: int, m_tiles: int, width: int, widths: Sequence[int]) -> Tiling:
+    block_n = choose_block_n(block_m, m_tiles, width, widths)
+    return Tiling(block_m, block_n, NARROW_CHUNKS, count_stages(block_m, block_n, NARROW_CHUNKS, 196), 1, False)
+
+
+def choose_block_n(block_m: int, m_tiles: int, width: int, widths: Sequence[int]) -> int:
+    return min(reversed(widths), key=lambda block_n: waves(m_tiles, width, block_n) * cycles(block_m, block_n))
 
 
 def waves(m_tiles: int, width: int, block_n: int) -> int:
@@ -63,4 +74,8 @@ def choose_stages(block_m: int, block_n: int, inputs: int, few_tokens: bool) -> 
     k_chunks = min(2 ** sum(height <= limit for limit in limits), ceil_div(inputs, 64))
     # Narrow tiles gain nothing from all of shared memory, and leave some to the kernels around them.
     kibibytes = 124 if block_n == 16 else 164 if height <= 96 else 208 if few_tokens else 225
-    return k_chunks, min((kibibytes * 8 - -block_m % 64) // (k_chunks * height), MAX_STAGES)
+    return k_chunks, count_stages(block_m, block_n, k_chunks, kibibytes)
+
+
+def count_stages(block_m: int, block_n: int, k_chunks: int, kibibytes: int) -> int:
+    return min((kibibytes * 8 - -block_m % 64) // (k_chunks * (block_m + block_n)), MAX_STAGES)

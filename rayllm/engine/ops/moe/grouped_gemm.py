@@ -20,14 +20,17 @@ from rayllm.engine.ops.gemm.quantized import (
 from rayllm.engine.ops.gemm.tiling import (
     GROUPED_BLOCK_N,
     GROUPED_FP8_BLOCK_N,
+    NARROW_BLOCK_N,
     SMALL_M,
     SMALL_M_BLOCK_N,
     choose_grouped_tiling,
+    choose_narrow_tiling,
 )
 
 PLAIN_BLOCK_M = (8, 16, 32, 64, 128)
 WGMMA_BLOCK_M = (16, 32, 64, 128)
 PORTABLE_BLOCK_M = (8, 32)
+MAX_NARROW_M = 8  # for FP8 experts; in a higher narrow tile, x takes too much of each stage
 MAX_MMA_TOKENS = 2  # of a step, for quantized experts; with more, the persistent wgmma kernel is as fast
 
 
@@ -88,7 +91,11 @@ def grouped_fp8_linear(x: Tensor, weights: ExpertWeights, tiles: Tiles, first: b
     """x is quantized."""
     matrix, out = weights.matrix, x.new_empty(len(x), weights.rows, dtype=dtype)
     assert isinstance(matrix, Fp8Matrix)
-    tiling = choose_grouped_tiling(tiles.block_m, tiles.expected, weights.rows, matrix.inputs // 2, GROUPED_FP8_BLOCK_N)
+    shape = tiles.block_m, tiles.expected, weights.rows
+    if tiles.block_m <= MAX_NARROW_M:
+        tiling = choose_narrow_tiling(*shape, NARROW_BLOCK_N[-1:])
+    else:
+        tiling = choose_grouped_tiling(*shape, matrix.inputs // 2, GROUPED_FP8_BLOCK_N)
     kernels().grouped_linear_fp8(
         out, x, matrix.qweight, matrix.scales, weights.bias, weights.count, tiles.entries, first, *tiling[:4]
     )
