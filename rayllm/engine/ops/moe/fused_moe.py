@@ -24,7 +24,7 @@ from rayllm.engine.ops.moe.route import Routing, route_reference
 from rayllm.engine.rounding import ceil_div
 
 IMBALANCE = 1.5  # a tile should hold the rows of an expert that gets this many times the mean
-# From this mean on, a busy expert's further tiles cost more than high ones do, unless a kernel dequantizes.
+# Above this mean, a busy expert's further tiles cost more than high ones do, unless a kernel dequantizes.
 BUSY_MEAN, WGMMA_M = 8, 64
 
 
@@ -89,7 +89,7 @@ def empty_tiles(x: Tensor, experts: Experts) -> Tiles:
     portable |= experts.up.block_sizes != experts.down.block_sizes
     sizes = PORTABLE_BLOCK_M if portable else experts.up.block_sizes
     routed, mean = tokens * routing.top_k, tokens * routing.top_k / routing.experts
-    least = WGMMA_M if sizes == PLAIN_BLOCK_M and mean >= BUSY_MEAN else 0
+    least = WGMMA_M if sizes == PLAIN_BLOCK_M and mean > BUSY_MEAN else 0
     block_m = next((size for size in sizes if size >= min(tokens, max(IMBALANCE * mean + 4, least))), sizes[-1])
     shared = routing.shared * ceil_div(tokens, block_m)
     active = routing.experts * (1 - (1 - routing.top_k / routing.experts) ** tokens)
