@@ -11,7 +11,7 @@
 #include "gemm/fp8_scales.cuh"
 #include "gemm/swapped_mma.cuh"
 
-constexpr int NARROW_M = 32, NARROW_N = 64, NARROW_CHUNKS = 4;
+constexpr int NARROW_N = 64, NARROW_CHUNKS = 4;
 
 // In FP8 a chunk is a block, and a warp's 16 rows have one ratio for it. Each lane holds a stage's, since a
 // load in the chain would wait behind the weights.
@@ -123,7 +123,7 @@ __global__ void __launch_bounds__(128 + 32, 1) narrow_gemm(const __grid_constant
 }
 
 inline bool is_narrow(const Gemm& p) {
-  return p.block_m <= NARROW_M && p.block_n <= NARROW_N && p.k_chunks == NARROW_CHUNKS && p.parts == 1 &&
+  return p.block_m <= SMALL_M && p.block_n <= NARROW_N && p.k_chunks == NARROW_CHUNKS && p.parts == 1 &&
          p.cluster == 1;
 }
 

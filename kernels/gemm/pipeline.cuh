@@ -14,6 +14,7 @@
 #include "elementwise/activation.cuh"
 #include "moe/experts.cuh"
 
+constexpr int SMALL_M = 32;           // up to so many tokens, the weights are the MMA's A
 constexpr int GROUP_M_TOKENS = 2048;  // tiles run down a band of x, which stays in L2, before they run across
 constexpr int EARLY_LAUNCH_TOKENS = 64;  // up to here a GEMM leaves room for small kernels beside it
 constexpr int PACED_TOKENS = 32;

@@ -7,8 +7,6 @@
 #include "gemm/pipeline.cuh"
 #include "gemm/swapped_mma.cuh"
 
-constexpr int SMALL_M = 32;
-
 // A narrow tile waits for its chain of MMAs, so unrolled chunks let the loads run ahead of it.
 template <int CHUNKS, class T, int TOKENS>
 DEVICE void add_chunks(SwappedMma<T, TOKENS>& acc, uint32_t x, uint32_t weights, int block_n) {

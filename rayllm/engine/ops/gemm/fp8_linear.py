@@ -7,15 +7,7 @@ from torch import Tensor
 
 from rayllm.engine.ops.common.extension import has_hopper_kernels, kernels
 from rayllm.engine.ops.elementwise.fp8 import split
-from rayllm.engine.ops.gemm.tiling import (
-    BLOCK_FP8_BLOCK_N,
-    BLOCK_N,
-    NARROW_BLOCK_N,
-    SMALL_M,
-    choose_narrow_tiling,
-    choose_tiling,
-)
-from rayllm.engine.rounding import round_up
+from rayllm.engine.ops.gemm.tiling import BLOCK_FP8_BLOCK_N, BLOCK_N, SMALL_M, choose_narrow_tiling, choose_tiling
 
 RATIO_ROWS = 32  # as in kernels/gemm/fp8_scales.cuh
 LEAST_SCALE = 2.0**-50  # of the greatest in its rows. A block of zeros may have a scale of 0.
@@ -68,7 +60,7 @@ def fp8_linear(x: Tensor, matrix: Fp8Matrix, bias: Tensor | None, dtype: torch.d
     tokens, outputs = len(x), len(matrix.qweight)
     out = x.new_empty(tokens, outputs, dtype=dtype)
     if tokens <= SMALL_M:
-        tiling = choose_narrow_tiling(round_up(tokens, 8), 1, outputs, NARROW_BLOCK_N)
+        tiling = choose_narrow_tiling(tokens, outputs)
     else:
         widths = BLOCK_FP8_BLOCK_N if matrix.has_blocks else BLOCK_N[False]
         tiling = choose_tiling(tokens, outputs, matrix.inputs // 2, widths)

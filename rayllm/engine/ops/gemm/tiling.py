@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple
 
 from rayllm.engine.ops.common.extension import kernels
-from rayllm.engine.rounding import ceil_div
+from rayllm.engine.rounding import ceil_div, round_up
 
 # The widths of tile that each kernel is built for.
 BLOCK_N = {False: (32, 48, 64, 96, 128, 160, 192, 224, 256), True: (32, 64, 128, 224, 256)}  # by gated
@@ -49,8 +49,12 @@ def choose_grouped_tiling(block_m: int, m_tiles: int, width: int, inputs: int, w
 
 
 @cache
-def choose_narrow_tiling(block_m: int, m_tiles: int, width: int, widths: Sequence[int]) -> Tiling:
-    block_n = choose_block_n(block_m, m_tiles, width, widths)
+def choose_narrow_tiling(tokens: int, width: int) -> Tiling:
+    block_m = round_up(tokens, 8)
+    return narrow_tiling(block_m, choose_block_n(block_m, 1, width, NARROW_BLOCK_N))
+
+
+def narrow_tiling(block_m: int, block_n: int) -> Tiling:
     return Tiling(block_m, block_n, NARROW_CHUNKS, count_stages(block_m, block_n, NARROW_CHUNKS, 196), 1, False)
 
 

@@ -24,7 +24,7 @@ from rayllm.engine.ops.gemm.tiling import (
     SMALL_M,
     SMALL_M_BLOCK_N,
     choose_grouped_tiling,
-    choose_narrow_tiling,
+    narrow_tiling,
 )
 
 PLAIN_BLOCK_M = (8, 16, 32, 64, 128)
@@ -91,10 +91,10 @@ def grouped_fp8_linear(x: Tensor, weights: ExpertWeights, tiles: Tiles, first: b
     """x is quantized."""
     matrix, out = weights.matrix, x.new_empty(len(x), weights.rows, dtype=dtype)
     assert isinstance(matrix, Fp8Matrix)
-    shape = tiles.block_m, tiles.expected, weights.rows
     if tiles.block_m <= MAX_NARROW_M:
-        tiling = choose_narrow_tiling(*shape, NARROW_BLOCK_N[-1:])
+        tiling = narrow_tiling(tiles.block_m, max(NARROW_BLOCK_N))
     else:
+        shape = tiles.block_m, tiles.expected, weights.rows
         tiling = choose_grouped_tiling(*shape, matrix.inputs // 2, GROUPED_FP8_BLOCK_N)
     kernels().grouped_linear_fp8(
         out, x, matrix.qweight, matrix.scales, weights.bias, weights.count, tiles.entries, first, *tiling[:4]
