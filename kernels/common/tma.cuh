@@ -12,7 +12,8 @@ struct Axis {
 
 // A tensor of 16-bit numbers, innermost axis first, and the box that one copy takes. Before these axes
 // come 64 numbers, one row of the 128-byte swizzle that wgmma reads; or `unswizzled` many.
-// Whatever of a box lies outside the tensor arrives as zeros.
+// Whatever of a box lies outside the tensor arrives as zeros. L2 fetches single lines, since pairs cost
+// bandwidth.
 inline CUtensorMap tensor_map(const void* base, std::initializer_list<Axis> axes, int unswizzled = 0) {
   static const auto encode = [] {
     void* function;
@@ -26,7 +27,7 @@ inline CUtensorMap tensor_map(const void* base, std::initializer_list<Axis> axes
   CUresult status = encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, rank, const_cast<void*>(base), sizes,
                            strides, box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
                            unswizzled ? CU_TENSOR_MAP_SWIZZLE_NONE : CU_TENSOR_MAP_SWIZZLE_128B,
-                           CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
+                           CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   REQUIRE(status == CUDA_SUCCESS) << "The driver refused a tensor map with error " << status << ".";
   return map;
 }
@@ -70,6 +71,12 @@ DEVICE void tma_load(uint32_t to, const CUtensorMap& map, int2 at, uint32_t barr
       "[%0], [%1, {0, 0, 0, %2, %3}], [%4], %5;" ::"r"(to),
       "l"(&map), "r"(at.x), "r"(at.y), "r"(barrier), "l"(cache_hint)
       : "memory");
+}
+
+// To L2 only.
+DEVICE void tma_prefetch(const CUtensorMap& map, int3 at) {
+  asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {0, %1, %2, %3}];" ::"l"(&map), "r"(at.x),
+               "r"(at.y), "r"(at.z));
 }
 
 DEVICE void tma_prefetch(const CUtensorMap& map, int2 at) {

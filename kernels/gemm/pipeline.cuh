@@ -2,7 +2,8 @@
 //
 // Tiles:  block_m tokens by block_n weight rows, on a persistent grid. A gated tile's rows are its gates
 //         and then its ups. K is walked in order into one float32 accumulator, so no tiling changes a bit.
-// Stages: [x, weights], each `k_chunks` chunks of [rows, 128 bytes of K].
+// Stages: [x, weights], each `k_chunks` chunks of [rows, 128 bytes of K]. A weight is [rows, K], or
+//         chunk-major: see `empty_chunk_major` in `ops/gemm/linear.py`.
 // Warps:  the last is the producer, of which one thread issues the copies; the others are consumers. If the
 //         prefetch is paced, a consumer loads x for the prefetched stages.
 //
@@ -18,6 +19,7 @@ constexpr int SMALL_M = 32;           // up to so many tokens, the weights are t
 constexpr int GROUP_M_TOKENS = 2048;  // tiles run down a band of x, which stays in L2, before they run across
 constexpr int EARLY_LAUNCH_TOKENS = 64;  // up to here a GEMM leaves room for small kernels beside it
 constexpr int PACED_TOKENS = 32;
+constexpr int GUESSING_MEAN = 2;  // from so many tokens an expert on, few experts have none
 // Else two blocks could take the first SM that is free, share its tensor cores, and take twice as long.
 constexpr int OVER_HALF_AN_SM = 114 * 1024;
 
@@ -49,8 +51,10 @@ struct Gemm : Tiling {
        int experts = 1)
       : Tiling(tiling), out(data(out)), bias(data(bias)), tokens(out.size(0)), outputs(out.size(1)) {
     // To TMA, two 8-bit numbers are one of 16.
-    int packed = 16 / weight.dtype().bits, inputs = weight.size(1) / packed;
-    REQUIRE(inputs % 64 == 0 && outputs % 4 == 0 && x.stride(1) == 1 && weight.is_contiguous());
+    int packed = 16 / weight.dtype().bits, inputs = weight.numel(1) / packed;
+    bool chunk_major = weight.view->ndim == 3;
+    REQUIRE(inputs % 64 == 0 && outputs % 4 == 0 && x.stride(1) == 1);
+    REQUIRE(chunk_major ? weight.stride(0) == 64 && weight.size(2) == 64 : weight.is_contiguous());
     REQUIRE(2 <= stages && stages <= Pipeline::MAX_STAGES && block_m % 8 == 0 && block_m <= 128);
     parts = weight.size(0) / experts / outputs, steps = ceil_div(inputs, 64 * k_chunks),
     gate = SigmoidGate::of(activation);
@@ -59,10 +63,15 @@ struct Gemm : Tiling {
     Axis chunks = {inputs / 64, 64, k_chunks};
     Axis rows = {tokens, tokens > 1 ? x.stride(0) / packed : inputs, block_m};
     this->x = tensor_map(data(x), {rows, {1, inputs, 1}, chunks});
-    Axis matrices = {experts * parts, int64_t(outputs) * inputs, parts};
-    weights = tensor_map(data(weight), {{outputs, inputs, block_n / parts}, matrices, chunks});
-    if (tokens <= PACED_TOKENS)
-      pace = std::min(n_tiles, num_sms()) * k_chunks * block_n * 128 / memory_bytes_per_cycle();
+    int64_t row_stride = chunk_major ? 64 : inputs;
+    if (chunk_major) chunks.stride = weight.size(0) * 64;
+    Axis matrices = {experts * parts, outputs * row_stride, parts};
+    weights = tensor_map(data(weight), {{outputs, row_stride, block_n / parts}, matrices, chunks});
+    if (tokens <= PACED_TOKENS) pace = cycles_to_read_a_stage(n_tiles);
+  }
+
+  int cycles_to_read_a_stage(int tiles) const {
+    return std::min(tiles, num_sms()) * k_chunks * block_n * 128 / memory_bytes_per_cycle();
   }
 
   Launch launch(int warps, int spare_rows) const {
@@ -82,7 +91,7 @@ struct Gemm : Tiling {
   DEVICE int tile_stride() const { return gridDim.x / cluster; }
   DEVICE int tiles() const { return m_tiles * n_tiles; }
   DEVICE uint64_t weight_hint() const { return m_tiles == 1 ? EVICT_FIRST : EVICT_NORMAL; }
-  DEVICE void wait_for_tiles() const {}
+  DEVICE void wait_for_tiles(bool is_producer) const {}
   DEVICE bool is_paced() const { return pace; }
   DEVICE int lead() const { return min(stages, steps); }  // the steps whose weights are prefetched
 
@@ -100,17 +109,44 @@ struct Gemm : Tiling {
   }
 };
 
+DEVICE void wait_until(uint32_t began, uint32_t cycles) {
+  while (uint32_t(clock()) - began < cycles) continue;
+}
+
 // Grouped GEMM: the rows of x are sorted by expert, and a list on the device cuts them into tiles.
 struct GroupedGemm : Gemm {
   const ExpertTile* list;
   bool fresh_list;  // the kernel before writes it
+  bool guesses;     // that each expert has one tile
+
+  GroupedGemm(Tensor out, Tensor x, Tensor weight, OptionalTensor bias, int activation, Tiling tiling,
+              int experts, Tensor tiles, bool fresh_tiles)
+      : Gemm(out, x, weight, bias, activation, tiling, experts),
+        list(data<ExpertTile>(tiles)),
+        fresh_list(fresh_tiles),
+        guesses(fresh_tiles && tokens >= GUESSING_MEAN * experts && experts * n_tiles >= num_sms()) {
+    m_tiles = tiles.size(0), pace = cycles_to_read_a_stage(experts * n_tiles);
+  }
 
   DEVICE int tiles() const { return __ldcg(&list->total) * n_tiles; }
-  DEVICE uint64_t weight_hint() const { return block_m < 64 ? EVICT_FIRST : EVICT_NORMAL; }
-  DEVICE void wait_for_tiles() const {
+  DEVICE uint64_t weight_hint() const { return block_m <= 64 ? EVICT_FIRST : EVICT_NORMAL; }
+  DEVICE bool is_paced() const { return false; }
+
+  DEVICE void wait_for_tiles(bool is_producer) const {
+    if (guesses && is_producer) prefetch_likely_tile();
     if (fresh_list) pdl_wait();
   }
-  DEVICE bool is_paced() const { return false; }
+
+  // The memory is idle while the tokens are routed. If the guess is off, some other block wants these
+  // weights. L2 is not much faster than the memory, so its hits must be spread among the misses.
+  DEVICE void prefetch_likely_tile() const {
+    int output = blockIdx.x % n_tiles * (block_n >> (parts - 1)), matrix = blockIdx.x / n_tiles * parts;
+#pragma unroll 1
+    for (uint32_t began = clock(), i = 0; i < lead(); i++) {
+      wait_until(began, i * pace);
+      tma_prefetch(weights, int3{output, matrix, int(i * steps / lead() * k_chunks)});
+    }
+  }
 
   DEVICE Tile tile(int tile) const {
     ExpertTile rows = ExpertTile::load(list + tile / n_tiles);
@@ -156,8 +192,7 @@ DEVICE void produce(const Problem& p, const Pipeline start) {
   prefetch_tensor_map(p.x);
 #pragma unroll 1
   for (uint32_t began = clock(); step < p.lead(); step++, pipe.next()) {
-    while (p.is_paced() && uint32_t(clock()) - began < step * p.pace) {
-    }
+    if (p.is_paced()) wait_until(began, step * p.pace);
     load_weights(tile, step);
   }
   p.is_paced() ? pdl_wait() : load_first_x(p, tile, start);
@@ -180,7 +215,7 @@ DEVICE void warp_specialize(const Problem& p, Consume consume) {
   if (threadIdx.x == consumer_threads) prefetch_tensor_map(p.weights);
   pipe.init(consumer_threads / 32 * p.cluster);
   p.cluster > 1 ? cluster_sync() : __syncthreads();
-  p.wait_for_tiles();
+  p.wait_for_tiles(threadIdx.x == consumer_threads);
   if (warp_uniform(threadIdx.x) < consumer_threads) {
     // The producer may still be prefetching when x is ready.
     if (p.is_paced() && threadIdx.x == 0) load_first_x(p, p.tile(p.first_tile()), pipe);

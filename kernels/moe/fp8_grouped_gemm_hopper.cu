@@ -7,9 +7,8 @@ namespace {
 void grouped_linear_fp8(Tensor out, Tensor x, Tensor weight, Tensor weight_scales, OptionalTensor bias,
                         int experts, Tensor tiles, bool fresh_tiles, int block_m, int block_n, int k_chunks,
                         int stages) {
-  Gemm dense(out, x, weight, bias, SILU, {block_m, block_n, k_chunks, stages, 1, false}, experts);
-  GroupedGemm p = {dense, data<ExpertTile>(tiles), fresh_tiles};
-  p.m_tiles = tiles.size(0);
+  Tiling tiling = {block_m, block_n, k_chunks, stages, 1, false};
+  GroupedGemm p(out, x, weight, bias, SILU, tiling, experts, tiles, fresh_tiles);
   REQUIRE(p.parts == 1);
   Scales scales(x, weight.size(1), weight_scales);
   with_half_type(out, [&]<class T>(T) {

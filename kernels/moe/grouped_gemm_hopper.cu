@@ -7,9 +7,8 @@ namespace {
 
 void grouped_linear(Tensor out, Tensor x, Tensor weight, OptionalTensor bias, int activation, int experts,
                     Tensor tiles, bool fresh_tiles, int block_m, int block_n, int k_chunks, int stages) {
-  Gemm dense(out, x, weight, bias, activation, {block_m, block_n, k_chunks, stages, 1, false}, experts);
-  GroupedGemm p = {dense, data<ExpertTile>(tiles), fresh_tiles};
-  p.m_tiles = tiles.size(0);
+  Tiling tiling = {block_m, block_n, k_chunks, stages, 1, false};
+  GroupedGemm p(out, x, weight, bias, activation, tiling, experts, tiles, fresh_tiles);
   with_half_type(out, [&]<class T>(T) {
     if (block_m <= SMALL_M) launch_small_m<T>(out, p);
     else if (p.parts == 2) launch_large_m<T, T, true, KLoop::PLAIN, 128, 256>(out, p);

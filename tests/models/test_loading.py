@@ -38,7 +38,7 @@ def test_the_gpu_gets_the_weights_once(tmp_path, monkeypatch, stored):
     assert torch.cuda.max_memory_allocated() - before < 1.15 * 2 * model.num_parameters()
     mlp = model.model.layers[1].mlp
     expected = torch.cat([mlp.gate_proj.weight, mlp.up_proj.weight]).bfloat16()
-    assert decoder.layers[1].mlp.up.weight.matrix.cpu().equal(expected)
+    assert decoder.layers[1].mlp.up.weight.matrix.flatten(1).cpu().equal(expected)
 
 
 @pytest.fixture(scope="module")

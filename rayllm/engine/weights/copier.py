@@ -45,13 +45,16 @@ class Copier:
 
     def place(self, pieces: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
         """The pieces, one after another along their first dimension, as one tensor on the device."""
-        lengths = [len(piece) for piece in pieces]
-        placed = torch.empty(sum(lengths), *pieces[0].shape[1:], dtype=dtype or self.dtype, device=self.device)
+        shape = sum(map(len, pieces)), *pieces[0].shape[1:]
+        return self.fill(torch.empty(shape, dtype=dtype or self.dtype, device=self.device), pieces)
+
+    def fill(self, placed: Tensor, pieces: Sequence[Tensor]) -> Tensor:
+        """The same, into a tensor that may have its rows in any shape and with any strides."""
         # The memory may have been another tensor's, which work queued on this stream still uses.
         free = torch.cuda.current_stream(self.device).record_event() if placed.is_cuda else None
-        for target, piece in zip(placed.split(lengths), pieces, strict=True):
+        for target, piece in zip(placed.split([*map(len, pieces)]), pieces, strict=True):
             if piece.is_cuda or not piece.numel():
-                target.copy_(piece)
+                target.copy_(piece.view(target.shape))
                 continue
             rows = CHUNK_BYTES // piece[0].nbytes
             for chunk in zip(target.split(rows), piece.split(rows), strict=True):
@@ -74,11 +77,11 @@ class Copier:
         staged = thread.buffer[: chunk.nbytes].view(chunk.dtype).view(chunk.shape)
         self.source.read(chunk, staged)
         if free is None:
-            target.copy_(staged)
+            target.copy_(staged.view(target.shape))
         else:
             stream = torch.cuda.current_stream()
             stream.wait_event(free)
-            target.copy_(staged, non_blocking=True)  # only then does a cast run on the GPU
+            target.copy_(staged.view(target.shape), non_blocking=True)  # only then does a cast run on the GPU
             stream.synchronize()
         return chunk.nbytes
 
@@ -86,5 +89,5 @@ class Copier:
 class DryCopier(Copier):
     """Reads nothing, and places zeros."""
 
-    def place(self, pieces: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
-        return torch.zeros(sum(map(len, pieces)), *pieces[0].shape[1:], dtype=dtype or self.dtype, device=self.device)
+    def fill(self, placed: Tensor, pieces: Sequence[Tensor]) -> Tensor:
+        return placed.zero_()

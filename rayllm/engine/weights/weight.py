@@ -11,7 +11,7 @@ from rayllm.engine.ops.elementwise.activation import Activation, activate
 from rayllm.engine.ops.elementwise.fp8 import quantize
 from rayllm.engine.ops.gemm.dequantize import QuantFormat, QuantizedMatrix
 from rayllm.engine.ops.gemm.fp8_linear import Fp8Matrix, fp8_linear
-from rayllm.engine.ops.gemm.linear import gated_linear, linear
+from rayllm.engine.ops.gemm.linear import empty_chunk_major, gated_linear, has_hopper_gemm, linear
 from rayllm.engine.ops.gemm.onednn import lay_out_for_onednn, suits_onednn
 from rayllm.engine.ops.gemm.quantized import quantized_linear
 from rayllm.engine.weights.copier import Copier
@@ -54,6 +54,8 @@ class Dense:
         return Dense(self.matrix[:, inputs.start : inputs.stop])
 
     def concatenate(self, pieces: Sequence["Dense"], copier: Copier) -> "Dense":
+        if suits_chunk_major(pieces, copier):
+            return Dense(pack_chunk_major(pieces, copier).qweight)
         return Dense.placed(self.pack(pieces, copier).qweight, copier)
 
     @staticmethod
@@ -71,6 +73,19 @@ class Dense:
 
     def multiply(self, x: Tensor, bias: Tensor | None, gate: Activation | None = None) -> Tensor:
         return linear(x, self.matrix, bias) if gate is None else gated_linear(x, self.matrix, bias, gate)
+
+
+def suits_chunk_major(pieces: Sequence[Any], copier: Copier, experts: int = 1) -> bool:
+    if copier.device.type != "cuda" or copier.dtype == torch.float32 or any(p.kind != Dense.kind for p in pieces):
+        return False
+    return has_hopper_gemm(sum(len(piece.matrix) for piece in pieces) // experts, pieces[0].matrix.shape[1])
+
+
+def pack_chunk_major(pieces: Sequence[Dense], copier: Copier) -> QuantizedMatrix:
+    stored = [piece.matrix for piece in pieces]
+    inputs = stored[0].shape[1]
+    placed = empty_chunk_major(sum(map(len, stored)), inputs, copier.dtype, copier.device)
+    return QuantizedMatrix(QuantFormat.PLAIN, inputs, copier.fill(placed, stored))
 
 
 @dataclass(frozen=True)

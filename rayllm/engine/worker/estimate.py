@@ -37,8 +37,8 @@ class Estimate(NamedTuple):
 
 
 class MetaCopier(Copier):
-    def place(self, pieces: Sequence[Tensor], dtype: torch.dtype | None = None) -> Tensor:
-        return torch.empty(sum(map(len, pieces)), *pieces[0].shape[1:], dtype=dtype or self.dtype, device=META)
+    def fill(self, placed: Tensor, pieces: Sequence[Tensor]) -> Tensor:
+        return placed
 
 
 @dataclass(frozen=True)

@@ -12,6 +12,7 @@ from rayllm.engine.ops.gemm import linear as gemm
 from rayllm.engine.ops.gemm.linear import gated_linear, linear
 from rayllm.engine.ops.gemm.tiling import BLOCK_N, Tiling
 from tests.ops.compare import assert_rounded, noise
+from tests.ops.gemm.weights import chunk_major
 
 pytestmark = pytest.mark.gpu
 TOKENS = (1, 7, 16, 33, 64, 65, 130, 257, 700, 2500)
@@ -53,6 +54,17 @@ def test_no_tiling_changes_a_bit(monkeypatch, gated, cluster, multicast_weights)
             tiling = Tiling(rows, block_n, depth, stages, cluster, multicast_weights)
             monkeypatch.setattr(gemm, "choose_tiling", lambda *_, chosen=tiling: chosen)
             assert gemm.hopper_linear(x, weight, None, gate, fresh_weight=False).equal(expected), tiling
+
+
+@pytest.mark.parametrize(("outputs", "inputs"), [(16, 64), (1008, 576), (20000, 1024)])
+def test_a_chunk_major_weight_gives_the_same_bits(dtype, outputs, inputs):
+    weight, bias = noise(outputs, inputs, dtype=dtype, scale=0.05), noise(outputs, dtype=dtype)
+    laid_out = chunk_major(weight)
+    for tokens in TOKENS:
+        x = noise(tokens, inputs, dtype=dtype)
+        assert linear(x, laid_out, bias).equal(linear(x, weight, bias)), tokens
+        for gate in Activation.SILU, Activation.GELU:
+            assert gated_linear(x, laid_out, bias, gate).equal(gated_linear(x, weight, bias, gate)), tokens
 
 
 def test_threads_launch_one_kernel_with_different_amounts_of_shared_memory():

@@ -10,7 +10,7 @@ from rayllm.engine.ops.moe.fused_moe import Experts, fused_moe, fused_moe_refere
 from rayllm.engine.ops.moe.grouped_gemm import ExpertWeights
 from rayllm.engine.ops.moe.route import Routing
 from tests.ops.compare import assert_rounded, noise
-from tests.ops.gemm.weights import fp8_matrix, load_weight
+from tests.ops.gemm.weights import chunk_major, fp8_matrix, load_weight
 
 pytestmark = pytest.mark.gpu
 TOKENS = (1, 2, 5, 9, 33, 65, 161, 300, 700, 2500)
@@ -58,6 +58,18 @@ def test_a_token_is_right_and_the_same_in_any_batch(dtype, name, size, inner):
     check(
         Experts(routing, plain(count, 2 * inner, size, dtype), plain(count, size, inner, dtype), Activation.SILU), dtype
     )
+
+
+@pytest.mark.parametrize("name", ["Mixtral", "DeepSeek-V3"])
+def test_chunk_major_experts_give_the_same_bits(dtype, name):
+    routing = ROUTINGS[name]()
+    count = routing.experts + routing.shared
+    weights = plain(count, 2 * 192, 320, dtype), plain(count, 320, 192, dtype)
+    laid_out = [replace(w, matrix=replace(w.matrix, qweight=chunk_major(w.matrix.qweight))) for w in weights]
+    for tokens in TOKENS:
+        x, logits = noise(tokens, 320, dtype=dtype), noise(tokens, routing.experts + 4)
+        expected = fused_moe(x, logits, Experts(routing, *weights, Activation.SILU))
+        assert fused_moe(x, logits, Experts(routing, *laid_out, Activation.SILU)).equal(expected), tokens
 
 
 @pytest.mark.parametrize(("activation", "gated"), [(Activation.RELU2, False), (Activation.GELU, True)])

@@ -12,12 +12,14 @@ from rayllm.engine.models.builders.weight_loader import StoredLinear, WeightLoad
 from rayllm.engine.models.lora.experts import expert_module, router_module
 from rayllm.engine.models.lora.targets import ModuleSlice
 from rayllm.engine.models.specs import ExpertStyle
+from rayllm.engine.ops.gemm.dequantize import QuantizedMatrix
 from rayllm.engine.ops.gemm.fp8_linear import Fp8Matrix
 from rayllm.engine.ops.moe.adapted_moe import ExpertLoRA
 from rayllm.engine.ops.moe.fused_moe import Experts
 from rayllm.engine.ops.moe.grouped_gemm import ExpertWeights
 from rayllm.engine.ops.moe.route import Routing
 from rayllm.engine.weights.quantized import fp8
+from rayllm.engine.weights.weight import pack_chunk_major, suits_chunk_major
 from rayllm.errors import SetupError
 
 StoredExpert = tuple[list[StoredLinear], StoredLinear]  # as `stored_mlp` gives it
@@ -105,14 +107,16 @@ def with_lora(moe: MoE, loader: WeightLoader, prefix: str, style: ExpertStyle) -
 
 
 def stack_experts(loader: WeightLoader, projections: list[list[StoredLinear]], count: int) -> list[ExpertWeights]:
-    """The projections share one list of tiles, so both multiply in FP8 or neither does."""
+    """The projections share one list of tiles, so both take the same family of kernels."""
     lazy: list[list[Any]] = [[piece.weight for piece in pieces] for pieces in projections]
-    if not all(fp8.stays_in_fp8(weights, loader.copier, count) for weights in lazy):
+    matrices: list[Fp8Matrix | QuantizedMatrix]
+    if all(fp8.stays_in_fp8(weights, loader.copier, count) for weights in lazy):
+        matrices = [Fp8Matrix.of(*fp8.read(weights, loader.copier)) for weights in lazy]
+    elif all(suits_chunk_major(weights, loader.copier, count) for weights in lazy):
+        matrices = [pack_chunk_major(weights, loader.copier) for weights in lazy]
+    else:
         return [ExpertWeights(*loader.pack(pieces), count) for pieces in projections]
-    return [
-        ExpertWeights(Fp8Matrix.of(*fp8.read(weights, loader.copier)), loader.bias(pieces), count)
-        for weights, pieces in zip(lazy, projections, strict=True)
-    ]
+    return [ExpertWeights(one, loader.bias(pieces), count) for one, pieces in zip(matrices, projections, strict=True)]
 
 
 def joins_experts(loader: WeightLoader, style: ExpertStyle, shared: StoredExpert, routed: StoredExpert) -> bool:

@@ -92,7 +92,7 @@ def dequantize_reference(matrix: QuantizedMatrix, dtype: torch.dtype) -> Tensor:
     rows, scales_zeros, per_row, tables = len(matrix.qweight), matrix.scales_zeros, matrix.per_row, matrix.tables
     match matrix.format:
         case QuantFormat.PLAIN:
-            return matrix.qweight
+            return matrix.qweight.flatten(1)
         case QuantFormat.INTEGERS if scales_zeros is not None:
             scales, zeros = scales_zeros.float().split(1, dim=2)
             return ((unpack_qweight(matrix).view(rows, scales_zeros.shape[1], -1) - zeros) * scales).flatten(1)

@@ -13,7 +13,6 @@ from rayllm.engine.ops.elementwise.fp8 import DYNAMIC, quantize
 from rayllm.engine.ops.gemm.fp8_linear import Fp8Matrix, fp8_linear
 from rayllm.engine.ops.gemm.quantized import quantized_linear
 from rayllm.engine.ops.moe.grouped_gemm import (
-    PLAIN_BLOCK_M,
     PORTABLE_BLOCK_M,
     ExpertWeights,
     Tiles,
@@ -24,8 +23,6 @@ from rayllm.engine.ops.moe.route import Routing, route_reference
 from rayllm.engine.rounding import ceil_div
 
 IMBALANCE = 1.5  # a tile should hold the rows of an expert that gets this many times the mean
-# Above this mean, a busy expert's further tiles cost more than high ones do, unless a kernel dequantizes.
-BUSY_MEAN, WGMMA_M = 8, 64
 
 
 @dataclass(frozen=True)
@@ -89,8 +86,7 @@ def empty_tiles(x: Tensor, experts: Experts) -> Tiles:
     portable |= experts.up.block_sizes != experts.down.block_sizes
     sizes = PORTABLE_BLOCK_M if portable else experts.up.block_sizes
     routed, mean = tokens * routing.top_k, tokens * routing.top_k / routing.experts
-    least = WGMMA_M if sizes == PLAIN_BLOCK_M and mean > BUSY_MEAN else 0
-    block_m = next((size for size in sizes if size >= min(tokens, max(IMBALANCE * mean + 4, least))), sizes[-1])
+    block_m = next((size for size in sizes if size >= min(tokens, IMBALANCE * mean + 4)), sizes[-1])
     shared = routing.shared * ceil_div(tokens, block_m)
     active = routing.experts * (1 - (1 - routing.top_k / routing.experts) ** tokens)
     entries = x.new_empty(min(routed, routing.experts + routed // block_m) + shared, 4, dtype=torch.int32)

@@ -27,7 +27,7 @@ from rayllm.engine.ops.gemm.tiling import (
     narrow_tiling,
 )
 
-PLAIN_BLOCK_M = (8, 16, 32, 64, 128)
+PLAIN_BLOCK_M = (8, 16, 64, 128)  # where 32 would hold the mean, a busy expert's further tiles cost more
 WGMMA_BLOCK_M = (16, 32, 64, 128)
 PORTABLE_BLOCK_M = (8, 32)
 MAX_NARROW_M = 8  # for FP8 experts; in a higher narrow tile, x takes too much of each stage
