@@ -11,7 +11,7 @@ void linear_fp8(Tensor out, Tensor x, Tensor weight, Tensor weight_scales, Optio
   REQUIRE(p.parts == 1);
   Scales scales(x, weight.size(1), weight_scales);
   with_half_type(out, [&]<class T>(T) {
-    if (is_narrow(p)) launch_narrow<T, fp8>(out, p, scales);
+    if (is_narrow(p)) launch_narrow<T, fp8, 8, 16, 24, 32>(out, p, scales);
     else if (scales.blocks)
       launch_large_m<T, fp8, false, KLoop::BLOCK_SCALED, 32, 64, 96, 128, 192, 224, 256>(out, p, scales);
     else launch_large_m<T, fp8, false, KLoop::PLAIN, 32, 48, 64, 96, 128, 160, 192, 224, 256>(out, p, scales);

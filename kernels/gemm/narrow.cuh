@@ -127,9 +127,9 @@ inline bool is_narrow(const Gemm& p) {
          p.cluster == 1;
 }
 
-template <class T, class In = T, class Problem>
+template <class T, class In, int... BLOCK_M, class Problem>
 void launch_narrow(Tensor where, const Problem& p, Scales scales = {}) {
-  with_constant<8, 16, 24, 32>(p.block_m, [&](auto n) {
+  with_constant<BLOCK_M...>(p.block_m, [&](auto n) {
     auto kernel = narrow_gemm<T, In, n, false, Problem>;
     if constexpr (sizeof(In) == 1)
       if (scales.blocks) kernel = narrow_gemm<T, In, n, true, Problem>;

@@ -45,7 +45,7 @@ struct Gemm : Tiling {
   SigmoidGate gate;
   bool fresh_weight = false;  // the kernel before writes it, so none of it can be read early
   int splits = 1;             // of K, each with an accumulator of its own
-  int pace = 0;               // cycles between the prefetches of two stages
+  int pace;                   // cycles between the prefetches of two stages
 
   Gemm(Tensor out, Tensor x, Tensor weight, OptionalTensor bias, int activation, Tiling tiling,
        int experts = 1)
@@ -59,19 +59,15 @@ struct Gemm : Tiling {
     parts = weight.size(0) / experts / outputs, steps = ceil_div(inputs, 64 * k_chunks),
     gate = SigmoidGate::of(activation);
     m_tiles = ceil_div(tokens, block_m * (multicast_weights ? cluster : 1));
-    n_tiles = ceil_div(outputs, block_n / parts * (multicast_weights ? 1 : cluster));
+    n_tiles = ceil_div(outputs, tile_outputs() * (multicast_weights ? 1 : cluster));
     Axis chunks = {inputs / 64, 64, k_chunks};
     Axis rows = {tokens, tokens > 1 ? x.stride(0) / packed : inputs, block_m};
     this->x = tensor_map(data(x), {rows, {1, inputs, 1}, chunks});
     int64_t row_stride = chunk_major ? 64 : inputs;
     if (chunk_major) chunks.stride = weight.size(0) * 64;
     Axis matrices = {experts * parts, outputs * row_stride, parts};
-    weights = tensor_map(data(weight), {{outputs, row_stride, block_n / parts}, matrices, chunks});
-    if (tokens <= PACED_TOKENS) pace = cycles_to_read_a_stage(n_tiles);
-  }
-
-  int cycles_to_read_a_stage(int tiles) const {
-    return std::min(tiles, num_sms()) * k_chunks * block_n * 128 / memory_bytes_per_cycle();
+    weights = tensor_map(data(weight), {{outputs, row_stride, tile_outputs()}, matrices, chunks});
+    pace = std::min(experts * n_tiles, num_sms()) * k_chunks * block_n * 128 / memory_bytes_per_cycle();
   }
 
   Launch launch(int warps, int spare_rows) const {
@@ -82,6 +78,7 @@ struct Gemm : Tiling {
             .cluster = cluster};
   }
 
+  __host__ __device__ int tile_outputs() const { return block_n >> (parts - 1); }
   __host__ __device__ int stage_bytes() const { return k_chunks * (block_m + block_n) * 128; }
   DEVICE uint32_t x_at(int stage) const { return aligned_shared_memory() + stage * stage_bytes(); }
   DEVICE uint32_t weights_at(int stage) const { return x_at(stage) + k_chunks * block_m * 128; }
@@ -92,7 +89,7 @@ struct Gemm : Tiling {
   DEVICE int tiles() const { return m_tiles * n_tiles; }
   DEVICE uint64_t weight_hint() const { return m_tiles == 1 ? EVICT_FIRST : EVICT_NORMAL; }
   DEVICE void wait_for_tiles(bool is_producer) const {}
-  DEVICE bool is_paced() const { return pace; }
+  DEVICE bool is_paced() const { return tokens <= PACED_TOKENS; }
   DEVICE int lead() const { return min(stages, steps); }  // the steps whose weights are prefetched
 
   DEVICE Tile tile(int tile) const {
@@ -105,7 +102,7 @@ struct Gemm : Tiling {
     }
     if (multicast_weights) down = down * cluster + rank();
     else across = across * cluster + rank();
-    return {down * block_m, min(block_m, tokens - down * block_m), across * (block_n >> (parts - 1)), 0};
+    return {down * block_m, min(block_m, tokens - down * block_m), across * tile_outputs(), 0};
   }
 };
 
@@ -125,7 +122,7 @@ struct GroupedGemm : Gemm {
         list(data<ExpertTile>(tiles)),
         fresh_list(fresh_tiles),
         guesses(fresh_tiles && tokens >= GUESSING_MEAN * experts && experts * n_tiles >= num_sms()) {
-    m_tiles = tiles.size(0), pace = cycles_to_read_a_stage(experts * n_tiles);
+    m_tiles = tiles.size(0);
   }
 
   DEVICE int tiles() const { return __ldcg(&list->total) * n_tiles; }
@@ -140,7 +137,7 @@ struct GroupedGemm : Gemm {
   // The memory is idle while the tokens are routed. If the guess is off, some other block wants these
   // weights. L2 is not much faster than the memory, so its hits must be spread among the misses.
   DEVICE void prefetch_likely_tile() const {
-    int output = blockIdx.x % n_tiles * (block_n >> (parts - 1)), matrix = blockIdx.x / n_tiles * parts;
+    int output = blockIdx.x % n_tiles * tile_outputs(), matrix = blockIdx.x / n_tiles * parts;
 #pragma unroll 1
     for (uint32_t began = clock(), i = 0; i < lead(); i++) {
       wait_until(began, i * pace);
@@ -150,7 +147,7 @@ struct GroupedGemm : Gemm {
 
   DEVICE Tile tile(int tile) const {
     ExpertTile rows = ExpertTile::load(list + tile / n_tiles);
-    return {rows.first, rows.count, tile % n_tiles * (block_n >> (parts - 1)), rows.expert};
+    return {rows.first, rows.count, tile % n_tiles * tile_outputs(), rows.expert};
   }
 };
 

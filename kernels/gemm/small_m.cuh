@@ -55,10 +55,10 @@ __global__ void __launch_bounds__(256 / 16 * 32 + 32, 1) small_m_gemm(const __gr
   });
 }
 
-template <class T, class Problem>
+template <class T, int... BLOCK_M, class Problem>
 void launch_small_m(Tensor where, const Problem& p) {
   REQUIRE(p.block_n % 16 == 0 && p.block_n <= 256);
-  with_constant<8, 16, 24, 32>(p.block_m, [&](auto n) {
+  with_constant<BLOCK_M...>(p.block_m, [&](auto n) {
     launch(small_m_gemm<T, n, Problem>, where, p.launch(p.block_n / 16 + 1, 0), p);
   });
 }

@@ -12,7 +12,7 @@ void grouped_linear_fp8(Tensor out, Tensor x, Tensor weight, Tensor weight_scale
   REQUIRE(p.parts == 1);
   Scales scales(x, weight.size(1), weight_scales);
   with_half_type(out, [&]<class T>(T) {
-    if (is_narrow(p)) launch_narrow<T, fp8>(out, p, scales);
+    if (is_narrow(p)) launch_narrow<T, fp8, 8>(out, p, scales);
     else if (scales.blocks) launch_large_m<T, fp8, false, KLoop::BLOCK_SCALED, 96, 128, 256>(out, p, scales);
     else launch_large_m<T, fp8, false, KLoop::PLAIN, 96, 128, 256>(out, p, scales);
   });

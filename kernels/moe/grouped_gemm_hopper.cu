@@ -10,7 +10,7 @@ void grouped_linear(Tensor out, Tensor x, Tensor weight, OptionalTensor bias, in
   Tiling tiling = {block_m, block_n, k_chunks, stages, 1, false};
   GroupedGemm p(out, x, weight, bias, activation, tiling, experts, tiles, fresh_tiles);
   with_half_type(out, [&]<class T>(T) {
-    if (block_m <= SMALL_M) launch_small_m<T>(out, p);
+    if (block_m <= SMALL_M) launch_small_m<T, 8, 16>(out, p);
     else if (p.parts == 2) launch_large_m<T, T, true, KLoop::PLAIN, 128, 256>(out, p);
     else launch_large_m<T, T, false, KLoop::PLAIN, 128, 256>(out, p);
   });
