@@ -22,6 +22,10 @@ struct HeadDims {
   }
 };
 
+// Heads of 64 would arrive faster than one warp can start their copies, so a second takes the values.
+template <class Dims, bool FP8>
+constexpr int PRODUCER_WARPS = Dims::QK_DIM == 64 && !FP8 ? 2 : 1;
+
 struct KVMaps {
   CUtensorMap keys, values;
 };
@@ -47,10 +51,23 @@ struct KVPipeline {
   DEVICE WorkItem& item() const { return announced[pipe.stage]; }
 };
 
+// The value of the first producer warp's first lane.
+template <int WARPS>
+DEVICE unsigned broadcast(unsigned value) {
+  if constexpr (WARPS == 1) return warp_uniform(value);
+  __shared__ unsigned shared;
+  if (threadIdx.x % (32 * WARPS) == 0) shared = value;
+  named_barrier_sync(6, 32 * WARPS);
+  value = shared;
+  named_barrier_sync(6, 32 * WARPS);
+  return warp_uniform(value);
+}
+
 template <class Dims, bool FP8>
 DEVICE void produce(const Attention& a, const KVMaps& maps, KVPipeline to) {
-  constexpr int BLOCK_N = Dims::BLOCK_N;
-  int lane = threadIdx.x % 32, work = a.work(), block_size = 1 << a.block_table.block_shift;
+  constexpr int BLOCK_N = Dims::BLOCK_N, WARPS = PRODUCER_WARPS<Dims, FP8>;
+  int warp = threadIdx.x / 32 % WARPS, lane = threadIdx.x % 32;
+  int work = a.work(), block_size = 1 << a.block_table.block_shift;
   int first = lane * block_size, keys = min(block_size, BLOCK_N);  // this lane's part of a tile
   WorkItem item = a.take(blockIdx.x, BLOCK_N);
   // Its group of 8 keys in a page, and the page. For keys that nobody sees, any finite numbers will do:
@@ -67,8 +84,8 @@ DEVICE void produce(const Attention& a, const KVMaps& maps, KVPipeline to) {
   for (int key = item.key_begin;
        !FP8 && key < min(item.key_end, item.key_begin + (work <= gridDim.x ? 512 : 256)); key += BLOCK_N)
     if (int2 ahead = locate(key); ahead.y < a.pages) {
-      tma_prefetch(maps.keys, ahead);
-      if (!Dims::LATENT) tma_prefetch(maps.values, ahead);
+      if (warp == 0) tma_prefetch(maps.keys, ahead);
+      if (warp == WARPS - 1 && !Dims::LATENT) tma_prefetch(maps.values, ahead);
     }
   pdl_wait();
   // A step this small leaves most of the bandwidth to the next GEMM's weights. Any sooner, they would queue
@@ -76,12 +93,13 @@ DEVICE void produce(const Attention& a, const KVMaps& maps, KVPipeline to) {
   if (work <= gridDim.x) pdl_launch_dependents();
   while (true) {
     unsigned taken;
-    if (lane == 0) taken = atomicInc(&a.counts->taken, work - 1);
+    if (warp == 0 && lane == 0) taken = atomicInc(&a.counts->taken, work - 1);
     uint64_t hint = item.tokens == 1 && a.groups_per_kv_head == 1 ? EVICT_FIRST : EVICT_NORMAL;
     for (int key = item.key_begin; key < item.key_end; key += BLOCK_N) {
       int2 next = locate(key + BLOCK_N);
 #pragma unroll
       for (int values = 0; values < Dims::LOADS; values++, to.pipe.next()) {
+        if (values % WARPS != warp) continue;
         int row_bytes = (values ? Dims::V_DIM : Dims::QK_DIM) * (FP8 ? 1 : 2);
         to.pipe.wait_empty();
         if (lane == 0) {
@@ -99,12 +117,13 @@ DEVICE void produce(const Attention& a, const KVMaps& maps, KVPipeline to) {
       }
       place = next;
     }
-    int index = gridDim.x + warp_uniform(taken);
+    int index = gridDim.x + broadcast<WARPS>(taken);
     if (index >= work) break;
     item = a.take(index, BLOCK_N);
     place = locate(item.key_begin);
   }
   pdl_launch_dependents();
+  if (warp) return;
   to.pipe.wait_empty();
   if (lane == 0) to.item().tokens = 0, to.pipe.expect_tx(0);
 }

@@ -175,6 +175,8 @@ template <class T, class L, bool FP8>
 __global__ void __launch_bounds__(CONSUMER_THREADS + 128, 1)
     attention_kernel(const __grid_constant__ Attention a, const __grid_constant__ KVMaps maps) {
   constexpr int WIDE_BYTES = L::PIPELINE_BYTES - FP8 * FP8_PIPELINE_BYTES;
+  // A warp must meet each of its stages in every round, or it could mistake a barrier's phase.
+  static_assert(WIDE_BYTES / (L::BLOCK_N * L::QK_DIM * 2) % PRODUCER_WARPS<L, FP8> == 0);
   __shared__ KVPipeline::Shared shared[1 + FP8];
   if (blockIdx.x >= a.work()) return;
   KVPipeline wide(shared[0], aligned_shared_memory(), WIDE_BYTES, L::BLOCK_N * L::QK_DIM * 2);
@@ -189,7 +191,8 @@ __global__ void __launch_bounds__(CONSUMER_THREADS + 128, 1)
     consume<T, L>(a, wide);
   } else {
     warpgroup_reg_dealloc();
-    if (threadIdx.x < CONSUMER_THREADS + 32) produce<L, FP8>(a, maps, FP8 ? narrow : wide);
+    if (threadIdx.x < CONSUMER_THREADS + 32 * PRODUCER_WARPS<L, FP8>)
+      produce<L, FP8>(a, maps, FP8 ? narrow : wide);
     else if constexpr (FP8) convert_fp8_tiles<T, L>(narrow, wide, threadIdx.x - CONSUMER_THREADS - 32);
   }
 }
