@@ -129,8 +129,9 @@ struct Mxfp8 : PackedCodes<8> {
 };
 
 // FP4 (e2m1) numbers, with a scale for every 128 / GROUPS inputs. These GEMMs are bound by the instructions
-// that dequantize, so the bits are arranged for the fewest: `FP4_BITS` in `ops/gemm/dequantize.py` says
-// where.
+// that dequantize, so the bits are arranged for the fewest. A shift and a mask put three of a word's pairs
+// into bf16's fields. The fourth has the bits left over, and one multiplication moves them all.
+// `FP4_BITS` in `ops/gemm/dequantize.py` lists the places.
 //
 // Moved into T's fields, a number is too small by T's exponent bias. bf16 has the range to mend most of that
 // in the scale, and the last 2^32 in the accumulators, which saves a multiplication.
@@ -142,12 +143,13 @@ struct Fp4 : PackedCodes<4> {
 
   using PackedCodes<4>::PackedCodes;
   DEVICE uint32_t pair(int p) const {
-    constexpr int SIGN_AT[] = {15, 12, 14, 13}, MAGNITUDE_AT[] = {6, 3, 0, 9}, FIELD = IS_BF16 ? 6 : 9;
-    uint32_t word = words.at[p / 4];
-    int shift = FIELD - MAGNITUDE_AT[p % 4], group = p * GROUPS / 16;
-    auto values = as_two<T>((word << (15 - SIGN_AT[p % 4]) & 0x80008000) |
-                            ((shift < 0 ? word >> -shift : word << shift) & 0x00070007 << FIELD));
+    uint32_t word = words.at[p / 4], rotated = __funnelshift_l(word, word, 6);
+    uint32_t moved[] = {word, word << 3, rotated, (rotated & 0x001b001b) * (1 << 3 | 1 << 8 | 1 << 14)};
+    uint32_t bits = moved[p % 4] & 0x81c081c0;
+    // In fp16 the magnitude lies three bits higher.
+    auto values = as_two<T>(IS_BF16 ? bits : bits * (1 | 1 << 3) & 0x8e008e00);
     if (!IS_BF16) values = __hmul2(values, as_two<T>(0x74007400));
+    int group = p * GROUPS / 16;
     auto two = as_two<T>(scales[group / 4 * 2 + group % 2]);
     auto scale = group & 2 ? two.y : two.x;
     return as_word(__hmul2(values, {scale, scale}));

@@ -1,11 +1,12 @@
 // GEMM with quantized weights, dense or grouped, that dequantizes in its main loop. The operands are swapped:
 // the weights are wgmma's A, from registers, and the tokens are its N.
 //
-// Tiles:  16 to 256 tokens by 64 to 256 weight rows, on a persistent grid. A dense matrix may be cut into
+// Tiles:  64 to 256 tokens by 64 to 256 weight rows, on a persistent grid. Experts get unequal numbers of
+//         tokens, so their tiles are cut to as many quarters as they fill. A dense matrix may be cut into
 //         splits of K, which leave float32 parts for `sum_splits`.
 // Stages: x as [2 chunks, tokens, 128 bytes], and then one block of K of qweight as [row].
 // Warps:  a consumer warpgroup for each 64 weight rows, and a TMA producer. A warpgroup dequantizes
-//         one chunk while the tensor cores multiply the one before.
+//         a chunk while the tensor cores multiply its last one, or another warpgroup's.
 #include "common/mma.cuh"
 #include "common/tma.cuh"
 #include "common/wgmma.cuh"
@@ -17,8 +18,8 @@ namespace {
 
 constexpr int SHARED_BYTES = 216 * 1024;
 
-// More would leave too few registers for the accumulators. Those of 256 tokens take a producer warpgroup's
-// too.
+// More would leave too few registers for the accumulators. Those of over 128 tokens take a producer
+// warpgroup's too.
 constexpr int max_warpgroups(int tokens) { return tokens > 128 ? 2 : tokens > 64 ? 3 : 4; }
 constexpr int producer_threads(int tokens) { return tokens > 128 ? 128 : 32; }
 
@@ -28,7 +29,6 @@ struct Tile {
 };
 
 struct Problem {
-  CUtensorMap x, qweight;
   Matrix matrix;
   void* out;
   const void* bias;
@@ -38,13 +38,18 @@ struct Problem {
   int splits, blocks;          // of K, in a split
   int block_m, block_n, m_tiles, n_tiles, stages, stage_bytes;
   SigmoidGate gate;
+  CUtensorMap qweight, x[4];  // x in boxes of one to four quarters of block_m
 
   DEVICE int tiles() const { return (list ? __ldcg(&list->total) : m_tiles * splits) * n_tiles; }
+  DEVICE bool has_short_tiles() const { return list && block_m == 64; }
   DEVICE uint32_t stage_at(int stage) const { return aligned_shared_memory() + stage * stage_bytes; }
+
+  DEVICE int quarters(Tile tile) const { return list ? ceil_div(4 * tile.rows.count, block_m) : 4; }
+  __host__ __device__ int tile_outputs() const { return block_n >> (parts - 1); }
 
   // Neighbours share x in a grouped GEMM, and the weights in a dense one.
   DEVICE Tile tile(int index) const {
-    int width = block_n >> (parts - 1);
+    int width = tile_outputs();
     if (list) return {ExpertTile::load(list + index / n_tiles), index % n_tiles * width, 0};
     int token = index % m_tiles * block_m, rest = index / m_tiles;
     return {{0, token, min(block_m, tokens - token)}, rest % n_tiles * width, rest / n_tiles};
@@ -63,35 +68,39 @@ struct Problem {
 };
 
 DEVICE void produce(const Problem& p, Pipeline pipe, int tiles) {
-  uint64_t hint = p.block_m < 64 || p.m_tiles == 1 ? EVICT_FIRST : EVICT_NORMAL;
-  auto load_qweight = [&](Tile tile, int block, const Pipeline& at) {
+  uint64_t hint = p.has_short_tiles() || p.m_tiles == 1 ? EVICT_FIRST : EVICT_NORMAL;
+  int lead = blockIdx.x < tiles ? min(p.stages, p.blocks) : 0;
+  Tile tile = p.tile(lead ? blockIdx.x : 0);
+  int quarters = p.quarters(tile);
+  auto load_qweight = [&](int block, const Pipeline& at) {
     at.wait_empty();
-    at.expect_tx(p.stage_bytes);
+    at.expect_tx(p.stage_bytes - (4 - quarters) * p.block_m * 64);
     int3 box = {tile.output, tile.rows.expert * p.parts, tile.split * p.blocks + block};
     tma_load(p.stage_at(at.stage) + p.block_m * 256, p.qweight, box, at.full(), hint);
   };
-  int lead = blockIdx.x < tiles ? min(p.stages, p.blocks) : 0;
-  Tile tile = p.tile(lead ? blockIdx.x : 0);
+  if (lead) prefetch_tensor_map(p.x[quarters - 1]);
   Pipeline ahead = pipe;
 #pragma unroll 1
-  for (int block = 0; block < lead; block++, ahead.next()) load_qweight(tile, block, ahead);
+  for (int block = 0; block < lead; block++, ahead.next()) load_qweight(block, ahead);
   pdl_wait();
-  if (p.block_m < 64) pdl_launch_dependents();
+  if (p.has_short_tiles()) pdl_launch_dependents();
   for (int index = blockIdx.x; index < tiles; index += gridDim.x, lead = 0) {
-    if (!lead) tile = p.tile(index);
+    if (!lead) tile = p.tile(index), quarters = p.quarters(tile);
 #pragma unroll 1
     for (int block = 0; block < p.blocks; block++, pipe.next()) {
-      if (block >= lead) load_qweight(tile, block, pipe);
+      if (block >= lead) load_qweight(block, pipe);
       int3 box = {tile.rows.first, 0, 2 * (tile.split * p.blocks + block)};
-      tma_load(p.stage_at(pipe.stage), p.x, box, pipe.full(), EVICT_NORMAL);
+      tma_load(p.stage_at(pipe.stage), p.x[quarters - 1], box, pipe.full(), EVICT_NORMAL);
     }
   }
   pdl_launch_dependents();
 }
 
-template <class T, class Dequantizer, int TOKENS>
+template <class T, class Dequantizer, int TOKENS, bool GROUPED>
 DEVICE void mainloop(float (&acc)[TOKENS / 2], const Problem& p, Tile tile, Pipeline& pipe) {
   constexpr int WORDS = Dequantizer::SCALE_WORDS;
+  // A grouped kernel has four main loops. ptxas then serializes all wgmmas if any outlasts its round.
+  constexpr bool OVERLAPS = !GROUPED;
   int64_t rows[2] = {p.row_in_matrix(tile, 0), p.row_in_matrix(tile, 1)};
   const uint32_t* from[2];
   uint32_t scales[2][WORDS];
@@ -106,7 +115,7 @@ DEVICE void mainloop(float (&acc)[TOKENS / 2], const Problem& p, Tile tile, Pipe
   }
   load_scales(0);
   uint32_t first_x = pinned(p.stage_at(0)), after_x[2];
-  for (int h = 0; h < 2; h++) after_x[h] = pinned(TOKENS * 256 + p.row(h) * Dequantizer::BYTES);
+  for (int h = 0; h < 2; h++) after_x[h] = pinned(p.block_m * 256 + p.row(h) * Dequantizer::BYTES);
   Pipeline behind = pipe;
 #pragma unroll 1
   for (int block = 0; block < p.blocks; block++, behind = pipe, pipe.next()) {
@@ -127,13 +136,14 @@ DEVICE void mainloop(float (&acc)[TOKENS / 2], const Problem& p, Tile tile, Pipe
 #pragma unroll
       for (int k = 0; k < 4; k++) wgmma<T, false>(acc, a[k], b + chunk * TOKENS * 8 + 2 * k, 1);
       wgmma_commit();
-      wgmma_wait<1>();
-      if (chunk == 0 && block > 0) behind.release();
+      wgmma_wait<OVERLAPS>();
+      if (OVERLAPS && chunk == 0 && block > 0) behind.release();
     }
+    if (!OVERLAPS) pipe.release();
   }
   wgmma_wait<0>();
   fence_registers(acc);
-  behind.release();
+  if (OVERLAPS) behind.release();
   apply_output_scale<Dequantizer>(acc);
 }
 
@@ -170,28 +180,38 @@ DEVICE void store_split(const float (&acc)[TOKENS / 2], const Problem& p, Tile t
   }
 }
 
-template <class T, class Dequantizer, int TOKENS>
-__global__ void __launch_bounds__(max_warpgroups(TOKENS) * 128 + producer_threads(TOKENS), 1)
+template <class T, class Dequantizer, int TOKENS, bool GROUPED>
+DEVICE void multiply(const Problem& p, Tile tile, Pipeline& pipe) {
+  float acc[TOKENS / 2] = {};
+  mainloop<T, Dequantizer, TOKENS, GROUPED>(acc, p, tile, pipe);
+  !GROUPED && p.splits > 1 ? store_split<TOKENS>(acc, p, tile) : store<T, TOKENS>(acc, p, tile);
+}
+
+template <class T, class Dequantizer, int BLOCK_M, bool GROUPED>
+__global__ void __launch_bounds__(max_warpgroups(BLOCK_M) * 128 + producer_threads(BLOCK_M), 1)
     quantized_wgmma_gemm(const __grid_constant__ Problem p) {
   __shared__ Pipeline::Barriers barriers;
   Pipeline pipe = {shared_address(barriers), p.stages};
   int producer_thread = 2 * p.block_n;
-  if (threadIdx.x == producer_thread) prefetch_tensor_map(p.qweight), prefetch_tensor_map(p.x);
+  if (threadIdx.x == producer_thread) prefetch_tensor_map(p.qweight);
   pipe.init(producer_thread / 32);
   __syncthreads();
   if (p.fresh_list) pdl_wait();
   int tiles = p.tiles();
   if (warp_uniform(threadIdx.x) >= producer_thread) {
-    if (TOKENS > 128) warpgroup_reg_dealloc();
+    if (BLOCK_M > 128) warpgroup_reg_dealloc();
     if (threadIdx.x == producer_thread) produce(p, pipe, tiles);
     return;
   }
-  if (TOKENS > 128) warpgroup_reg_alloc();
+  if (BLOCK_M > 128) warpgroup_reg_alloc();
   for (int index = blockIdx.x; index < tiles; index += gridDim.x) {
-    float acc[TOKENS / 2] = {};
     Tile tile = p.tile(index);
-    mainloop<T, Dequantizer, TOKENS>(acc, p, tile, pipe);
-    p.splits > 1 ? store_split<TOKENS>(acc, p, tile) : store<T, TOKENS>(acc, p, tile);
+    if constexpr (!GROUPED) multiply<T, Dequantizer, BLOCK_M, false>(p, tile, pipe);
+    else if (int quarters = warp_uniform(p.quarters(tile)); quarters == 1)
+      multiply<T, Dequantizer, BLOCK_M / 4, true>(p, tile, pipe);
+    else if (quarters == 2) multiply<T, Dequantizer, BLOCK_M / 2, true>(p, tile, pipe);
+    else if (quarters == 3) multiply<T, Dequantizer, BLOCK_M / 4 * 3, true>(p, tile, pipe);
+    else multiply<T, Dequantizer, BLOCK_M, true>(p, tile, pipe);
   }
 }
 
@@ -241,12 +261,14 @@ void quantized_wgmma_linear(Tensor out, Tensor x, int format, Tensor qweight, Op
   p.blocks = p.matrix.blocks / p.splits, p.n_tiles = ceil_div(outputs * p.parts, block_n);
   p.stage_bytes = block_m * 256 + block_n * bytes;
   p.stages = std::min(SHARED_BYTES / p.stage_bytes, Pipeline::MAX_STAGES);
-  p.x = tensor_map(
-      data(x), {{tokens, tokens > 1 ? x.stride(0) : inputs, block_m}, {1, inputs, 1}, {inputs / 64, 64, 2}});
+  int64_t x_stride = tokens > 1 ? x.stride(0) : inputs;
+  for (int i = 0; i < 4; i++)
+    p.x[i] = tensor_map(data(x),
+                        {{tokens, x_stride, (i + 1) * block_m / 4}, {1, inputs, 1}, {inputs / 64, 64, 2}});
   Axis matrices = {experts * p.parts, int64_t(outputs) * row, p.parts};
   p.qweight =
       tensor_map(p.matrix.qweight,
-                 {{outputs, row, block_n / p.parts}, matrices, {p.matrix.blocks, bytes / 2, 1}}, bytes / 2);
+                 {{outputs, row, p.tile_outputs()}, matrices, {p.matrix.blocks, bytes / 2, 1}}, bytes / 2);
   Launch how = {.grid = std::min(p.m_tiles * p.n_tiles * p.splits, num_sms()),
                 .block = 2 * block_n + producer_threads(block_m),
                 .shared_bytes = SHARED_BYTES + 1024,
@@ -255,9 +277,11 @@ void quantized_wgmma_linear(Tensor out, Tensor x, int format, Tensor qweight, Op
     with_dequantizer<T>(format, p.matrix, [&]<class Dequantizer>(Dequantizer*) {
       constexpr bool BUILT = Dequantizer::SCALE_WORDS > 0 && Dequantizer::BYTES >= 64;
       REQUIRE(BUILT) << "This kernel takes integers of 4 or 8 bits, FP8 and FP4.";
-      if constexpr (BUILT)
-        with_constant<16, 32, 64, 128, 256>(
-            block_m, [&](auto n) { launch(quantized_wgmma_gemm<T, Dequantizer, n>, x, how, p); });
+      if constexpr (BUILT) {
+        auto grouped = [&](auto m) { launch(quantized_wgmma_gemm<T, Dequantizer, m, true>, x, how, p); };
+        auto dense = [&](auto m) { launch(quantized_wgmma_gemm<T, Dequantizer, m, false>, x, how, p); };
+        p.list ? with_constant<64, 128>(block_m, grouped) : with_constant<64, 128, 192, 256>(block_m, dense);
+      }
     });
     int count = tokens * outputs / 4;
     if (p.splits > 1)

@@ -13,7 +13,9 @@ from rayllm.engine.rounding import ceil_div
 
 QUANT_BLOCK_K = 128
 FP4_VALUES = (0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6)
-FP4_BITS = (15, 6), (12, 3), (14, 0), (13, 9)  # where the four codes of 16 bits have their signs and their magnitudes
+# How the four codes of 16 bits are moved: a field's first bit, its mask, and its new first bit.
+FP4_BITS = (0, 7, 6), (3, 1, 15), (4, 7, 3), (7, 1, 12), (8, 7, 0), (11, 1, 9), (12, 3, 13), (14, 3, 10)
+FOURTH_CODE = 0x6C00
 
 
 class QuantFormat(IntEnum):
@@ -58,17 +60,23 @@ def pack_fp4(codes: Tensor) -> Tensor:
     """Like `pack_qweight`, and then moves each code's bits to their places."""
     halves = pack_qweight(codes, 4).view(torch.int16)
     moved = torch.zeros_like(halves)
-    for index, (sign, magnitude) in enumerate(FP4_BITS):
-        moved |= (halves >> 4 * index + 3 & 1) << sign | (halves >> 4 * index & 7) << magnitude
-    return moved.view(torch.uint8)
+    for old, mask, new in FP4_BITS:
+        moved |= (halves >> old & mask) << new
+    return swap_fourth_codes(moved).view(torch.uint8)
 
 
 def unpack_fp4(matrix: QuantizedMatrix) -> Tensor:
-    moved = matrix.qweight.view(torch.int16)
+    moved = swap_fourth_codes(matrix.qweight.view(torch.int16))
     halves = torch.zeros_like(moved)
-    for index, (sign, magnitude) in enumerate(FP4_BITS):
-        halves |= ((moved >> sign & 1) << 3 | moved >> magnitude & 7) << 4 * index
+    for old, mask, new in FP4_BITS:
+        halves |= (moved >> new & mask) << old
     return unpack_qweight(replace(matrix, qweight=halves.view(torch.uint8)))
+
+
+def swap_fourth_codes(halves: Tensor) -> Tensor:
+    """Between the halves of each word, since the kernels' rotation swaps them back."""
+    words = halves.unflatten(1, (-1, 2))
+    return (words & ~FOURTH_CODE | words.flip(2) & FOURTH_CODE).flatten(1)
 
 
 def unpack_qweight(matrix: QuantizedMatrix) -> Tensor:

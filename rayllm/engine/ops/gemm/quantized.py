@@ -15,7 +15,7 @@ from rayllm.engine.rounding import ceil_div
 FILLING_ROWS = 20480  # about as many as keep a large GPU busy
 MIN_SPLIT_K = 512
 WGMMA_FORMATS = (QuantFormat.INTEGERS, QuantFormat.FLOATS, QuantFormat.MXFP8, QuantFormat.MXFP4, QuantFormat.NVFP4)
-WGMMA_BLOCK_N = dict.fromkeys((16, 32, 64), (256, 192, 128, 64)) | {128: (192, 128, 64), 256: (128,)}  # by block_m
+WGMMA_BLOCK_N = {64: (256, 192, 128, 64), 128: (192, 128, 64), 192: (128,), 256: (128,)}  # by block_m
 # Past so many tokens it is faster to dequantize the whole matrix once, and run the 16-bit GEMM.
 MAX_WGMMA_TOKENS, MAX_MMA_TOKENS, MAX_PORTABLE_TOKENS = 768, 64, 256
 
@@ -100,7 +100,7 @@ def wgmma_quantized_linear(
     tokens, rows = len(x), len(matrix.qweight)
     if splits > 1 and gate is not None:
         return activate(wgmma_quantized_linear(x, matrix, bias, None, splits), gate, gated=True)
-    block_m, block_n = choose_wgmma_tile({size: ceil_div(tokens, size) * splits for size in (64, 128, 256)}, rows)
+    block_m, block_n = choose_wgmma_tile({size: ceil_div(tokens, size) * splits for size in WGMMA_BLOCK_N}, rows)
     out = empty_result(x, rows, gate)
     parts = x.new_empty(splits, tokens, rows, dtype=torch.float32) if splits > 1 else None
     kernels().quantized_wgmma_linear(

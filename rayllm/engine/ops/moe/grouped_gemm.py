@@ -28,7 +28,7 @@ from rayllm.engine.ops.gemm.tiling import (
 )
 
 PLAIN_BLOCK_M = (8, 16, 64, 128)  # where 32 would hold the mean, a busy expert's further tiles cost more
-WGMMA_BLOCK_M = (16, 32, 64, 128)
+WGMMA_BLOCK_M = (64, 128)  # its kernel shortens a tile that is not full
 PORTABLE_BLOCK_M = (8, 32)
 MAX_NARROW_M = 8  # for FP8 experts; in a higher narrow tile, x takes too much of each stage
 MAX_MMA_TOKENS = 2  # of a step, for quantized experts; with more, the persistent wgmma kernel is as fast
