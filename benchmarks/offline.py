@@ -15,6 +15,8 @@ GREEDY = {"temperature": 0.0}
 SAMPLED = {"temperature": 1.0, "detokenize": False}  # so that a mixture's tokens spread over its experts
 DUMMY = {"load_format": "dummy", "skip_tokenizer_init": True, "language_model_only": True, "max_num_seqs": 256}
 VLLM_EXTENSION = "benchmarks.vllm_weights.Extension"
+COUNTING_EXTENSION = "benchmarks.vllm_compiles.Extension"  # leaves the weights alone
+MAX_STALLED_PASSES = 30
 tokens = random.Random(1)  # never the same prompt twice, so the prefix cache cannot help
 
 
@@ -68,9 +70,26 @@ def speed(llm: Any, workload: Workload, engine: str = "rayllm", **options: Any) 
     return (made if made > len(params) else sum(n for n, _ in workload.lengths)) / seconds
 
 
-def warm_speed(llm: Any, workload: Workload, engine: str = "rayllm", passes: int = 1, **options: Any) -> float:
+def count_compiles(llm: Any, engine: str) -> int:
+    return sum(llm.collective_rpc("count_compiles")) if engine == "vllm" else 0
+
+
+def time_passes(
+    llm: Any, workload: Workload, engine: str, passes: int, **options: Any
+) -> tuple[list[float], list[float]]:
+    """The speeds of the passes that count, and of those that stalled on a compiler, which would flatter rayllm."""
     speed(llm, Workload([(min(n, 64), 4) for n, _ in workload.lengths], workload.sampling), engine, **options)
-    return round(max(speed(llm, workload, engine, **options) for _ in range(passes)), 1)
+    counted: list[float] = []
+    stalled: list[float] = []
+    while len(counted) < passes and len(stalled) < MAX_STALLED_PASSES:
+        before = count_compiles(llm, engine)
+        rate = round(speed(llm, workload, engine, **options), 1)
+        (counted if count_compiles(llm, engine) == before else stalled).append(rate)
+    return counted, stalled
+
+
+def warm_speed(llm: Any, workload: Workload, passes: int = 1, **options: Any) -> float:
+    return max(time_passes(llm, workload, "rayllm", passes, **options)[0])
 
 
 def main() -> None:
@@ -81,17 +100,21 @@ def main() -> None:
         "--workloads", nargs="+", choices=WORKLOADS, help="default: the first six; with --dummy, the rest"
     )
     parser.add_argument("--dummy", action="store_true", help="random weights, and no tokenizer")
-    parser.add_argument("--passes", type=int, default=3, help="the fastest counts")
+    parser.add_argument("--own-weights", action="store_true", help="with --dummy, vLLM makes up its own")
+    parser.add_argument("--passes", type=int, default=3, help="the fastest counts; one that compiles is run again")
     parser.add_argument("--settings", type=json.loads, default={}, help="keywords of LLM, as JSON")
     given, began = parser.parse_args(), time.perf_counter()
     settings = {"max_model_len": 16384} | (DUMMY if given.dummy else {})
-    if given.dummy and given.engine == "vllm":
-        settings["worker_extension_cls"] = VLLM_EXTENSION
+    if given.engine == "vllm":
+        equal_weights = given.dummy and not given.own_weights
+        settings["worker_extension_cls"] = VLLM_EXTENSION if equal_weights else COUNTING_EXTENSION
     llm = importlib.import_module(given.engine).LLM(given.model, **settings | given.settings)
     speed(llm, Workload([(16, 1)], SAMPLED), given.engine)
     print(f"first token after {time.perf_counter() - began:.1f} s")
     for name in given.workloads or (STREAMS if given.dummy else OFFLINE):
-        print(name, warm_speed(llm, WORKLOADS[name], given.engine, given.passes), flush=True)
+        counted, stalled = time_passes(llm, WORKLOADS[name], given.engine, given.passes)
+        left_out = f"; left out for compiling: {stalled}" if stalled else ""
+        print(f"{name} {max(counted, default='has no figure')}, the best of {counted}{left_out}", flush=True)
 
 
 if __name__ == "__main__":

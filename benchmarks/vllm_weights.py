@@ -10,6 +10,7 @@ import torch
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
+from benchmarks import vllm_compiles
 from rayllm.engine.weights.dummy import Dummy
 
 
@@ -25,5 +26,5 @@ class Loader(DummyModelLoader):
                 tensor.copy_(drawn.float().abs() if "scale" in name else drawn)
 
 
-class Extension:
+class Extension(vllm_compiles.Extension):
     """Named as `worker_extension_cls`, it makes vLLM's worker import this module."""
