@@ -262,7 +262,7 @@ void quantized_wgmma_linear(Tensor out, Tensor x, int format, Tensor qweight, Op
   p.stage_bytes = block_m * 256 + block_n * bytes;
   p.stages = std::min(SHARED_BYTES / p.stage_bytes, Pipeline::MAX_STAGES);
   int64_t x_stride = tokens > 1 ? x.stride(0) : inputs;
-  for (int i = 0; i < 4; i++)
+  for (int i = p.list ? 0 : 3; i < 4; i++)  // dense tiles are never cut
     p.x[i] = tensor_map(data(x),
                         {{tokens, x_stride, (i + 1) * block_m / 4}, {1, inputs, 1}, {inputs / 64, 64, 2}});
   Axis matrices = {experts * p.parts, int64_t(outputs) * row, p.parts};
