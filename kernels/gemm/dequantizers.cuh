@@ -50,13 +50,7 @@ struct Plain {
   DEVICE uint32_t pair(int p) const { return words[4 * p]; }
 };
 
-// scale * (code - zero). A word holds the scale and the zero, both as T.
-template <class T>
-DEVICE float dequantized(int code, uint32_t scales_zeros) {
-  auto [scale, zero] = unpack<T>(scales_zeros);
-  return (code - zero) * scale;
-}
-
+// scale * (code - zero). A word holds the scale and the zero, both as T. Only the product is rounded.
 template <class T, int BITS, int GROUPS>
 struct Integers : PackedCodes<BITS> {
   static constexpr int SCALE_WORDS = GROUPS;
@@ -67,15 +61,25 @@ struct Integers : PackedCodes<BITS> {
   DEVICE Integers(const Block& block) : PackedCodes<BITS>(block) {
     for (int i = 0; i < GROUPS; i++) scales_zeros[i] = block.scales_zeros[i];
   }
+  template <int MASK>
+  DEVICE auto raised(int p, uint32_t base = BASE) const {  // (codes & MASK) ^ base
+    uint32_t word;
+    asm("lop3.b32 %0, %1, %2, %3, 0x6a;"
+        : "=r"(word)
+        : "r"(this->shifted(p)), "n"(MASK * 0x10001), "r"(base));
+    return as_two<T>(word);
+  }
+  DEVICE auto minus_zero(int p, uint32_t zeros) const {
+    auto zero = as_two<T>(zeros), base = as_two<T>(BASE);
+    // bfloat16 has room for seven bits. The eighth turns a 256 into 128, so this starts from code - 128.
+    if constexpr (BITS == 8 && std::is_same_v<T, bf16>)
+      return __hsub2(__hsub2(raised<0x7f>(p), raised<0x80>(p, 0x43804380)), __hsub2(zero, base));
+    else return __hsub2(raised<(1 << BITS) - 1>(p), __hadd2(zero, base));
+  }
   DEVICE uint32_t pair(int p) const {
-    uint32_t own = scales_zeros[p * GROUPS / 16], raised;
-    if constexpr (BITS == 8)
-      return pack<T>(dequantized<T>(this->codes(p) & 0xff, own), dequantized<T>(this->codes(p) >> 16, own));
-    asm("lop3.b32 %0, %1, %2, %3, 0xea;"
-        : "=r"(raised)
-        : "r"(this->shifted(p)), "n"(((1 << BITS) - 1) * 0x10001), "r"(BASE));
-    auto zero = __hadd2(as_two<T>(__byte_perm(own, 0, 0x3232)), as_two<T>(BASE));
-    return as_word(__hmul2(__hsub2(as_two<T>(raised), zero), as_two<T>(__byte_perm(own, 0, 0x1010))));
+    uint32_t own = scales_zeros[p * GROUPS / 16];
+    return as_word(
+        __hmul2(minus_zero(p, __byte_perm(own, 0, 0x3232)), as_two<T>(__byte_perm(own, 0, 0x1010))));
   }
 };
 
@@ -93,10 +97,13 @@ struct ActOrder : PackedCodes<BITS> {
     groups = static_cast<const int2*>(block.matrix.tables) + (list * block.matrix.blocks + block.index) * 64 +
              threadIdx.x % 4;
   }
+  DEVICE float dequantized(int code, int group) const {
+    auto [scale, zero] = unpack<T>(scales_zeros[group]);
+    return (code - zero) * scale;
+  }
   DEVICE uint32_t pair(int p) const {
     int2 group = groups[4 * p];
-    return pack<T>(dequantized<T>(this->codes(p) & 0xff, scales_zeros[group.x]),
-                   dequantized<T>(this->codes(p) >> 16, scales_zeros[group.y]));
+    return pack<T>(dequantized(this->codes(p) & 0xff, group.x), dequantized(this->codes(p) >> 16, group.y));
   }
 };
 
